@@ -1,0 +1,55 @@
+# The kernels take pointers and know nothing of torch. Each is compiled once per instruction set.
+add_library(jitney_kernels STATIC cpu/isa.cpp warp/homography.cpp)
+target_include_directories(jitney_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+
+function(jitney_add_kernels isa)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;FLAGS")
+  add_library(jitney_kernels_${isa} OBJECT ${arg_SOURCES})
+  target_include_directories(jitney_kernels_${isa} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_definitions(jitney_kernels_${isa} PRIVATE JITNEY_ISA=${isa})
+  # Always optimised: otherwise inline functions of the standard library are emitted with this
+  # instruction set, and the linker may hand them to a CPU that lacks it.
+  # No contraction: every path through a kernel must round alike, so each FMA is spelled out.
+  target_compile_options(jitney_kernels_${isa} PRIVATE
+    ${arg_FLAGS} -O2 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi)
+  target_sources(jitney_kernels PRIVATE $<TARGET_OBJECTS:jitney_kernels_${isa}>)
+endfunction()
+
+set(float_kernels
+  warp/forward_kernel.cpp warp/backward_kernel.cpp
+  lltm/forward_kernel.cpp lltm/backward_kernel.cpp)
+set(integer_kernels quantized/kernel.cpp)
+
+jitney_add_kernels(generic SOURCES ${float_kernels} ${integer_kernels})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    # GCC 12 warns about the deliberately undefined operands in its own AVX-512 headers.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  jitney_add_kernels(avx2 SOURCES ${float_kernels} ${integer_kernels} FLAGS ${avx2})
+  jitney_add_kernels(avx512 SOURCES ${float_kernels} ${integer_kernels} FLAGS ${avx512})
+  jitney_add_kernels(avx512_vnni SOURCES ${integer_kernels} FLAGS ${avx512} -mavx512vnni)
+endif()
+
+if(JITNEY_KERNELS_ONLY)
+  return()
+endif()
+
+# at::parallel_for is an inline OpenMP loop: without OpenMP it silently runs on one thread.
+# Linked by flag rather than by path, so that torch's own copy of the library serves at run time.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+separate_arguments(openmp_flags UNIX_COMMAND "${OpenMP_CXX_FLAGS}")
+add_library(jitney_openmp INTERFACE)
+target_compile_options(jitney_openmp INTERFACE ${openmp_flags})
+target_link_options(jitney_openmp INTERFACE ${openmp_flags})
+
+add_library(jitney_ops SHARED
+  library.cpp cpu/torch_executor.cpp
+  warp/op.cpp warp/autograd.cpp
+  lltm/op.cpp lltm/autograd.cpp
+  quantized/op.cpp)
+add_library(jitney::ops ALIAS jitney_ops)
+set_target_properties(jitney_ops PROPERTIES EXPORT_NAME ops)
+target_include_directories(jitney_ops PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(jitney_ops PUBLIC jitney::torch PRIVATE jitney_kernels jitney_openmp)
+target_link_options(jitney_ops PRIVATE -Wl,--no-undefined)

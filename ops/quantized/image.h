@@ -1,0 +1,137 @@
+// A convolution's input, rounded once to 8 bits: channels last, with its zero padding in place.
+#pragma once
+
+#include "cpu/buffer.h"
+#include "cpu/executor.h"
+#include "cpu/gather.h"
+#include "quantized/kernel.h"
+#include "quantized/rounding.h"
+
+namespace jitney::JITNEY_ISA {
+
+// Which values share a scale. It never reaches across samples.
+enum class Sharing : uint8_t { sample, channel, pixel_group };
+
+class RoundedImage {
+ public:
+  // `group` is the number of channels that share a scale, for Sharing::pixel_group.
+  RoundedImage(const quantized::Conv2d::Problem& problem, Sharing sharing, int64_t group,
+               const cpu::Executor& executor)
+      : p_(problem),
+        sharing_(sharing),
+        group_(group),
+        height_(problem.y.input + 2 * problem.y.padding),
+        width_(problem.x.input + 2 * problem.x.padding),
+        scales_each_(sharing == Sharing::sample    ? 1
+                     : sharing == Sharing::channel ? problem.channels
+                                                   : problem.channels / group),
+        codes_(problem.batch * height_ * width_ * problem.channels + kVectorBytes),
+        scales_(problem.batch * scales_each_ *
+                (sharing == Sharing::pixel_group ? height_ * width_ : 1)),
+        largest_(problem.batch * scales_each_) {
+    const bool worth_threads = p_.batch * height_ * width_ * p_.channels >= 16384;
+    if (sharing != Sharing::pixel_group) {
+      executor.for_ranges(p_.batch, worth_threads, [&](int64_t begin, int64_t end) {
+        for (int64_t n = begin; n < end; ++n) measure(n);
+      });
+    }
+    executor.for_ranges(p_.batch * height_, worth_threads, [&](int64_t begin, int64_t end) {
+      const Buffer<float> line(p_.channels_last ? 0 : p_.x.input * p_.channels);
+      for (int64_t row = begin; row < end; ++row) round_line(row, line.data());
+    });
+    std::memset(codes_.data() + pixel(p_.batch, 0, 0) * p_.channels, 0, kVectorBytes);
+  }
+
+  // Coordinates count the padding.
+  [[nodiscard]] int64_t pixel(int64_t n, int64_t y, int64_t x) const {
+    return (n * height_ + y) * width_ + x;
+  }
+  // A vector may be read from any code on.
+  [[nodiscard]] const int8_t* codes(int64_t pixel) const {
+    return codes_.data() + pixel * p_.channels;
+  }
+  // Of a pixel for Sharing::pixel_group, and otherwise of a sample.
+  [[nodiscard]] const float* scales(int64_t index) const {
+    return scales_.data() + index * scales_each_;
+  }
+
+ private:
+  void measure(int64_t n) const {
+    const int64_t pixels = p_.y.input * p_.x.input;
+    const float* image = p_.input + n * pixels * p_.channels;
+    int32_t* largest = largest_.data() + n * scales_each_;
+    if (sharing_ == Sharing::sample) {
+      *largest = largest_magnitude(image, pixels * p_.channels);
+    } else if (!p_.channels_last) {
+      for (int64_t c = 0; c < p_.channels; ++c) {
+        largest[c] = largest_magnitude(image + c * pixels, pixels);
+      }
+    } else {
+      std::memset(largest, 0, p_.channels * sizeof(int32_t));
+      for (int64_t i = 0; i < pixels; ++i) {
+        for (int64_t c = 0; c < p_.channels; c += kLanes) {
+          const int64_t count = p_.channels - c;
+          const I32 next = magnitude(load<F32>(image + i * p_.channels + c, count));
+          store(largest + c, max(load<I32>(largest + c, count), next), count);
+        }
+      }
+    }
+    for (int64_t c = 0; c < scales_each_; c += kLanes) {
+      store(scales_.data() + n * scales_each_ + c,
+            Grid(load<I32>(largest + c, scales_each_ - c)).scale, scales_each_ - c);
+    }
+  }
+
+  void clear(int64_t first_pixel, int64_t count) const {
+    std::memset(codes_.data() + first_pixel * p_.channels, 0, count * p_.channels);
+    if (sharing_ != Sharing::pixel_group) return;
+    std::memset(scales_.data() + first_pixel * scales_each_, 0,
+                count * scales_each_ * sizeof(float));
+  }
+
+  void round_line(int64_t row, float* scratch) const {
+    const int64_t n = row / height_;
+    const int64_t y = row % height_ - p_.y.padding;
+    if (y < 0 || y >= p_.y.input) return clear(row * width_, width_);
+    const int64_t first = row * width_ + p_.x.padding;
+    const int64_t columns = p_.x.input;
+    const int64_t channels = p_.channels;
+    clear(row * width_, p_.x.padding);
+    clear(first + columns, p_.x.padding);
+
+    const float* image = p_.input + n * p_.y.input * columns * channels;
+    const float* line = scratch;
+    if (p_.channels_last) {
+      line = image + y * columns * channels;
+    } else {
+      transpose(image + y * columns, p_.y.input * columns, channels, columns, scratch, channels);
+    }
+    int8_t* codes = codes_.data() + first * channels;
+    const int32_t* largest = largest_.data() + n * scales_each_;
+    if (sharing_ == Sharing::sample) {
+      round_values(line, columns * channels, Grid(splat<I32>(*largest)), codes);
+    } else if (sharing_ == Sharing::pixel_group) {
+      float* scales = scales_.data() + first * scales_each_;
+      for (int64_t i = 0; i < columns * scales_each_; ++i) {
+        scales[i] = round_group(line + i * group_, group_, codes + i * group_);
+      }
+    } else {
+      for (int64_t c = 0; c < channels; c += kLanes) {
+        const int64_t count = min<int64_t>(kLanes, channels - c);
+        const Grid grid(load<I32>(largest + c, count));
+        for (int64_t x = 0; x < columns; ++x) {
+          round_values(line + x * channels + c, count, grid, codes + x * channels + c);
+        }
+      }
+    }
+  }
+
+  const quantized::Conv2d::Problem& p_;
+  Sharing sharing_;
+  int64_t group_, height_, width_, scales_each_;
+  Buffer<int8_t> codes_;
+  Buffer<float> scales_;
+  Buffer<int32_t> largest_;
+};
+
+}  // namespace jitney::JITNEY_ISA

@@ -1,0 +1,224 @@
+// The weights are read here one at a time, as docs/quantization.md describes the format.
+#include <algorithm>
+#include <cmath>
+
+#include "kernel_test.h"
+#include "quantized/kernel.h"
+
+namespace jitney::quantized {
+namespace {
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A value, once rounded among others whose largest magnitude is given.
+double rounded(float x, float largest) {
+  return largest == 0 ? 0
+                      : std::nearbyint(x * (127 / largest)) * static_cast<double>(largest / 127);
+}
+
+double activated(double x, Activation activation) {
+  const double all[] = {x,
+                        std::max(x, 0.0),
+                        std::clamp(x, 0.0, 6.0),
+                        x * (1 + std::erf(x / std::sqrt(2))) / 2,
+                        x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
+                        x / (1 + std::exp(-x))};
+  return all[static_cast<int>(activation)];
+}
+
+struct Weights {
+  Layer layer;
+  bool depthwise;
+  int64_t groups;
+  std::vector<uint8_t> tiles;
+  std::vector<float> scales, bias;
+
+  [[nodiscard]] int64_t blocks() const { return ceil_div(layer.outputs, 16); }
+  [[nodiscard]] int64_t scale_groups() const {
+    return ceil_div(layer.depth, layer.group_size.value_or(layer.depth));
+  }
+
+  [[nodiscard]] int code_at(int64_t position) const {
+    const int64_t quad = position % 512 / 64;
+    int stored = 0;
+    int below = 0;
+    for (const int width : {8, 4, 2, 1}) {
+      if ((layer.bits & width) == 0) continue;
+      const int64_t line = position / 512 * layer.bits + below + quad * width / 8;
+      stored |= (tiles[line * 64 + position % 64] >> (quad * width % 8) & ((1 << width) - 1))
+                << below;
+      below += width;
+    }
+    return stored - (1 << (layer.bits - 1));
+  }
+
+  [[nodiscard]] double at(int64_t channel, int64_t k) const {
+    if (depthwise) return static_cast<double>(scales[channel]) * code_at(k * groups + channel);
+    const int64_t block = channel / layer.outputs * blocks() + channel % layer.outputs / 16;
+    const int64_t lane = channel % layer.outputs % 16;
+    const int64_t tile = block * ceil_div(layer.depth, 32) + k / 32;
+    const double scale =
+        scales[(block * scale_groups() + k / layer.group_size.value_or(layer.depth)) * 16 + lane];
+    return scale * code_at(tile * 512 + k % 32 / 4 * 64 + lane * 4 + k % 4);
+  }
+};
+
+class Quantized : public test::KernelTest {
+ protected:
+  Weights random_weights(int64_t outputs, int64_t depth, int64_t groups, bool depthwise) {
+    using Size = std::optional<int64_t>;
+    Weights w{{nullptr, nullptr, nullptr, static_cast<int>(between(2, 8)), outputs, depth,
+               one_of<Size>({{}, 32, 64, 96}), one_of<Size>({{}, 32, 128}),
+               static_cast<Activation>(one_of<int64_t>({0, between(0, 5)}))},
+              depthwise,
+              groups,
+              {},
+              {},
+              {}};
+    if (w.depthwise) w.layer.group_size.reset();
+    const int64_t blocks = w.depthwise ? ceil_div(groups, 16) : groups * w.blocks();
+    const int64_t tiles =
+        w.depthwise ? ceil_div(groups * depth, 512) : blocks * ceil_div(depth, 32);
+    w.tiles = values<uint8_t>(tiles * w.layer.bits * 64, 0, 256);
+    w.scales = values<float>(blocks * w.scale_groups() * 16, 0, std::ldexp(0.5, -w.layer.bits));
+    w.bias = values<float>(between(0, 1) * groups * outputs, -1, 1);
+    w.layer.tiles = w.tiles.data();
+    w.layer.scales = w.scales.data();
+    w.layer.bias = w.bias.empty() ? nullptr : w.bias.data();
+    return w;
+  }
+
+  // `value(k)` is a rounded input.
+  template <class F>
+  static void expect_product(const Weights& w, int64_t channel, const F& value, float actual) {
+    double sum = w.bias.empty() ? 0 : w.bias[channel];
+    double size = 1;
+    for (int64_t k = 0; k < w.layer.depth; ++k) {
+      sum += w.at(channel, k) * value(k);
+      size += std::abs(w.at(channel, k) * value(k));
+    }
+    ASSERT_NEAR(actual, activated(sum, w.layer.activation), 1e-6 * size)
+        << w.layer.bits << " bits, depth " << w.layer.depth << ", channel " << channel;
+  }
+
+  void check_convolution(const Weights& w, const Conv2d::Problem& p);
+};
+JITNEY_FOR_EACH_ISA(Quantized);
+
+TEST_P(Quantized, LinearMatchesRoundedInputsTimesWeights) {
+  for (int i = 0; i < 150 && !HasFailure(); ++i) {
+    const int64_t rows = i % 30 == 0 ? 200 : between(1, 9);
+    const int64_t outputs = between(1, i % 30 == 0 ? 20 : 210);
+    const int64_t depth = between(1, 300);
+    const Weights w = random_weights(outputs, depth, 1, false);
+    const std::vector<float> input = values<float>(rows * depth, -2, 2);
+    std::vector<float> output(rows * outputs);
+    run<Linear>(w.layer, Linear::Problem{rows, input.data(), output.data()});
+    const int64_t group = w.layer.activation_group.value_or(depth);
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* x = &input[row * depth];
+      std::vector<float> largest(ceil_div(depth, group));
+      for (int64_t k = 0; k < depth; ++k) {
+        largest[k / group] = std::max(largest[k / group], std::abs(x[k]));
+      }
+      for (int64_t j = 0; j < outputs && !HasFailure(); ++j) {
+        expect_product(
+            w, j, [&](int64_t k) { return rounded(x[k], largest[k / group]); },
+            output[row * outputs + j]);
+      }
+    }
+  }
+}
+
+TEST_P(Quantized, SumsOfExtremeCodesAreExact) {
+  for (int i = 0; i < 7 * 4 * 2; ++i) {
+    const int bits = 2 + i % 7;
+    const bool highest = i / 7 % 2 == 0;
+    const float x = i / 14 % 2 == 0 ? 127 : -127;
+    // The longer sum does not fit in 32 bits at 8 bits.
+    const int64_t depth = i < 28 ? 512 : 1 << 18;
+    const std::vector<uint8_t> tiles(depth / 32 * bits * 64, highest ? 0xFF : 0);
+    const std::vector<float> scales(16, 1);
+    const int64_t rows = 5;
+    const std::vector<float> input(rows * depth, x);
+    std::vector<float> output(rows * 16);
+    run<Linear>(Layer{tiles.data(), scales.data(), nullptr, bits, 16, depth, {}, {}, {}},
+                Linear::Problem{rows, input.data(), output.data()});
+    const int code = highest ? (1 << (bits - 1)) - 1 : -(1 << (bits - 1));
+    const float expected = static_cast<float>(depth * code) * x;
+    ASSERT_EQ(output, std::vector<float>(output.size(), expected)) << bits << " bits";
+  }
+}
+
+void Quantized::check_convolution(const Weights& w, const Conv2d::Problem& p) {
+  const int64_t inputs = p.channels / p.groups;
+  const int64_t outputs = p.groups * w.layer.outputs;
+  const int64_t pixels = p.y.input * p.x.input;
+  const auto index = [&](int64_t n, int64_t c, int64_t pixel, int64_t channels, int64_t count) {
+    return n * channels * count + (p.channels_last ? pixel * channels + c : c * count + pixel);
+  };
+  int64_t group = 0;  // Channels of a pixel that share a scale.
+  for (int64_t size = 32; !w.depthwise && size <= w.layer.activation_group.value_or(0);
+       size += 32) {
+    if (inputs % size == 0) group = size;
+  }
+  const auto scale_of = [&](int64_t c, int64_t pixel) {
+    return w.depthwise ? c : group == 0 ? 0 : (pixel * p.channels + c) / group;
+  };
+  for (int64_t n = 0; n < p.batch; ++n) {
+    const auto x = [&](int64_t c, int64_t pixel) {
+      return p.input[index(n, c, pixel, p.channels, pixels)];
+    };
+    std::vector<float> largest(p.channels * pixels);
+    for (int64_t i = 0; i < p.channels * pixels; ++i) {
+      float& shared = largest[scale_of(i / pixels, i % pixels)];
+      shared = std::max(shared, std::abs(x(i / pixels, i % pixels)));
+    }
+    for (int64_t i = 0; i < outputs * p.y.output * p.x.output && !HasFailure(); ++i) {
+      const int64_t channel = i % outputs;
+      const int64_t at = i / outputs;
+      const auto value = [&](int64_t k) {
+        const auto along = [](const Conv2d::Axis& axis, int64_t out, int64_t tap) {
+          return out * axis.stride - axis.padding + tap * axis.dilation;
+        };
+        const int64_t row = along(p.y, at / p.x.output, k / inputs / p.x.kernel);
+        const int64_t column = along(p.x, at % p.x.output, k / inputs % p.x.kernel);
+        if (row < 0 || row >= p.y.input || column < 0 || column >= p.x.input) return 0.0;
+        const int64_t c = channel / w.layer.outputs * inputs + k % inputs;
+        const int64_t pixel = row * p.x.input + column;
+        return rounded(x(c, pixel), largest[scale_of(c, pixel)]);
+      };
+      expect_product(w, channel, value,
+                     p.output[index(n, channel, at, outputs, p.y.output * p.x.output)]);
+    }
+  }
+}
+
+TEST_P(Quantized, ConvolutionMatchesRoundedInputsTimesWeights) {
+  const auto random_axis = [&](int64_t most) {
+    Conv2d::Axis axis{0, 0, between(1, 3), between(1, 2), between(0, 2), between(1, 2)};
+    const int64_t reach = axis.dilation * (axis.kernel - 1) + 1;
+    axis.input = reach + between(0, most);
+    axis.output = (axis.input + 2 * axis.padding - reach) / axis.stride + 1;
+    return axis;
+  };
+  for (int i = 0; i < 80 && !HasFailure(); ++i) {
+    const bool depthwise = i % 4 == 0;
+    const int64_t groups = depthwise ? between(2, 70) : one_of<int64_t>({1, 1, 2});
+    const int64_t inputs = depthwise ? 1 : one_of<int64_t>({1, 3, 20, 32, 96});
+    const int64_t outputs = depthwise ? 1 : between(1, one_of<int64_t>({20, 20, 90}));
+    Conv2d::Problem p{between(1, 2),      groups * inputs, groups,  random_axis(2), random_axis(18),
+                      between(0, 1) == 1, depthwise,       nullptr, nullptr};
+    const Weights w = random_weights(outputs, inputs * p.y.kernel * p.x.kernel, groups, depthwise);
+    const auto input = values<float>(p.batch * p.channels * p.y.input * p.x.input, -2, 2);
+    std::vector<float> output(p.batch * groups * outputs * p.y.output * p.x.output);
+    p.input = input.data();
+    p.output = output.data();
+    run<Conv2d>(w.layer, p);
+    SCOPED_TRACE(i);
+    check_convolution(w, p);
+  }
+}
+
+}  // namespace
+}  // namespace jitney::quantized
