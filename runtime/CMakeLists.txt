@@ -1,0 +1,33 @@
+# Boost's headers alone are used, and none of them reaches jitney's own headers.
+jitney_python_package_dir(cmeel cmeel_dir)
+find_path(JITNEY_BOOST_INCLUDE_DIR boost/json/src.hpp
+  HINTS "${cmeel_dir}/../cmeel.prefix/include" ${Boost_ROOT} ${Boost_ROOT}/include NO_CACHE)
+if(JITNEY_BOOST_INCLUDE_DIR)
+  file(STRINGS "${JITNEY_BOOST_INCLUDE_DIR}/boost/version.hpp" line REGEX "#define BOOST_VERSION ")
+  string(REGEX MATCH "[0-9]+" boost_version "${line}")
+endif()
+if(NOT JITNEY_BOOST_INCLUDE_DIR OR boost_version LESS 108100)
+  message(FATAL_ERROR "The headers of Boost 1.81 or later were not found. Install them "
+    "(pip install cmeel-boost, or your system's package), or pass -DBoost_ROOT=/path/to/boost.")
+endif()
+find_package(Threads REQUIRED)
+
+add_library(jitney SHARED
+  src/model.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
+  src/op_library.cpp src/threads.cpp src/json.cpp
+  src/backends/archive.cpp src/backends/checksums.cpp
+  src/backends/torchscript/backend.cpp src/backends/torchscript/graphs.cpp
+  src/backends/torchscript/effects.cpp src/backends/torchscript/state.cpp
+  src/batching/worker_pool.cpp
+  src/protocol/decode.cpp src/protocol/encode.cpp src/protocol/handler.cpp
+  src/http/listener.cpp src/server.cpp)
+add_library(jitney::jitney ALIAS jitney)
+target_include_directories(jitney
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)
+target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR})
+target_compile_definitions(jitney PRIVATE
+  JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)
+target_link_libraries(jitney PUBLIC jitney_ops PRIVATE jitney_openmp Threads::Threads ${CMAKE_DL_LIBS})
+# Boost marks its own symbols visible, where they could meet an application's other version.
+target_link_options(jitney PRIVATE
+  -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,0 +1,18 @@
+// Matches a call's arguments to a schema, and checks them against a signature.
+// Everything here throws InputError.
+#pragma once
+
+#include <ATen/core/function_schema.h>
+
+#include "jitney/signature.h"
+
+namespace jitney {
+
+// Every argument in the schema's order, with defaults filled in and types checked.
+std::vector<c10::IValue> bind_arguments(const c10::FunctionSchema& schema,
+                                        std::vector<c10::IValue> arguments, NamedValues keywords);
+
+// Checks the tensors that `specs` knows by name.
+void check_inputs(const std::vector<ValueSpec>& specs, const NamedValues& inputs);
+
+}  // namespace jitney

@@ -1,0 +1,108 @@
+#include "backends/archive.h"
+
+#include <caffe2/serialize/file_adapter.h>
+#include <caffe2/serialize/inline_container.h>
+
+#include <fstream>
+
+#include "backends/checksums.h"
+#include "jitney/error.h"
+#include "text.h"
+
+namespace jitney {
+namespace {
+
+using caffe2::serialize::PyTorchStreamReader;
+
+constexpr const char* kHowToSave =
+    "build the model in Python, load its weights, and write it with "
+    "jitney.save(model, 'model.pt', example_inputs=(x,)) or torch.jit.save";
+
+std::string first_bytes(const std::filesystem::path& path) {
+  std::error_code error;
+  const auto status = std::filesystem::status(path, error);
+  if (error) fail<LoadError>(error.message(), "; check the path");
+  if (!std::filesystem::is_regular_file(status)) {
+    fail<LoadError>("it is ", std::filesystem::is_directory(status) ? "a folder" : "not a file",
+                    "; pass the model's .pt file");
+  }
+  std::ifstream file(path, std::ios::binary);
+  if (!file) fail<LoadError>("it cannot be read; check its permissions");
+  std::string bytes(64, '\0');
+  file.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  bytes.resize(file.gcount());
+  return bytes;
+}
+
+[[noreturn]] void refuse_other_format(std::string_view start) {
+  if (start.empty()) fail<LoadError>("the file is empty; copy or save it again");
+  if (start.starts_with("version https://git-lfs")) {
+    fail<LoadError>("it is a Git LFS pointer, not the model; fetch it with `git lfs pull`");
+  }
+  if (start.starts_with("\x1F\x8B")) fail<LoadError>("it is compressed with gzip; unpack it first");
+  if (start.size() > 9 && start.substr(8, 2) == "{\"") {
+    fail<LoadError>("it holds safetensors weights without the model's code; ", kHowToSave);
+  }
+  if (start[0] == '\x80') {
+    fail<LoadError>("it is a pickled checkpoint, not TorchScript, and jitney never unpickles; ",
+                    kHowToSave);
+  }
+  if (start[0] == '\x08') {
+    fail<LoadError>("it looks like ONNX, which jitney does not run; pass a TorchScript file");
+  }
+  if (start[0] == '<') fail<LoadError>("it is a web page, not the model; download it again");
+  fail<LoadError>("it is not a TorchScript file; ", kHowToSave);
+}
+
+std::string read_record(PyTorchStreamReader& reader, const std::string& name) {
+  const auto [data, size] = reader.getRecord(name);
+  return {static_cast<const char*>(data.get()), size};
+}
+
+void require_torchscript(PyTorchStreamReader& reader) {
+  if (reader.hasRecord("constants.pkl")) return;
+  if (reader.hasRecord("archive_format") || reader.hasRecord("serialized_exported_program.json")) {
+    fail<LoadError>("it is a torch.export program, which jitney does not run; ", kHowToSave);
+  }
+  // Only a pickled nn.Module names its hook tables.
+  const bool module = reader.hasRecord("data.pkl") &&
+                      read_record(reader, "data.pkl").find("_forward_hooks") != std::string::npos;
+  fail<LoadError>(module ? "it is a pickled Python module from torch.save, not TorchScript, and "
+                           "jitney never unpickles; "
+                         : "it is a checkpoint (a state_dict) from torch.save, not TorchScript: it "
+                           "has weights but no code; ",
+                  kHowToSave);
+}
+
+}  // namespace
+
+Archive::Archive(const std::filesystem::path& path) {
+  const std::string start = first_bytes(path);
+  if (!start.starts_with("PK")) refuse_other_format(start);
+  try {
+    file_ = std::make_shared<caffe2::serialize::FileAdapter>(path.string());
+    const Checksums checksums = read_checksums(*file_);
+    if (!checksums.contains("version") && !checksums.contains(".data/version")) {
+      fail<LoadError>(
+          "it is a zip archive, but not one that torch wrote; if the model is inside, "
+          "unpack it first");
+    }
+    reader_ = std::make_unique<PyTorchStreamReader>(file_);
+    require_torchscript(*reader_);
+    verify_checksums(checksums, *reader_);
+  } catch (const c10::Error& error) {
+    if (message_of(error).find("maximum supported version") != std::string::npos) {
+      fail<LoadError>("a newer torch wrote it; install jitney against that version of torch");
+    }
+    fail<LoadError>("the file is damaged; copy or download it again");
+  }
+}
+
+Archive::~Archive() = default;
+
+std::optional<std::string> Archive::extra_file(const std::string& name) const {
+  if (!reader_->hasRecord("extra/" + name)) return std::nullopt;
+  return read_record(*reader_, "extra/" + name);
+}
+
+}  // namespace jitney

@@ -1,0 +1,158 @@
+#include "backends/torchscript/backend.h"
+
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "backends/torchscript/effects.h"
+#include "backends/torchscript/graphs.h"
+#include "backends/torchscript/state.h"
+#include "text.h"
+#include "values.h"
+
+namespace jitney::torchscript {
+namespace {
+
+// The name that follows `marker` in a message of torch's, or nothing.
+std::string name_after(const std::string& message, const std::string& marker) {
+  const size_t at = message.find(marker);
+  if (at == std::string::npos) return "";
+  const size_t begin = at + marker.size();
+  std::string name = message.substr(begin, message.find_first_of(" '\n", begin) - begin);
+  if (name.ends_with('.')) name.pop_back();
+  return name;
+}
+
+torch::jit::Module read_module(const Archive& archive, c10::Device device) {
+  try {
+    return torch::jit::load(archive.file(), device);
+  } catch (const std::exception& error) {
+    const std::string message = message_of(error);
+    const std::string op = name_after(message, "Unknown builtin op: ");
+    const std::string type = name_after(message, "__torch__.torch.classes.");
+    if (op.starts_with("aten::") || op.starts_with("prim::") || op.starts_with("jitney::")) {
+      fail<LoadError>("it uses the operator ", op, ", which jitney " JITNEY_VERSION " on torch ",
+                      TORCH_VERSION " does not have; install the version that saved it");
+    }
+    if (!op.empty() || !type.empty()) {
+      fail<LoadError>("it uses the ", op.empty() ? "class " + type : "operator " + op,
+                      ", which is not registered; pass the library that defines it with "
+                      "--op-library FILE.so (op_libraries in Python and C++)");
+    }
+    const size_t begin = std::min(message.find_first_not_of('\n'), message.size());
+    fail<LoadError>("torch " TORCH_VERSION " cannot read it (",
+                    message.substr(begin, message.find('\n', begin) - begin),
+                    "); save it again with this version of torch");
+  }
+}
+
+// The interpreter wraps a failure in two tracebacks, whose source lines are indented.
+std::string cause_of(const std::exception& error) {
+  const std::string message = message_of(error);
+  const size_t mark = message.rfind("<--- HERE");
+  if (mark == std::string::npos) return message;
+  std::istringstream lines(message.substr(mark));
+  for (std::string line; std::getline(lines, line);) {
+    const size_t colon = line.find(": ");
+    if (colon == std::string::npos || line.find(' ') != colon + 1) continue;
+    std::string cause = line.substr(line.starts_with("RuntimeError") ? colon + 2 : 0);
+    while (std::getline(lines, line) && !line.empty()) cause += " " + line;
+    return cause;
+  }
+  return message;
+}
+
+class TorchScriptBackend : public Backend {
+ public:
+  TorchScriptBackend(const torch::jit::Module& module, c10::Device device)
+      : module_(module), device_(device) {
+    module_.eval();
+    follow_device(module_, device);
+    std::vector<torch::jit::Function*> functions;
+    for (const torch::jit::Method& method : module_.get_methods()) {
+      if (!method.name().starts_with("__")) functions.push_back(&method.function());
+    }
+    if (functions.empty()) {
+      fail<LoadError>("the module has no method to call; give it forward() and save it again");
+    }
+
+    EvalGraphs graphs;
+    const Effects effects = find_effects(module_, functions, graphs);
+    written_ = effects.written;
+    info_.format = "torchscript";
+    info_.operators = graphs.operators();
+    info_.warnings = graphs.training_warnings();
+    info_.state = attribute_paths(module_, written_);
+    info_.weight_bytes = weight_bytes(module_);
+    for (size_t i = 0; i < functions.size(); ++i) {
+      const c10::FunctionSchema& schema = functions[i]->getSchema();
+      methods_.push_back(
+          {functions[i],
+           schema.cloneWithArguments({schema.arguments().begin() + 1, schema.arguments().end()}),
+           effects.methods[i]});
+      info_.methods.push_back(functions[i]->name());
+    }
+  }
+
+  [[nodiscard]] const ModelInfo& info() const override { return info_; }
+  [[nodiscard]] const c10::FunctionSchema& schema(size_t method) const override {
+    return methods_[method].schema;
+  }
+  [[nodiscard]] std::unique_ptr<Instance> instantiate() const override {
+    return std::make_unique<ModuleInstance>(*this);
+  }
+
+ private:
+  struct Method {
+    torch::jit::Function* function;
+    c10::FunctionSchema schema;
+    MethodEffects effects;
+  };
+
+  class ModuleInstance : public Instance {
+   public:
+    explicit ModuleInstance(const TorchScriptBackend& backend)
+        : backend_(backend), self_(copy_state(backend.module_, backend.written_)) {}
+
+    c10::IValue call(size_t index, std::vector<c10::IValue> stack) override {
+      const Method& method = backend_.methods_[index];
+      const c10::Device device = backend_.device_;
+      const c10::AutoGradMode no_grad(false);
+      try {
+        for (c10::IValue& argument : stack) {
+          const bool copy = method.effects.needs_own_inputs;
+          if (!copy && argument.isTensor() && argument.toTensor().device() == device) continue;
+          argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+            return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, copy);
+          });
+        }
+        stack.insert(stack.begin(), self_);
+        method.function->run(stack);
+      } catch (const std::exception& error) {
+        throw std::runtime_error(cause_of(error));
+      }
+      if (!method.effects.may_return_own_memory) return std::move(stack.front());
+      return map_tensors(stack.front(), [](const at::Tensor& tensor) { return tensor.clone(); });
+    }
+
+   private:
+    const TorchScriptBackend& backend_;
+    c10::IValue self_;
+  };
+
+  torch::jit::Module module_;  // Keeps the saved state: only copies run.
+  c10::Device device_;
+  Attributes written_;
+  std::vector<Method> methods_;
+  ModelInfo info_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> load(const Archive& archive, c10::Device device) {
+  return std::make_unique<TorchScriptBackend>(read_module(archive, device), device);
+}
+
+}  // namespace jitney::torchscript

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backends/archive.h"
+#include "backends/backend.h"
+
+namespace jitney::torchscript {
+
+// Throws LoadError.
+std::unique_ptr<Backend> load(const Archive& archive, c10::Device device);
+
+}  // namespace jitney::torchscript

@@ -1,0 +1,138 @@
+#include "backends/torchscript/graphs.h"
+
+#include <torch/csrc/jit/passes/constant_propagation.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/passes/lower_tuples.h>
+
+#include <set>
+
+#include "text.h"
+
+namespace jitney::torchscript {
+namespace {
+
+using torch::jit::Node;
+namespace aten = c10::aten;
+namespace attr = c10::attr;
+namespace prim = c10::prim;
+
+void collect_nodes(torch::jit::Block* block, std::vector<Node*>& nodes) {
+  for (Node* node : block->nodes()) {
+    nodes.push_back(node);
+    for (torch::jit::Block* inner : node->blocks()) collect_nodes(inner, nodes);
+    if (node->hasAttribute(attr::Subgraph)) collect_nodes(node->g(attr::Subgraph)->block(), nodes);
+  }
+}
+
+std::vector<Node*> nodes_of(torch::jit::Graph& graph) {
+  std::vector<Node*> nodes;
+  collect_nodes(graph.block(), nodes);
+  return nodes;
+}
+
+void replace_with_constant(Node* node, const c10::IValue& value) {
+  const torch::jit::WithInsertPoint before(node);
+  node->output()->replaceAllUsesWith(node->owningGraph()->insertConstant(value));
+}
+
+torch::jit::Value* argument_of(Node* node, const char* name) {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  const auto index = schema == nullptr ? std::nullopt : schema->argumentIndexWithName(name);
+  return index ? node->input(*index) : nullptr;
+}
+
+// Known to be false, zero or None, or not an argument of this operator.
+bool is_switched_off(Node* node, const char* name) {
+  torch::jit::Value* argument = argument_of(node, name);
+  if (argument == nullptr || argument->mustBeNone()) return true;
+  const auto value = torch::jit::toIValue(argument);
+  return value && value->isScalar() && value->toScalar().toDouble() == 0;
+}
+
+bool is_switched_on(Node* node, const char* name) {
+  return !is_switched_off(node, name) && argument_of(node, name)->node()->kind() == prim::Constant;
+}
+
+bool drops_at_random(Node* node) {
+  if (!node->kind().is_aten()) return false;
+  if (node->kind() == aten::scaled_dot_product_attention) return is_switched_on(node, "dropout_p");
+  return is_switched_on(node, "train") &&
+         !(is_switched_off(node, "p") && is_switched_off(node, "dropout"));
+}
+
+void prepare_for_analysis(std::shared_ptr<torch::jit::Graph> graph) {
+  torch::jit::Inline(*graph);
+  for (Node* node : nodes_of(*graph)) {
+    if (node->kind() == prim::GetAttr && node->s(attr::name) == "training" &&
+        node->input()->type()->is_module()) {
+      replace_with_constant(node, false);
+    }
+    if (node->hasAttribute(attr::Subgraph)) {
+      node->g_(attr::Subgraph, node->g(attr::Subgraph)->copy());
+      prepare_for_analysis(node->g(attr::Subgraph));
+    }
+  }
+  torch::jit::ConstantPropagationImmutableTypes(graph);
+  torch::jit::LowerSimpleTuples(graph);
+}
+
+}  // namespace
+
+void follow_device(const torch::jit::Module& module, c10::Device device) {
+  for (torch::jit::Function* function : module._ivalue()->compilation_unit()->get_functions()) {
+    if (!function->isGraphFunction()) continue;
+    for (Node* node : nodes_of(*torch::jit::toGraphFunction(*function).graph())) {
+      const bool fixed =
+          node->kind() == prim::Constant ||
+          (node->kind() == aten::device && node->input(0)->node()->kind() == prim::Constant);
+      if (fixed && node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
+        replace_with_constant(node, device);
+      } else if (node->kind() == c10::Symbol::aten("cuda") && !device.is_cuda()) {
+        node->output()->replaceAllUsesWith(node->input(0));
+        node->destroy();
+      }
+    }
+    torch::jit::toGraphFunction(*function).clear_optimized_graphs();
+  }
+}
+
+bool updates_running_statistics(Node* node) {
+  return node->kind().is_aten() && !is_switched_off(node, "running_mean") &&
+         !(is_switched_off(node, "training") && is_switched_off(node, "use_input_stats"));
+}
+
+torch::jit::Graph& EvalGraphs::of(torch::jit::Function& function) {
+  auto& graph = graphs_[&function];
+  if (!graph) {
+    graph = torch::jit::toGraphFunction(function).graph()->copy();
+    prepare_for_analysis(graph);
+  }
+  return *graph;
+}
+
+std::vector<std::string> EvalGraphs::operators() const {
+  std::set<std::string> names;
+  for (const auto& [function, graph] : graphs_) {
+    for (Node* node : nodes_of(*graph)) {
+      if (!node->kind().is_prim()) names.insert(node->kind().toQualString());
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+std::vector<std::string> EvalGraphs::training_warnings() const {
+  std::set<std::string> warnings;
+  for (const auto& [function, graph] : graphs_) {
+    for (Node* node : nodes_of(*graph)) {
+      const bool random = drops_at_random(node);
+      if (!random && !updates_running_statistics(node)) continue;
+      warnings.insert(c10::str(node->kind().toQualString(),
+                               " is fixed in training mode in the graph, so ",
+                               random ? "answers are random" : "answers depend on the whole batch",
+                               "; call eval() before tracing, and save the model again"));
+    }
+  }
+  return {warnings.begin(), warnings.end()};
+}
+
+}  // namespace jitney::torchscript

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace jitney {
+
+// Runs jobs in order of arrival, from a bounded queue.
+class WorkerPool {
+ public:
+  struct Options {
+    int workers;
+    int threads_each;  // Caps a worker's share of the thread budget.
+    size_t max_jobs, max_bytes;
+  };
+
+  explicit WorkerPool(const Options& options);
+  WorkerPool(const WorkerPool&) = delete;
+  WorkerPool& operator=(const WorkerPool&) = delete;
+  ~WorkerPool() { drain(); }
+
+  // `job` must not throw, and holds `bytes` while it waits. Throws Overloaded.
+  void submit(size_t bytes, std::function<void()> job);
+
+  // Refuses new jobs, and returns when the others are done.
+  void drain();
+
+ private:
+  struct Job {
+    size_t bytes;
+    std::function<void()> run;
+  };
+
+  void work();
+
+  Options options_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Job> queue_;
+  size_t bytes_ = 0;
+  bool draining_ = false;
+  std::vector<std::jthread> workers_;
+};
+
+}  // namespace jitney

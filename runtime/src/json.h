@@ -1,0 +1,22 @@
+// Boost.JSON, with the settings that the runtime uses everywhere.
+#pragma once
+
+#include <boost/json.hpp>
+#include <string>
+#include <string_view>
+
+namespace jitney {
+
+namespace json = boost::json;
+
+constexpr int kMaxJsonDepth = 32;
+
+// Throws std::invalid_argument with the reason.
+json::value parse_json(std::string_view text, json::storage_ptr storage = {});
+
+bool is_utf8(std::string_view text);
+
+// A JSON string. Where `text` is not UTF-8, bytes outside ASCII become question marks.
+std::string quote(std::string_view text);
+
+}  // namespace jitney

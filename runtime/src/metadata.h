@@ -1,0 +1,21 @@
+// The signature and example that jitney.save stores in a file. docs/models.md has the format.
+#pragma once
+
+#include <functional>
+
+#include "jitney/signature.h"
+
+namespace jitney {
+
+struct StoredMethod {
+  Signature signature;
+  NamedValues example;
+};
+
+// Gives the extra file of that name, if there is one.
+using ReadExtraFile = std::function<std::optional<std::string>(const std::string&)>;
+
+// By method name; empty for a bare file. Throws LoadError.
+std::map<std::string, StoredMethod> read_metadata(const ReadExtraFile& read);
+
+}  // namespace jitney

@@ -1,0 +1,181 @@
+#include "jitney/model.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "arguments.h"
+#include "backends/torchscript/backend.h"
+#include "metadata.h"
+#include "op_library.h"
+#include "text.h"
+#include "thread_share.h"
+#include "values.h"
+
+namespace jitney {
+
+struct Model::Entry {
+  size_t method;
+  Signature signature;
+  NamedValues example;
+};
+
+struct Model::Loaded {
+  std::unique_ptr<Backend> backend;
+  std::vector<std::shared_ptr<const Entry>> entries;  // One per method.
+};
+
+struct Model::State {
+  explicit State(const Backend& backend) : instance(backend.instantiate()) {}
+
+  std::mutex mutex;  // Taken only for a stateful model; otherwise `instance` never changes.
+  std::unique_ptr<Instance> instance;
+};
+
+namespace {
+
+c10::Device usable_device(const std::string& name) {
+  try {
+    return at::empty({1}, at::device(c10::Device(name))).device();
+  } catch (const std::exception&) {
+    fail<LoadError>("the device '", name, "' is not available to this torch on this machine; ",
+                    "use 'cpu'");
+  }
+}
+
+// A list or dict of tensors whose members the signature does not know.
+bool is_open(const ValueSpec& spec) { return spec.type != "Tensor" && !spec.shape; }
+
+}  // namespace
+
+Model::Model(std::shared_ptr<const Loaded> loaded, std::shared_ptr<const Entry> entry,
+             std::shared_ptr<State> state)
+    : loaded_(std::move(loaded)), entry_(std::move(entry)), state_(std::move(state)) {}
+
+Model Model::load(const std::filesystem::path& path, const LoadOptions& options) {
+  for (const auto& library : options.op_libraries) load_op_library(library);
+  try {
+    cpu_capability();  // A wrong JITNEY_CPU fails here rather than in a call.
+    const c10::InferenceMode ordinary_tensors(false);
+    const c10::Device device = usable_device(options.device);
+    const Archive archive(path);
+    auto stored = read_metadata([&](const std::string& name) { return archive.extra_file(name); });
+
+    const auto loaded = std::make_shared<Loaded>();
+    loaded->backend = torchscript::load(archive, device);
+    const std::vector<std::string>& names = loaded->backend->info().methods;
+    for (size_t i = 0; i < names.size(); ++i) {
+      const auto found = stored.find(names[i]);
+      loaded->entries.push_back(std::make_shared<Entry>(
+          found == stored.end()
+              ? Entry{i, derive_signature(loaded->backend->schema(i)), {}}
+              : Entry{i, std::move(found->second.signature), std::move(found->second.example)}));
+    }
+    const Model first(loaded, loaded->entries.front(), std::make_shared<State>(*loaded->backend));
+    if (!options.method.empty()) return first.method(options.method);
+    return std::ranges::count(names, "forward") > 0 ? first.method("forward") : first;
+  } catch (const std::exception& error) {
+    fail<LoadError>("cannot load '", path.string(), "': ", message_of(error));
+  }
+}
+
+c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords) const {
+  arguments = bind_arguments(schema(), std::move(arguments), std::move(keywords));
+  const NamedValues inputs = flatten_arguments(schema(), arguments);
+  check_inputs(signature().inputs, inputs);
+
+  std::unique_lock lock(state_->mutex, std::defer_lock);
+  if (stateful()) lock.lock();
+  const ThreadShare threads;
+  try {
+    return state_->instance->call(entry_->method, std::move(arguments));
+  } catch (const std::exception& error) {
+    const std::string given = join(
+        inputs, [](const NamedValue& input) { return input.name + ": " + describe(input.value); });
+    fail<InputError>(schema().name(), "(", given, ") failed: ", error.what());
+  }
+}
+
+NamedValues Model::infer(NamedValues inputs) const {
+  return name_outputs(call(assemble_arguments(schema(), std::move(inputs))));
+}
+
+std::vector<at::Tensor> Model::run(std::vector<at::Tensor> inputs) const {
+  const std::vector<ValueSpec>& specs = signature().inputs;
+  // A trailing list of unknown length takes all the tensors that are left.
+  const bool variadic = !specs.empty() && specs.back().type == "List[Tensor]";
+  if (inputs.size() > specs.size() && !variadic) {
+    fail<InputError>("there are ", inputs.size(),
+                     " inputs, and the model takes: ", join_names(specs));
+  }
+  NamedValues named;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const size_t index = std::min(i, specs.size() - 1);
+    const ValueSpec& spec = specs[index];
+    const bool member = variadic && index + 1 == specs.size();
+    if (is_open(spec) && !member) {
+      fail<InputError>("input '", spec.name, "' is a ", spec.type, "; use call() or infer()");
+    }
+    named.push_back(
+        {member ? c10::str(spec.name, ".", i - index) : spec.name, std::move(inputs[i])});
+  }
+  std::vector<at::Tensor> outputs;
+  for (const NamedValue& output : infer(std::move(named))) {
+    const c10::IValue array = to_array(output.value);
+    if (!array.isTensor()) fail<Error>("output '", output.name, "' is text; use call() or infer()");
+    outputs.push_back(array.toTensor());
+  }
+  return outputs;
+}
+
+NamedValues Model::name_inputs(std::vector<c10::IValue> arguments, NamedValues keywords) const {
+  return flatten_arguments(schema(),
+                           bind_arguments(schema(), std::move(arguments), std::move(keywords)));
+}
+
+NamedValues Model::name_outputs(const c10::IValue& result) { return flatten_result(result); }
+
+const Signature& Model::signature() const { return entry_->signature; }
+
+const c10::FunctionSchema& Model::schema() const {
+  return loaded_->backend->schema(entry_->method);
+}
+
+const ModelInfo& Model::info() const { return loaded_->backend->info(); }
+
+NamedValues Model::example() const {
+  NamedValues copy = entry_->example;
+  for (NamedValue& input : copy) input.value = input.value.deepcopy();
+  return copy;
+}
+
+Model Model::method(const std::string& name) const {
+  const std::vector<std::string>& names = info().methods;
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) {
+    fail<InputError>("there is no method '", name, "'; the methods are: ", c10::Join(", ", names));
+  }
+  const auto index = static_cast<size_t>(found - names.begin());
+  return {loaded_, index == entry_->method ? entry_ : loaded_->entries[index], state_};
+}
+
+Model Model::with_signature(Signature signature, NamedValues example) const {
+  return {loaded_,
+          std::make_shared<Entry>(Entry{entry_->method, std::move(signature), std::move(example)}),
+          state_};
+}
+
+Stream Model::stream() const {
+  return Stream(
+      {loaded_, entry_, stateful() ? std::make_shared<State>(*loaded_->backend) : state_});
+}
+
+void Model::reset() const {
+  if (!stateful()) return;
+  auto fresh = loaded_->backend->instantiate();
+  const std::scoped_lock lock(state_->mutex);
+  state_->instance.swap(fresh);
+}
+
+}  // namespace jitney

@@ -1,0 +1,22 @@
+#pragma once
+
+namespace jitney {
+
+// Holds this thread's share of the thread budget, and limits torch to it meanwhile.
+class ThreadShare {
+ public:
+  ThreadShare();
+  ThreadShare(const ThreadShare&) = delete;
+  ThreadShare& operator=(const ThreadShare&) = delete;
+  ~ThreadShare();
+
+  // Caps every later share of the calling thread.
+  static void cap_this_thread(int threads);
+
+ private:
+  int before_;
+  int threads_ = 1;
+  int mkl_before_ = 0;
+};
+
+}  // namespace jitney
