@@ -1,0 +1,25 @@
+"""Every message names the cause and, where there is one, the fix."""
+
+
+class Error(RuntimeError):
+    """The base of jitney's errors."""
+
+
+class LoadError(Error):
+    """A model or an operator library cannot be loaded."""
+
+
+class InputError(Error):
+    """The inputs do not fit the signature, or the model itself failed on them."""
+
+
+class ExportError(Error):
+    """A model cannot be written so that it gives the original's answers."""
+
+
+class Overloaded(Error):
+    """A queue is full. The same call may succeed later."""
+
+
+class ModelWarning(UserWarning):
+    """A model works, but probably not as its author meant."""

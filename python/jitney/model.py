@@ -1,0 +1,110 @@
+"""Loaded models. The checks, the state and the calls themselves are the C++ runtime's."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from jitney._native import native
+from jitney.errors import InputError, ModelWarning
+from jitney.signature import Signature, ValueSpec
+
+StrPath = str | os.PathLike[str]
+
+
+class Model:
+    """One method of a loaded model, from :func:`load`. Safe to call from many threads.
+
+    Other exported methods are attributes, and share this model's state.
+    """
+
+    def __init__(self, handle: native.Model) -> None:
+        self._handle = handle
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the method's own arguments, with arrays for tensors, and returns its result."""
+        return self._handle.call(args, kwargs)
+
+    def infer(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes and returns values under the signature's flat names, as a server does."""
+        return self._handle.infer(dict(inputs))
+
+    def name_inputs(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The arguments of a call, as :meth:`infer` takes them."""
+        return self._handle.name_inputs(args, kwargs)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(
+            tuple(ValueSpec(**spec) for spec in self._handle.inputs()),
+            tuple(ValueSpec(**spec) for spec in self._handle.outputs()),
+        )
+
+    @property
+    def example(self) -> dict[str, Any]:
+        """A copy of the stored inputs, for :meth:`infer`. Empty if there are none."""
+        return self._handle.example()
+
+    @property
+    def info(self) -> native.ModelInfo:
+        """``format``, ``methods``, ``operators``, ``state``, ``warnings`` and ``weight_bytes``."""
+        return self._handle.info()
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a call may write to the model's attributes. Such calls take turns."""
+        return bool(self.info.state)
+
+    @property
+    def method_name(self) -> str:
+        return self._handle.name()
+
+    def method(self, name: str) -> "Model":
+        """An exported method, also one whose name this class uses itself, such as ``reset``."""
+        return Model(self._handle.method(name))
+
+    def with_signature(
+        self, signature: Signature, example: Mapping[str, Any] | None = None
+    ) -> "Model":
+        """The same method and state, checked against another signature."""
+        return Model(self._handle.with_signature(signature, dict(example or {})))
+
+    def stream(self) -> "Model":
+        """The same weights with a state of its own, which begins as the saved one."""
+        return Model(self._handle.stream())
+
+    def reset(self) -> None:
+        """Goes back to the saved state."""
+        self._handle.reset()
+
+    def __getattr__(self, name: str) -> "Model":
+        if name == "_handle" or name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            return self.method(name)
+        except InputError as error:
+            raise AttributeError(str(error)) from None
+
+    def __repr__(self) -> str:
+        return f"<jitney.Model {self.method_name}{self.signature}>"
+
+
+def load(
+    path: StrPath,
+    device: str | torch.device = "cpu",
+    op_libraries: Iterable[StrPath] = (),
+    method: str | None = None,
+) -> Model:
+    """Loads a TorchScript file in eval mode. Raises :class:`LoadError`.
+
+    Args:
+        op_libraries: Shared libraries that register the model's custom operators.
+        method: What calling the model calls. By default ``forward``.
+    """
+    libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries
+    model = Model(native.Model(path, str(device), list(libraries), method or ""))
+    for warning in model.info.warnings:
+        warnings.warn(f"{os.fspath(path)}: {warning}", ModelWarning, stacklevel=2)
+    return model

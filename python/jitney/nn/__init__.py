@@ -1,0 +1,7 @@
+"""Layers over jitney's operators. All of them can be scripted."""
+
+from jitney import _native  # noqa: F401  Registers the operators.
+from jitney.nn.lltm import LLTM, LLTMCell
+from jitney.nn.warp import WarpPerspective
+
+__all__ = ["LLTM", "LLTMCell", "WarpPerspective"]

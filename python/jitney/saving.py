@@ -1,0 +1,166 @@
+"""Writes a module as TorchScript, checked against the module itself."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitney._modules import copy_module, quiet_torchscript
+from jitney._native import native
+from jitney._nested import leaves, map_leaves
+from jitney.checking import Call, Checker, fresh
+from jitney.errors import Error, ExportError, ModelWarning
+from jitney.files import atomic_path
+from jitney.model import StrPath, load
+from jitney.probing import Axis, Mismatch, Values, learn_signature
+from jitney.signature import Signature
+
+Dynamic = Mapping[str, Mapping[int, str] | Sequence[int]]
+
+
+def save(
+    module: torch.nn.Module,
+    path: StrPath,
+    example_inputs: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic: Dynamic | bool = True,
+    store_example: bool = True,
+) -> Signature:
+    """Scripts ``module``, or else traces it, and writes it in eval mode with its signature.
+
+    The file is ordinary TorchScript. It is written only if it gives the module's own answers;
+    otherwise this raises :class:`ExportError`. The module is left as it is.
+
+    Args:
+        example_inputs: A tuple of ``forward``'s arguments, or the only one. Without an example
+            the module must be scriptable, and the file has no dtypes or shapes.
+        example_kwargs: Arguments by name.
+        dynamic: ``True`` frees each dimension that still gives the module's answer at other
+            sizes. ``False`` fixes all. ``{"x": {0: "batch"}}`` or ``{"x": [0]}`` frees just these.
+        store_example: Whether the file keeps the example's data, for warm-up and the command line.
+
+    Returns:
+        The stored signature.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise ExportError(f"cannot save a {type(module).__name__}; pass a torch.nn.Module")
+    call = _own_example(example_inputs, example_kwargs)
+    with (
+        quiet_torchscript(),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        atomic_path(path) as temporary,
+    ):
+        compiled, script_error = _compile(module, call)
+        _write(compiled, temporary, {})
+        saved = load(temporary)
+        if call is None:
+            return saved.signature
+
+        checker = Checker(module, saved, call)
+        try:
+            checker.check(traced=script_error is not None)
+        except Mismatch as mismatch:
+            raise ExportError(_explain(mismatch, script_error)) from None
+        free = None if dynamic is True else _free_axes(dynamic or {}, checker.example)
+        signature = learn_signature(saved.signature, checker.run, checker.example, free)
+        if free and checker.mismatch:
+            warnings.warn(
+                f"at other sizes of the dimensions in dynamic=, {checker.mismatch}",
+                ModelWarning,
+                stacklevel=2,
+            )
+        example = checker.example if store_example else {}
+        _write(compiled, temporary, native.extra_files(saved.method_name, signature, example))
+    return signature
+
+
+def _own_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
+    """A copy in which every tensor is a separate object, and every array a tensor."""
+    if args is None and kwargs is None:
+        return None
+    args = () if args is None else args if type(args) is tuple else (args,)
+
+    def own(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(value.copy())
+        return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+    return map_leaves(args, own), map_leaves(dict(kwargs or {}), own)
+
+
+def _write(compiled: Any, path: Path, extra_files: Mapping[str, bytes]) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.jit.save(compiled, file, _extra_files=dict(extra_files))
+    except RuntimeError as error:
+        raise ExportError(f"TorchScript cannot write this module: {error}".strip()) from None
+
+
+def _compile(module: torch.nn.Module, call: Call | None) -> tuple[Any, Exception | None]:
+    """The compiled module and, if it had to be traced, why."""
+    try:
+        scripted = torch.jit.script(copy_module(module).eval())
+        scripted.save_to_buffer()  # A call into Python compiles, and fails only here.
+        return scripted, None
+    except Exception as error:
+        script_error = error
+    reason = f"the module cannot be scripted:\n{str(script_error).strip()}\n"
+    if call is None:
+        raise ExportError(f"{reason}Pass example_inputs, so that it can be traced instead.")
+    if not all(isinstance(leaf, torch.Tensor) for leaf in leaves(call)):
+        raise ExportError(
+            f"{reason}Tracing would fix its arguments that are not tensors. Make it scriptable, "
+            "or wrap it in a module that takes only tensors."
+        )
+    try:
+        return _trace(module, call), script_error
+    except Exception as error:
+        raise ExportError(f"{reason}Nor can it be traced:\n{str(error).strip()}") from error
+
+
+def _trace(module: torch.nn.Module, call: Call) -> Any:
+    copy = copy_module(module).eval()
+    before = {name: buffer.clone() for name, buffer in copy.named_buffers()}
+    args, kwargs = fresh(call)
+    if kwargs:
+        kwargs = dict(inspect.signature(copy.forward).bind(*args, **kwargs).arguments)
+    traced = torch.jit.trace(
+        copy,
+        None if kwargs else args,
+        example_kwarg_inputs=kwargs or None,
+        check_trace=False,
+        strict=False,
+    )
+    for name, buffer in traced.named_buffers():  # Tracing ran it once, which may have moved state.
+        buffer.copy_(before[name])
+    return traced
+
+
+def _explain(mismatch: Mismatch, script_error: Exception | None) -> str:
+    if script_error is None:
+        return f"the scripted module does not match the original: {mismatch}"
+    return (
+        f"the traced module does not match the original: {mismatch}. A trace keeps only one path "
+        "through Python's branches, and no state that is assigned. Make the module scriptable:\n"
+        f"{str(script_error).strip()}"
+    )
+
+
+def _free_axes(dynamic: Dynamic, example: Values) -> dict[Axis, str]:
+    free = {}
+    for name, axes in dynamic.items():
+        if not isinstance(example.get(name), torch.Tensor):
+            raise Error(f"dynamic= names '{name}'; the inputs are: {', '.join(example)}")
+        rank = example[name].dim()
+        for index in axes:
+            if not -rank <= index < rank:
+                raise Error(f"dynamic= names dimension {index} of '{name}', which has {rank}")
+            default = f"{name}_dim{index % rank}"
+            free[name, index % rank] = axes[index] if isinstance(axes, Mapping) else default
+    return free

@@ -1,0 +1,1 @@
+"""The ``jitney`` command. Apart from the library, so that ``--help`` needs no torch."""

@@ -1,0 +1,3 @@
+from jitney_cli.main import main
+
+main()

@@ -1,0 +1,178 @@
+"""Turns --input options into a model's inputs."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+import jitney
+import numpy as np
+import torch
+from jitney.probing import Axis, learn_signature
+
+from jitney_cli.readers import read_file
+
+_NAME = re.compile(r"([A-Za-z_][^=/]*)=(.*)", re.DOTALL)
+_GENERATED = re.compile(r"([a-z]+\d*):([\w, -]*)")
+_FILE_NAME = re.compile(r".*\.(npy|npz|json|png|jpe?g|bmp|tiff?|webp)", re.IGNORECASE)
+
+# The size at which free dimensions are generated: small, but not so small that a convolution fails.
+_LEADING_SIZE, _OTHER_SIZE = 1, 64
+_MAX_GENERATED = 2**30
+
+
+@dataclass
+class Inputs:
+    values: dict[str, Any] = field(default_factory=dict)
+    #: The dimensions that a word marked.
+    free: dict[Axis, str] = field(default_factory=dict)
+    #: Whether every tensor's shape was spelled out, so that no other dimension is free.
+    spelled_out: bool = True
+
+
+def read_inputs(specs: Sequence[str], model: jitney.Model) -> Inputs:
+    """Inputs without a name take the model's next one."""
+    parsed = [_split(spec) for spec in specs]
+    reader = _Reader(model.signature.inputs, {name for name, _ in parsed if name})
+    for name, text in parsed:
+        reader.read(name, text)
+    return reader.inputs
+
+
+def with_inputs(model: jitney.Model, specs: Sequence[str]) -> jitney.Model:
+    """The model with the signature and the example that ``specs`` describe."""
+    inputs = read_inputs(specs, model)
+    signature = learn_signature(
+        model.signature,
+        lambda values: model.stream().infer(values),
+        inputs.values,
+        inputs.free if inputs.free or inputs.spelled_out else None,
+    )
+    return model.with_signature(signature, inputs.values)
+
+
+def _split(spec: str) -> tuple[str | None, str]:
+    match = None if _is_file(spec) else _NAME.fullmatch(spec)
+    return (match[1], match[2]) if match else (None, spec)
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).is_file()
+    except OSError:  # Too long for a name.
+        return False
+
+
+class _Reader:
+    def __init__(self, specs: Sequence[jitney.ValueSpec], reserved: set[str]) -> None:
+        self._reserved = reserved
+        self._specs = {spec.name: spec for spec in specs}
+        self._sizes: dict[str, int] = {}
+        self._generator = torch.Generator().manual_seed(0)
+        self.inputs = Inputs()
+
+    def read(self, name: str | None, text: str) -> None:
+        if _is_file(text) or (_FILE_NAME.fullmatch(text) and not self._takes_text(name, text)):
+            self.inputs.spelled_out = False
+            self._add_file(name, read_file(Path(text)), text)
+        else:
+            name = name or self._next_name(text)
+            self._add(name, text if self._takes_text(name, text) else self._parse(name, text))
+
+    def _add_file(self, name: str | None, content: Any, text: str) -> None:
+        if not isinstance(content, dict):
+            self._add(name or self._next_name(text), content)
+        elif name:
+            spec = self._specs.get(name)
+            flat = spec is not None and (spec.type == "Tensor" or spec.shape is not None)
+            self._add(name, next(iter(content.values())) if flat and len(content) == 1 else content)
+        else:
+            for key, value in content.items():  # np.savez(file, x, y) calls them arr_0 and arr_1.
+                self._add(self._next_name(text) if re.fullmatch(r"arr_\d+", key) else key, value)
+
+    def _takes_text(self, name: str | None, text: str) -> bool:
+        spec = self._specs.get(name or self._next_name(text))
+        return spec is not None and spec.type == "str"
+
+    def _next_name(self, text: str) -> str:
+        for name in self._specs:
+            if name not in self.inputs.values and name not in self._reserved:
+                return name
+        known = ", ".join(self._specs) or "none"
+        raise click.UsageError(f"--input {text} is one too many; the inputs are: {known}")
+
+    def _add(self, name: str, value: Any) -> None:
+        if isinstance(value, dict):
+            for key, member in value.items():
+                self._add(f"{name}.{key}", member)
+        elif name in self.inputs.values:
+            raise click.UsageError(f"input '{name}' is given twice")
+        elif value is not None:
+            self.inputs.values[name] = _as_input(name, value, self._specs.get(name))
+
+    def _parse(self, name: str, text: str) -> Any:
+        if match := _GENERATED.fullmatch(text):
+            return self._generate(name, match[1], match[2])
+        for attempt in (text, text.lower()):
+            try:
+                return json.loads(attempt)
+            except ValueError:
+                continue
+        try:
+            return float(text)
+        except ValueError:
+            raise click.UsageError(
+                f"--input {text} is not a file, a scalar or DTYPE:DIMS such as float32:batch,3"
+            ) from None
+
+    def _generate(self, name: str, dtype_name: str, dims: str) -> torch.Tensor:
+        dtype = getattr(torch, dtype_name, None)
+        if not isinstance(dtype, torch.dtype):
+            raise click.UsageError(f"'{dtype_name}' is not a dtype; try float32, int64 or uint8")
+        shape = []
+        for index, dim in enumerate(part.strip() for part in dims.split(",") if dims.strip()):
+            if dim.isidentifier():
+                self.inputs.free[name, index] = dim
+                usual = _LEADING_SIZE if index == 0 or dim == "batch" else _OTHER_SIZE
+                shape.append(self._sizes.setdefault(dim, usual))
+            elif dim.isdecimal():
+                shape.append(int(dim))
+            else:
+                raise click.UsageError(f"'{dim}' in {dims} is neither a size nor a word")
+        if np.prod(shape, dtype=float) > _MAX_GENERATED:
+            raise click.UsageError(f"{dims} is over the limit of {_MAX_GENERATED} elements")
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(shape, generator=self._generator).to(dtype)
+        # Zeros and ones are valid as token ids and as masks alike.
+        top = 256 if dtype == torch.uint8 else 2
+        return torch.randint(top, shape, generator=self._generator).to(dtype)
+
+
+def _as_input(name: str, value: Any, spec: jitney.ValueSpec | None) -> Any:
+    """JSON's numbers have no dtype, so they take the input's."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    if isinstance(value, torch.Tensor | np.ndarray) or (spec and spec.type != "Tensor"):
+        return value
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise jitney.InputError(f"input '{name}' has rows of unequal length") from None
+    if array.dtype.kind not in "biuf":
+        raise jitney.InputError(f"input '{name}' must hold only numbers")
+    tensor = torch.from_numpy(array)
+    if spec is None or spec.dtype is None:
+        return tensor.float() if tensor.is_floating_point() else tensor
+    converted = tensor.to(getattr(torch, spec.dtype))
+    exact = converted.isfinite() == tensor.isfinite()
+    if not converted.is_floating_point():
+        exact = converted.to(tensor.dtype) == tensor
+    if not exact.all():
+        bad = tensor[~exact][0].item()
+        raise jitney.InputError(
+            f"input '{name}' has the value {bad}, which {spec.dtype} cannot hold"
+        )
+    return converted

@@ -1,0 +1,64 @@
+"""jitney inspect"""
+
+import json
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import jitney
+from rich.filesize import decimal
+
+
+def inspect_model(
+    path: Path, op_libraries: Sequence[str], method: str | None, as_json: bool
+) -> None:
+    with warnings.catch_warnings(action="ignore", category=jitney.ModelWarning):
+        model = jitney.load(path, op_libraries=op_libraries, method=method)
+    info, signature = model.info, model.signature
+    missing = []
+    if any(spec.shape is None and not spec.optional for spec in signature.inputs):
+        missing.append("signature")
+    if signature.inputs and not model.example:
+        missing.append("example")
+    report: dict[str, Any] = {
+        "file": str(path),
+        "format": info.format,
+        "file_bytes": path.stat().st_size,
+        "weight_bytes": info.weight_bytes,
+        "method": model.method_name,
+        "methods": info.methods,
+        **asdict(signature),
+        "state": info.state,
+        "operators": info.operators,
+        "missing": missing,
+        "warnings": info.warnings,
+    }
+    click.echo(json.dumps(report, indent=2) if as_json else _as_text(report, signature))
+
+
+def _as_text(report: dict[str, Any], signature: jitney.Signature) -> str:
+    advice = {
+        "signature": "a signature, so dtypes and shapes go unchecked; --input supplies one",
+        "example": "an example, so commands need --input",
+    }
+    weights = decimal(report["weight_bytes"])
+    rows = {
+        "File": [f"{report['file']} ({report['format']})"],
+        "Size": [f"{decimal(report['file_bytes'])}, with {weights} of weights"],
+        "Methods": [", ".join(report["methods"])],
+        "Inputs": list(map(str, signature.inputs)) or ["none"],
+        "Outputs": list(map(str, signature.outputs)) or ["none"],
+        "State": textwrap.wrap(", ".join(report["state"]) or "none", 80),
+        "Operators": textwrap.wrap(", ".join(report["operators"]) or "none", 80),
+        "Missing": [advice[what] for what in report["missing"]],
+        "Warnings": report["warnings"],
+    }
+    return "\n".join(
+        f"{'' if index else label:<11}{line}"
+        for label, lines in rows.items()
+        for index, line in enumerate(lines)
+    )

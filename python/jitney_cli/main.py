@@ -1,0 +1,124 @@
+"""The commands and their options. Each imports its work only when it runs."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+
+_SPEC_HELP = (
+    "[NAME=] and then a file (.npy, .npz, .json, an image), a scalar, or DTYPE:DIMS for generated "
+    "data, where a word marks a free dimension: x=float32:batch,3,224,224. Repeats."
+)
+
+_inputs = click.option("--input", "specs", metavar="SPEC", multiple=True, help=_SPEC_HELP)
+_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+_model = click.argument("path", metavar="MODEL", type=click.Path(path_type=Path, readable=False))
+
+
+def _common(command: Command) -> Command:
+    """Adds the options of every command, and turns failures into a message and exit status 1."""
+
+    @click.option(
+        "--op-library",
+        "op_libraries",
+        metavar="FILE.so",
+        multiple=True,
+        help="A library of custom operators that the model uses. Repeats.",
+    )
+    @click.option("--method", metavar="NAME", help="The method to use.  [default: forward]")
+    @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
+    @functools.wraps(command)
+    def guarded(debug: bool, **options: Any) -> None:
+        try:
+            command(**options)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if debug or click.get_current_context().find_root().params["debug"]:
+                raise
+            raise click.ClickException(str(error) or type(error).__name__) from error
+
+    return guarded
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="jitney")
+@click.option("--debug", is_flag=True, help="Show a traceback on failure.")
+def cli(debug: bool) -> None:
+    """Inspect, run and serve TorchScript models."""
+
+
+@cli.command()
+@_model
+@_json
+@_common
+def inspect(**options: Any) -> None:
+    """Show a model's signature, operators, size and state, and what it lacks."""
+    from jitney_cli.inspect import inspect_model
+
+    inspect_model(**options)
+
+
+@cli.command()
+@_model
+@_inputs
+@click.option(
+    "--output", metavar="FILE.npz", type=click.Path(path_type=Path), help="Save the outputs."
+)
+@_json
+@_common
+def run(**options: Any) -> None:
+    """Run a model once: on --input, or else on its stored example."""
+    from jitney_cli.run import run_model
+
+    run_model(**options)
+
+
+@cli.command()
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", default=8000, type=click.IntRange(0, 65535), show_default=True, help="0 picks one."
+)
+@_inputs
+@click.option(
+    "--threads", type=click.IntRange(1, 4096), help="Threads for all models.  [default: the cores]"
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 4096),
+    help="Requests that run at once.  [default: one per model]",
+)
+@click.option(
+    "--max-body-mb",
+    default=64,
+    type=click.IntRange(1, 2**20),
+    show_default=True,
+    help="Larger requests get 413.",
+)
+@_common
+def serve(**options: Any) -> None:
+    """Serve models over HTTP, each under its file's name, until Ctrl-C or SIGTERM.
+
+    For a file with no signature, --input supplies one.
+    """
+    from jitney_cli.serve import serve_models
+
+    serve_models(**options)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    cli(prog_name="jitney")

@@ -1,0 +1,65 @@
+"""Reads input files. The content decides the format, not the name."""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jitney import InputError
+
+
+def read_file(path: Path) -> Any:
+    """An array, a dict of arrays, or what a JSON file holds. Nothing is unpickled."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+        if start.startswith((b"\x93NUMPY", b"PK")):
+            return _read_numpy(path)
+        data = path.read_bytes()
+        image = _read_image(data)
+        return _read_json(data) if image is None else image
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror}; check the path") from error
+    except ValueError as error:
+        raise InputError(f"cannot read '{path}': {error}") from error
+
+
+def _read_numpy(path: Path) -> Any:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            arrays = dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"it is damaged or holds Python objects ({error}); save plain arrays with np.save"
+        ) from error
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise ValueError("it is an archive, but not of NumPy arrays; write it with np.savez")
+    return arrays
+
+
+def _read_image(data: bytes) -> Any:
+    """RGB ``uint8`` ``[1, 3, H, W]``, turned as its EXIF tag says, or ``None``."""
+    import cv2  # Slow to import, and only needed here.
+
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
+    return None if image is None else image[None, :, :, ::-1].transpose(0, 3, 1, 2)
+
+
+def _read_json(data: bytes) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) != len(pairs):
+            raise ValueError("a key stands twice in one object")
+        return dict(pairs)
+
+    try:
+        return json.loads(data, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"it is not .npy, .npz or a whole image, and not valid JSON ({error})"
+        ) from error

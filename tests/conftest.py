@@ -1,0 +1,30 @@
+import hypothesis
+import jitney
+import pytest
+import torch
+
+hypothesis.settings.register_profile("jitney", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("jitney")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """Saves a module with torch alone, and gives the file's path."""
+
+    def save(module, name="model.pt"):
+        if not isinstance(module, torch.jit.ScriptModule):
+            module = torch.jit.script(module)
+        module.save(str(tmp_path / name))
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def loaded(bare):
+    return lambda module: jitney.load(bare(module))

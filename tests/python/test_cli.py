@@ -1,0 +1,143 @@
+import json
+import signal
+import sys
+
+import cv2
+import jitney
+import numpy as np
+import pytest
+import torch
+import tritonclient.http as triton
+from click.testing import CliRunner
+from jitney_cli.main import cli
+from support import Accumulator, Identity, Mixed, mixed_arguments, mlp, run, serving
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def module():
+    model = mlp()
+    jitney.save(model, "mlp.pt", torch.ones(2, 4))
+    return model
+
+
+def command(*arguments):
+    return CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+
+
+def outputs(*arguments):
+    result = command("run", *arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return {
+        name: np.array(value["data"], value["dtype"]).reshape(value["shape"])
+        for name, value in json.loads(result.stdout, parse_constant=pytest.fail).items()
+    }
+
+
+def test_help_needs_no_torch():
+    code = "import sys, jitney_cli.main; print({'torch', 'numpy'} & set(sys.modules))"
+    assert run(sys.executable, "-c", code) == "set()\n"
+    assert "serve" in command("--help").stdout
+
+
+def test_inspect(module, bare):
+    assert "Inputs     input: float32[batch, 4]\n" in command("inspect", "mlp.pt").stdout
+    report = json.loads(command("inspect", "mlp.pt", "--json").stdout)
+    assert report["operators"] == ["aten::linear", "aten::relu"]
+    assert report["weight_bytes"] == sum(p.nbytes for p in module.parameters())
+    assert (report["state"], report["missing"]) == ([], [])
+    report = json.loads(command("inspect", bare(Accumulator()), "--json").stdout)
+    assert (report["state"], report["missing"]) == (["total"], ["signature", "example"])
+
+
+def test_run_uses_the_stored_example_and_saves_outputs(module):
+    result = command("run", "mlp.pt", "--output", "out.npz")
+    assert result.stdout == "output: float32[2, 3]\n"
+    np.testing.assert_array_equal(np.load("out.npz")["output"], module(torch.ones(2, 4)).detach())
+
+
+def test_run_reads_each_kind_of_file(module, tmp_path):
+    x = torch.arange(8.0).view(2, 4)
+    np.save("x.npy", np.asfortranarray(x.numpy().astype(">f4")))
+    np.savez("named.npz", input=x)
+    np.savez_compressed("plain.npz", x)
+    (tmp_path / "x.json").write_text(json.dumps(x.int().tolist()), "utf-8-sig")
+    (tmp_path / "a=b.json").write_text(json.dumps({"input": x.tolist()}), "utf-16")
+    specs = "x.npy input=x.npy named.npz plain.npz input=plain.npz x.json a=b.json"
+    for spec in [*specs.split(), json.dumps(x.tolist())]:
+        result = outputs("mlp.pt", "--input", spec)["output"]
+        np.testing.assert_allclose(result, module(x).detach(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [[0], [2, 1, 0], [2, 1, 0, 3]])
+def test_an_image_becomes_rgb_bytes(channels, bare):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 4), np.uint8)
+    cv2.imwrite("image.png", pixels[..., channels])
+    expected = pixels[..., [0, 0, 0] if len(channels) == 1 else [0, 1, 2]].transpose(2, 0, 1)[None]
+    result = outputs(bare(Identity()), "--input", "image.png")["output"]
+    np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_scalars_text_and_generated_data():
+    jitney.save(Mixed(), "m.pt", mixed_arguments())
+    specs = ["float32:n,2", "float32:n,2", "3", "more.0=float32:n,2", "more.1=float32:n,2"]
+    specs += ["named.a=float32:n,2", "label=12", "scale=nan", "negate=True"]
+    result = outputs("m.pt", *(f"--input={spec}" for spec in specs))
+    assert result["label"] == "12!"
+    assert result["total"].shape == (1, 2)
+    assert np.isnan(result["total"]).all()
+
+
+def test_another_method(bare):
+    assert outputs(bare(Accumulator()), "--method", "peek")["output"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("inspect absent.pt", 1, "cannot load 'absent.pt': No such file"),
+        ("run mlp.pt --input absent.npy", 1, "cannot read 'absent.npy': No such file"),
+        ("run mlp.pt --input objects.npy", 1, "holds Python objects"),
+        ("run mlp.pt --input mlp.pt", 1, "not of NumPy arrays"),
+        ("run mlp.pt --input [[1],[1,2]]", 1, "rows of unequal length"),
+        ("run mlp.pt --input [[1,2,3,1e39]]", 1, "which float32 cannot hold"),
+        ("run mlp.pt --input float64:1,4", 1, "convert it to float32"),
+        ("run mlp.pt --input y=float32:1,4", 1, "there is no input 'y'; the inputs are: input"),
+        ("run mlp.pt --output absent/out.npz", 1, "cannot write 'absent/out.npz'"),
+        ("run mlp.pt --method nope", 1, "there is no method 'nope'"),
+        ("run mlp.pt --input real:1,4", 2, "'real' is not a dtype"),
+        ("run mlp.pt --input float32:99999,99999", 2, "over the limit"),
+        ("run mlp.pt --input what", 2, "is not a file, a scalar or DTYPE:DIMS"),
+        ("run mlp.pt --input 1 --input 2", 2, "one too many"),
+        ("run model.pt", 2, "stores no example, so it needs --input for: x"),
+        ("serve mlp.pt mlp.pt", 2, "two models would be named 'mlp'"),
+    ],
+)
+def test_failures_are_a_message_and_a_status(arguments, status, message, module, bare):
+    bare(Identity())
+    np.save("objects.npy", np.array([{}]))
+    result = command(*arguments.split())
+    assert (result.exit_code, result.stdout) == (status, "")
+    assert message in result.stderr
+
+
+def test_debug_lets_the_exception_through():
+    with pytest.raises(jitney.LoadError):
+        command("inspect", "absent.pt", "--debug")
+
+
+def test_serve_takes_a_signature_for_a_bare_file_and_stops_on_sigterm(bare):
+    module, x = mlp(), torch.randn(7, 4)
+    with serving(bare(module), "--input", "float32:batch,4") as (process, address):
+        assert address.startswith("127.0.0.1:")
+        with triton.InferenceServerClient(address) as client:
+            assert client.get_model_metadata("model")["outputs"][0]["shape"] == [-1, 3]
+            given = triton.InferInput("input", [7, 4], "FP32").set_data_from_numpy(x.numpy())
+            result = client.infer("model", [given]).as_numpy("output")
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(30) == 0
+    np.testing.assert_array_equal(result, module(x).detach())
