@@ -1,0 +1,78 @@
+# Every target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export ORT_DISABLE_TELEMETRY ?= 1
+# These let builds in other folders, such as a wheel's, reuse ccache's entries.
+export CXX
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
+
+BUILD := build/dev
+WERROR := $(if $(CI),ON,OFF)
+SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings -type f \
+	\( -name '*.cpp' -o -name '*.h' -o -name '*.cmake*' -o -name CMakeLists.txt \))
+CXX_FILES := $(filter %.cpp %.h,$(SOURCES)) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
+# One job per core: more only compete for memory.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_BUILD_TESTS=ON \
+	-DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
+
+.PHONY: build demo test test-python test-cxx test-full sanitize bench lint format clean
+
+build: $(BUILD)/installed
+
+.venv/ready: pyproject.toml
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv/bin/python -m pip install --quiet --group dev
+	touch $@
+
+$(BUILD)/installed: .venv/ready $(SOURCES) $(shell find python -type d ! -name __pycache__)
+	.venv/bin/python -m pip install --no-build-isolation --editable '.[cpu]' \
+		-C build-dir=$(BUILD) -C cmake.define.JITNEY_WERROR=$(WERROR)
+	touch $@
+
+build/googletest:
+	.ci/fetch-googletest $@
+
+demo: build
+	python examples/digit_reader/demo.py --out build/demo
+
+test: test-cxx test-python
+
+test-python: build
+	pytest
+
+# The plain CMake build, with no Python bindings.
+test-cxx: .venv/ready build/googletest
+	$(CONFIGURE_TESTS) -B build/cxx -DJITNEY_WERROR=$(WERROR)
+	cmake --build build/cxx
+	ctest --test-dir build/cxx --output-on-failure --parallel 2
+
+test-full: test
+	pytest -m full
+
+# The kernels alone, under AddressSanitizer and UBSan.
+sanitize: .venv/ready build/googletest
+	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON \
+		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all'
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --output-on-failure --parallel 2
+
+bench: build
+	python benchmarks/run.py $(ARGS)
+
+lint: build
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	.ci/tidy $(BUILD)
+
+format: .venv/ready
+	ruff check --fix --exit-zero --quiet
+	ruff format
+	clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build .venv

@@ -1,0 +1,70 @@
+"""Times jitney beside its peers, in turns, so that a noisy moment costs all of them alike."""
+
+import ctypes
+import functools
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+Work = Callable[[], object]
+
+_ROUNDS = 7
+_TURN_SECONDS = 0.03
+# Another library's idle threads spin for a while, and would take a core from the next turn.
+_REST_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: float  # Seconds, like the next two.
+    peer: float
+    limit: float | None
+    peer_name: str
+    target: float  # The least ratio of the peer's time to ours.
+
+
+def measure(candidates: Mapping[str, Work]) -> dict[str, float]:
+    """The median over rounds of each candidate's median call."""
+    for work in candidates.values():
+        for _ in range(4):
+            work()
+    rounds: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(_ROUNDS):
+        for name, work in candidates.items():
+            time.sleep(_REST_SECONDS)
+            calls: list[float] = []
+            end = time.perf_counter() + _TURN_SECONDS
+            while len(calls) < 3 or time.perf_counter() < end:
+                start = time.perf_counter()
+                work()
+                calls.append(time.perf_counter() - start)
+            rounds[name].append(statistics.median(calls))
+    return {name: statistics.median(times) for name, times in rounds.items()}
+
+
+def compare(
+    work: str, ours: Work, peers: Mapping[str, Work], target: float, limit: Work | float | None
+) -> Row:
+    """Against the fastest of ``peers``. ``limit`` is a time, or work that takes it."""
+    times = measure({"ours": ours, **peers} | ({"limit": limit} if callable(limit) else {}))
+    best = min(peers, key=times.__getitem__)
+    floor = times["limit"] if callable(limit) else limit
+    return Row(work, times["ours"], times[best], floor, best, target)
+
+
+@functools.cache
+def peak_rate(kind: str) -> float:
+    """The multiply-adds that one core does in a second, for ``float`` or ``byte``."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = str(Path(folder) / "peak.so")
+        source = str(Path(__file__).with_name("peak.cpp"))
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run(["c++", *flags, source, "-o", library], check=True)
+        loop = getattr(ctypes.CDLL(library), f"{kind}_loop")
+    loop.restype = ctypes.c_double
+    return float(loop()) / measure({"loop": loop})["loop"]
