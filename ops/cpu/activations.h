@@ -27,18 +27,14 @@ JITNEY_INLINE Vec<double> expm1(Vec<double> x) {
   return from_lanes<Vec<double>>([&](int i) { return __builtin_expm1(min(x[i], 700.0)); });
 }
 
-// Exactly zero far to the left, so that a closed gate lets nothing through.
+// 1 + e^-x. Infinite far to the left, so that a closed gate lets nothing at all through.
 template <class V>
-JITNEY_INLINE V sigmoid(V x) {
+JITNEY_INLINE V sigmoid_denominator(V x) {
   constexpr Lane<V> kClosed = sizeof(Lane<V>) == 4 ? -80 : -700;
-  return x < kClosed ? V{} : 1 / (2 + expm1(-x));
+  return x < kClosed ? splat<V>(__builtin_inff()) : 2 + expm1(-x);
 }
 
-template <class V>
-JITNEY_INLINE V tanh(V x) {
-  const V e = expm1(x + x);
-  return e / (e + 2);
-}
+JITNEY_INLINE F32 silu(F32 x) { return x / sigmoid_denominator(x); }
 
 template <class V>
 JITNEY_INLINE V elu(V x) {
@@ -58,7 +54,8 @@ JITNEY_INLINE F32 gelu(F32 x) {
 }
 
 JITNEY_INLINE F32 gelu_tanh(F32 x) {
-  return x * sigmoid(x * fma(x * x, splat<F32>(0.0713548163F), splat<F32>(1.59576912F)));
+  return x /
+         sigmoid_denominator(x * fma(x * x, splat<F32>(0.0713548163F), splat<F32>(1.59576912F)));
 }
 
 }  // namespace jitney::JITNEY_ISA

@@ -45,11 +45,16 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& p, int64_t r
   const int64_t depth_stride = p.left_depth_stride;
   const auto step = [&](auto way) JITNEY_LAMBDA {
     V right[Vectors];
-    unrolled<Vectors>([&](auto v) JITNEY_LAMBDA { right[v] = load<V>(panel + v * kL); });
+    unrolled<Vectors>([&](auto v) JITNEY_LAMBDA {
+      right[v] = load<V>(panel + v * kL);
+      if constexpr (Rows > 1) pin(right[v]);
+    });
     unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
       const V value = splat<V>(left[r * row_stride]);
-      unrolled<Vectors>(
-          [&](auto v) JITNEY_LAMBDA { sum[way][r][v] = fma(value, right[v], sum[way][r][v]); });
+      unrolled<Vectors>([&](auto v) JITNEY_LAMBDA {
+        sum[way][r][v] = fma(value, right[v], sum[way][r][v]);
+        pin(sum[way][r][v]);
+      });
     });
     left += depth_stride;
     panel += kPanelWidth<T>;
@@ -177,9 +182,13 @@ JITNEY_INLINE void dot_tile(const T* left, int64_t left_stride, const T* const* 
   V sum[Rows][4] = {};
   const auto step = [&](int64_t k, int64_t count) JITNEY_LAMBDA {
     V values[Rows];
-    unrolled<Rows>([&](auto r) JITNEY_LAMBDA { values[r] = load<V>(left + r * left_stride + k); });
+    unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
+      values[r] = load<V>(left + r * left_stride + k);
+      pin(values[r]);
+    });
     unrolled<4>([&](auto j) JITNEY_LAMBDA {
-      const V weights = load<V>(right[j] + k, count);
+      V weights = load<V>(right[j] + k, count);
+      if constexpr (Rows > 1) pin(weights);
       unrolled<Rows>([&](auto r) JITNEY_LAMBDA { sum[r][j] = fma(values[r], weights, sum[r][j]); });
     });
   };

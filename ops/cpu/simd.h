@@ -82,10 +82,16 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // For scalars and vectors. A NaN in `a` comes through.
 template <class V>
 JITNEY_INLINE V min(V a, V b) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, F32>) return JITNEY_MM(min_ps)(b, a);
+#endif
   return b < a ? b : a;
 }
 template <class V>
 JITNEY_INLINE V max(V a, V b) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, F32>) return JITNEY_MM(max_ps)(b, a);
+#endif
   return b > a ? b : a;
 }
 
@@ -143,6 +149,23 @@ JITNEY_INLINE V load(const void* from) {
 template <class V>
 JITNEY_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
+}
+
+// Holds a value in a register here. In an unrolled loop the compiler would otherwise load it
+// again for each use, or regroup a sum and spill its terms.
+template <class V>
+JITNEY_INLINE void pin([[maybe_unused]] V& v) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(v));
+#endif
+}
+
+// Any address is safe, also one outside the array at `base`.
+template <class T>
+JITNEY_INLINE void prefetch(const T* base, int64_t elements) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): such a pointer may not be formed by addition.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) +
+                                                   static_cast<uintptr_t>(elements) * sizeof(T)));
 }
 
 // The first `count` lanes, which may be all of them. Other lanes are zero, and their memory is

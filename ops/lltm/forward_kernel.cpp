@@ -170,38 +170,44 @@ class Sequence {
     }
   }
 
-  // In two passes, each a short chain, so that the core overlaps more iterations.
+  // In several passes, each a short chain, so that the core overlaps more iterations.
   __attribute__((noinline)) void apply_gates(int64_t t, Range samples, Range blocks, T* z) const {
     const int64_t state = p_.state;
     for (int64_t sample = samples.begin; sample < samples.end; ++sample, z += z_stride_) {
+      const auto each_block = [&](const auto& body) JITNEY_LAMBDA {
+        for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+          body(z + block * kWidth, block * kL, state - block * kL);
+        }
+      };
       const int64_t row = t * p_.batch + sample;
       T* c = a_.c + sample * state;
       T* h = a_.hs + row * state;
       T* saved = a_.saved == nullptr ? nullptr : a_.saved + row * recurrent::kSavedParts * state;
-      for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-        const int64_t unit = block * kL;
-        const int64_t count = state - unit;
-        T* gates = z + block * kWidth;
-        const V input_gate = sigmoid(load<V>(gates));
-        const V candidate = elu(load<V>(gates + 2 * kL));
+      each_block([](T* gates, int64_t, int64_t) JITNEY_LAMBDA {
+        store(gates, sigmoid_denominator(load<V>(gates)));
+        store(gates + kL, sigmoid_denominator(load<V>(gates + kL)));
+        store(gates + 2 * kL, elu(load<V>(gates + 2 * kL)));
+      });
+      each_block([&](T* gates, int64_t unit, int64_t count) JITNEY_LAMBDA {
+        const V input_gate = 1 / load<V>(gates);
+        const V candidate = load<V>(gates + 2 * kL);
         const V cell = fma(candidate, input_gate, load<V>(c + unit, count));
         store(c + unit, cell, count);
-        store(gates, cell);
-        if (saved == nullptr) continue;
+        store(gates, cell + cell);
+        if (saved == nullptr) return;
         store(saved + unit, input_gate, count);
         store(saved + 2 * state + unit, candidate, count);
-      }
-      for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-        const int64_t unit = block * kL;
-        const int64_t count = state - unit;
-        const T* gates = z + block * kWidth;
-        const V output_gate = sigmoid(load<V>(gates + kL));
-        const V squashed = tanh(load<V>(gates));
+      });
+      each_block([](T* gates, int64_t, int64_t)
+                     JITNEY_LAMBDA { store(gates, expm1(load<V>(gates))); });
+      each_block([&](T* gates, int64_t unit, int64_t count) JITNEY_LAMBDA {
+        const V output_gate = 1 / load<V>(gates + kL);
+        const V squashed = load<V>(gates) / (load<V>(gates) + 2);  // tanh(c)
         store(h + unit, squashed * output_gate, count);
-        if (saved == nullptr) continue;
+        if (saved == nullptr) return;
         store(saved + state + unit, output_gate, count);
         store(saved + 3 * state + unit, squashed, count);
-      }
+      });
     }
   }
 

@@ -73,14 +73,6 @@ class RoundedRows {
   Buffer<Segment> segments_;
 };
 
-// Keeps the compiler from regrouping an unrolled sum, which would spill its terms.
-template <class V>
-JITNEY_INLINE void pin([[maybe_unused]] V& v) {
-#ifdef __AVX2__
-  asm("" : "+v"(v));
-#endif
-}
-
 // Sums of products of unsigned weight codes and signed activation codes, four to a lane.
 template <int Bits>
 struct Dot {
@@ -171,8 +163,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
     do {
       if constexpr (Rows == 1) {  // Nothing else hides the memory's latency.
         unrolled<Blocks * Bits>([&](auto i) JITNEY_LAMBDA {
-          __builtin_prefetch(reinterpret_cast<const void*>(  // NOLINT(performance-no-int-to-ptr)
-              reinterpret_cast<uintptr_t>(tile) + i / Bits * block_bytes + i % Bits * 64 + 2048));
+          prefetch(tile, i / Bits * block_bytes + i % Bits * 64 + 2048);
         });
       }
       I16 partial[Rows][kVectors];
@@ -243,7 +234,7 @@ inline void activate(quantized::Activation activation, float* values, int64_t co
     case quantized::Activation::gelu_tanh:
       return apply([](F32 x) JITNEY_LAMBDA { return gelu_tanh(x); });
     case quantized::Activation::silu:
-      return apply([](F32 x) JITNEY_LAMBDA { return x * sigmoid(x); });
+      return apply([](F32 x) JITNEY_LAMBDA { return silu(x); });
   }
 }
 

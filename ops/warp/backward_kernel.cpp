@@ -95,6 +95,7 @@ class BackwardTask {
   }
 
   [[nodiscard]] JITNEY_INLINE V incoming(const Real* row, int i, int count) const {
+    prefetch(row, 4 * in_.stride_y + i * in_.stride_x);
     if (in_.stride_x == 1) return load<V>(row + i, count);
     if (in_.stride_x == 0 && count == kLanes) return splat<V>(*row);  // As sum() sends.
     return from_lanes<V>([&](int lane) JITNEY_LAMBDA {
@@ -130,7 +131,7 @@ class BackwardTask {
     }
   }
 
-  void run_inner(const Real* row, int begin, int end) {
+  __attribute__((noinline)) void run_inner(const Real* row, int begin, int end) {
     if constexpr (sizeof(Real) == 4) {
       const int64_t stride_y = problem_.source.stride_y;
       for (int64_t c = 0; c < channels_; ++c) {
@@ -138,6 +139,7 @@ class BackwardTask {
         if (wants_map_) {
           const Stored* plane = source_ + c * problem_.source.stride_c;
           for (int i = begin; i < end; i += kLanes) {
+            prefetch(plane, span_.ahead + span_.offset[i]);
             const Windows windows(plane, stride_y, span_.offset + i);
             add_slopes(windows.template channel<0>(), weights_at(i), incoming(from, i, kLanes), i);
           }
@@ -149,12 +151,14 @@ class BackwardTask {
 
   // Adds a row of taps at a time. Neighbouring pixels overlap in part, and a load that overlaps a
   // recent store in part stalls, so pixels are taken a vector apart.
-  JITNEY_INLINE void scatter_inner(const Real* from, int begin, int end, Real* plane) const {
+  __attribute__((noinline)) void scatter_inner(const Real* from, int begin, int end,
+                                               Real* plane) const {
     using TapRow = Vec<Real, kTaps>;
     alignas(64) Real shares[kTaps][kSpan * kTaps];
     for (int i = begin; i < end; i += kLanes) {
       const Weights w = weights_at(i);
       const V gradient = incoming(from, i, kLanes);
+      prefetch(plane, span_.ahead + span_.offset[i]);
       JITNEY_UNROLL
       for (int y = 0; y < kTaps; ++y) {
         U32 share[kTaps];
@@ -177,7 +181,7 @@ class BackwardTask {
     }
   }
 
-  void run_at_border(const Real* row, int i) {
+  __attribute__((noinline)) void run_at_border(const Real* row, int i) {
     BorderTaps<kTaps> taps;
     if (!taps.resolve(problem_, load<I32>(span_.x + i), load<I32>(span_.y + i))) return;
     const int count = min(span_.count - i, kLanes);
@@ -212,7 +216,7 @@ class BackwardTask {
 
   // With (u, v) = (U / w, V / w), the map's three rows receive by_u / w, by_v / w and
   // -(by_u u + by_v v) / w, each times (x, y, 1).
-  void add_to_map_gradient(int64_t x, int64_t y) {
+  __attribute__((noinline)) void add_to_map_gradient(int64_t x, int64_t y) {
     using D = Vec<double>;
     const double* m = map_.m;
     const auto yd = static_cast<double>(y);

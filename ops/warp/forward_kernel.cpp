@@ -10,7 +10,7 @@ namespace {
 
 // Spans are taken in bands of rows, so that under a steep rotation the source lines that one row
 // brings into the cache are still there for the next.
-constexpr int64_t kBandRows = 32;
+constexpr int64_t kBandRows = 256;
 
 // What the samplers share for one image.
 template <class Filter>
@@ -101,10 +101,18 @@ class Sampler {
                                               Stored* row) const {
     if constexpr (kHasInnerPath) {
       const int64_t stride_y = job_.problem.source.stride_y;
+      const int64_t ahead = span.ahead;
+      const int64_t below = 2 * job_.result.stride_y;
       for (int64_t plane = 0; plane < planes_; ++plane) {
         const Stored* from = job_.source + plane * job_.problem.source.stride_c;
         Stored* to = row + plane * job_.result.stride_c;
         for (int64_t i = begin; i < end; i += kLanes) {
+          prefetch(from, ahead + span.offset[i]);
+          prefetch(to, below + i * Channels);
+          if constexpr (sizeof(Stored) * Channels * kLanes > 64) {
+            prefetch(from, ahead + span.offset[i + kLanes / 2]);
+            prefetch(to, below + (i + kLanes / 2) * Channels);
+          }
           const Windows windows(from, stride_y, span.offset + i);
           const Filter filter = filter_at(span, static_cast<int>(i));
           U32 values[Channels];
@@ -122,6 +130,7 @@ class Sampler {
     if (dense_ && count == kLanes) {
       for (int64_t plane = 0; plane < planes_; ++plane) {
         Stored* to = row + plane * result.stride_c + i * Channels;
+        prefetch(to, 2 * result.stride_y);
         JITNEY_UNROLL
         for (int k = 0; k < Channels; ++k)
           store(to + k * kLanes, splat<Vec<Stored, kLanes>>(value));

@@ -8,6 +8,9 @@ namespace jitney::JITNEY_ISA {
 
 constexpr int kSpan = 256;
 
+// The CPU cannot foresee a slanted walk through memory, so samplers prefetch this far below.
+constexpr int kRowsAhead = 12;
+
 // The column of a pixel whose source is not finite.
 constexpr int32_t kNowhere = INT32_MIN;
 
@@ -19,6 +22,7 @@ struct Span {
   // In elements. Meaningful only for a first tap inside an image whose offsets fit.
   alignas(64) uint32_t offset[kSpan];
   int count;
+  int64_t ahead;  // From an offset to about where it will be kRowsAhead later.
   // The largest x and y of each lane, unsigned so that negative ones are larger than any side.
   U32 max_x, max_y;
 };
@@ -74,6 +78,13 @@ class Locator {
     if (!(abs(g) * half < 0.5 && (abs(a) + abs(b)) * half < 2048 && abs(u) + abs(v) < 0x1p29)) {
       return false;
     }
+
+    const auto drift = [&](double along_y, double at) JITNEY_LAMBDA {
+      const double pixels = kRowsAhead * (along_y - m_[7] * at) / w;
+      return abs(pixels) < 4096 ? static_cast<int64_t>(pixels) : 0;
+    };
+    span.ahead = (drift(m_[4], v) + Filter::kTaps / 2) * problem_.source.stride_y +
+                 drift(m_[1], u) * stride_x;
 
     // An even base keeps ties rounding to even.
     const int32_t base_x = static_cast<int32_t>(u) & ~1;
@@ -137,6 +148,7 @@ class Locator {
       span.offset[i] = static_cast<uint32_t>(span.y[i]) * static_cast<uint32_t>(source.stride_y) +
                        static_cast<uint32_t>(span.x[i]) * static_cast<uint32_t>(source.stride_x);
     }
+    span.ahead = 0;
     span.max_x = span.max_y = splat<U32>(UINT32_MAX);  // Not tracked: each vector gets checked.
   }
 
