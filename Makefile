@@ -17,7 +17,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_BUILD_TESTS=ON \
 	-DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
 
-.PHONY: build demo test test-python test-cxx test-full sanitize bench lint format clean
+.PHONY: build demo test test-cxx test-full emulate sanitize bench lint format clean
 
 build: $(BUILD)/installed
 
@@ -38,9 +38,7 @@ build/googletest:
 demo: build
 	python examples/digit_reader/demo.py --out build/demo
 
-test: test-cxx test-python
-
-test-python: build
+test: build test-cxx
 	pytest
 
 # The plain CMake build, with no Python bindings.
@@ -49,13 +47,21 @@ test-cxx: .venv/ready build/googletest
 	cmake --build build/cxx
 	ctest --test-dir build/cxx --output-on-failure --parallel 2
 
-test-full: test
+test-full: test emulate
 	pytest -m full
 
-# The kernels alone, under AddressSanitizer and UBSan.
+# The AVX-512 kernels in an emulator, for machines that cannot run them.
+emulate: .venv/ready build/googletest
+	$(CONFIGURE_TESTS) -B build/static -DJITNEY_KERNELS_ONLY=ON -DCMAKE_EXE_LINKER_FLAGS=-static
+	cmake --build build/static
+	.ci/emulate-avx512 build/static/tests/kernel_tests
+
+# The kernels alone, under AddressSanitizer and UBSan. The checks that are off would guard every
+# capture of every inlined lambda, and make the build many times slower.
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+	-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow -fno-sanitize-address-use-after-scope
 sanitize: .venv/ready build/googletest
-	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON \
-		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all'
+	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS='$(SANITIZERS)'
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure --parallel 2
 

@@ -4,6 +4,7 @@ width or any wider one. Limit: reading the weights once, or the byte products at
 import functools
 import warnings
 from collections.abc import Iterator
+from typing import cast
 
 import jitney
 import numpy as np
@@ -17,6 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 _SHAPES = [(4096, 4096), (768, 3072), (384, 1536)]
 _TARGETS: dict[Bits, float] = {"ternary": 1.5, 4: 1.1, 8: 1.0}
+_WIDTH_NAMES = {"ternary": "ternary", 4: "4 bits", 8: "8 bits"}
 
 
 def _matmul_nbits(depth: int, outputs: int, bits: int, block: int) -> onnxruntime.InferenceSession:
@@ -57,7 +59,7 @@ def _rows_for(depth: int, outputs: int) -> Iterator[Row]:
     sessions = {
         bits: _matmul_nbits(depth, outputs, bits, 32 if bits == 4 else 128) for bits in (2, 4, 8)
     }
-    packed = {bits: jitney.quantize(layer, bits) for bits in _TARGETS}
+    packed = {bits: cast(PackedLinear, jitney.quantize(layer, bits)) for bits in _TARGETS}
     for count in (1, 16, 128):
         x = torch.randn(count, depth)
         peers: dict[str, tuple[int, Work]] = {
@@ -86,7 +88,7 @@ def _rows_for(depth: int, outputs: int) -> Iterator[Row]:
         for bits, ours in packed.items():
             best = min((n for n in peers if peers[n][0] >= ours.bits), key=times.__getitem__)
             yield Row(
-                f"{depth} x {outputs}, {count} row{'s' * (count > 1)}, {bits}{' bits' * (bits != 'ternary')}",
+                f"{depth} x {outputs}, {count} row{'s' * (count > 1)}, {_WIDTH_NAMES[bits]}",
                 times[f"ours {bits}"],
                 times[best],
                 max(times[f"read {bits}"], arithmetic),

@@ -95,3 +95,8 @@ def rewrite_archive(path, suffix, change):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in changed.items():
             archive.writestr(name, data)
+
+
+def cmake_build(source, build, prefix):
+    run("cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", build)

@@ -67,7 +67,7 @@ JITNEY_INLINE Words<N> gather(const Address& address) {
     constexpr int kFirst = 4 * part();
     constexpr int kCount = N - kFirst < 4 ? N - kFirst : 4;
     const auto at = [&](int lane) JITNEY_LAMBDA {
-      return static_cast<const char*>(static_cast<const void*>(address(lane))) + 4 * kFirst;
+      return reinterpret_cast<const char*>(address(lane)) + 4 * kFirst;
     };
 #ifdef __AVX2__
     __m256 low[kCount];

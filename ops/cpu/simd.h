@@ -243,7 +243,7 @@ JITNEY_INLINE I32 round_to_int(F32 v) {
 #else
   const I32 sign = bits_as<I32>(v) & INT32_MIN;
   const F32 bias = bits_as<F32>(bits_as<I32>(splat<F32>(0x1p23F)) | sign);
-  return convert<int32_t>((v < 0x1p23F) & (v > -0x1p23F) ? (v + bias) - bias : v);
+  return convert<int32_t>(((v < 0x1p23F) & (v > -0x1p23F)) ? (v + bias) - bias : v);
 #endif
 }
 

@@ -66,10 +66,10 @@ class Convolution {
     const int64_t all_outputs = p_.groups * layer.outputs;
     if (p_.channels_last) {
       float* output = p_.output + first_row * all_outputs + group * layer.outputs;
-      return multiply_integers({layer, patches, output, all_outputs}, 0, count, first_block,
+      return multiply_integers({layer, patches, output, all_outputs}, count, first_block,
                                end_block);
     }
-    multiply_integers({layer, patches, scratch, layer.outputs}, 0, count, first_block, end_block);
+    multiply_integers({layer, patches, scratch, layer.outputs}, count, first_block, end_block);
     const int64_t first = first_block * kBlock;
     const int64_t channels = min(end_block * kBlock, layer.outputs) - first;
     for (int64_t row = 0; row < count;) {

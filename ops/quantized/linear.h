@@ -37,7 +37,7 @@ inline void linear(const quantized::Layer& layer, const quantized::Linear::Probl
                                    layer.outputs};
       within.for_ranges(ceil_div(blocks, kProductBlocks), worth_threads,
                         [&](int64_t from, int64_t to) {
-                          multiply_integers(product, 0, rows, from * kProductBlocks,
+                          multiply_integers(product, rows, from * kProductBlocks,
                                             min(to * kProductBlocks, blocks));
                         });
     }

@@ -229,7 +229,7 @@ class BackwardTask {
     for (int i = 0; i < span_.count; i += kSize<D>, xs += kSize<D>) {
       const D by_u = convert<double>(load<Vec<Real, kSize<D>>>(by_u_ + i));
       const D by_v = convert<double>(load<Vec<Real, kSize<D>>>(by_v_ + i));
-      const D reciprocal = (by_u != 0) | (by_v != 0) ? 1 / row(2) : D{};
+      const D reciprocal = ((by_u != 0) | (by_v != 0)) ? 1 / row(2) : D{};
       D share[3] = {by_u * reciprocal, by_v * reciprocal};
       share[2] = -fma(share[0], row(0), share[1] * row(1)) * reciprocal;
       JITNEY_UNROLL

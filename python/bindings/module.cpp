@@ -84,7 +84,7 @@ py::dict name_inputs(const Model& model, const py::tuple& args, const py::dict& 
 
 // Messages may quote a path, whose bytes need not be UTF-8.
 void translate(const std::exception_ptr& thrown) {
-  const auto raise = [](const char* name, const std::string_view message) {
+  const auto raise = [](const char* name, const std::string& message) {
     const auto text = py::reinterpret_steal<py::object>(
         PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
     py::set_error(py::module_::import("jitney.errors").attr(name), text);

@@ -50,7 +50,7 @@ class Checker:
                 continue
             except Mismatch as mismatch:
                 raise Mismatch(f"on other values than the example's, {mismatch}") from None
-        with _DataReads() as reads:
+        with _DataReads() as reads:  # type: ignore[no-untyped-call]
             args, kwargs = fresh(self._call)
             self._original()(*args, **kwargs)
         if reads.seen:

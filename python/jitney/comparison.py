@@ -1,5 +1,8 @@
-"""What "the same answer" means."""
+"""What "the same answer" means, and how far a lossy one is from it."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,3 +49,30 @@ def _leaf_difference(actual: Any, expected: Any) -> str | None:
     if close.all():
         return None
     return f"its values are off by up to {float((actual - expected)[~close].abs().max()):.3g}"
+
+
+def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The largest error among the outputs, each taken over all the results given.
+
+    For floats it is the norm of the difference over that of the expected values, and otherwise
+    the share of values that differ.
+    """
+    got, wanted = (list(itertools.zip_longest(*map(leaves, side))) for side in (actual, expected))
+    if len(got) != len(wanted):
+        return math.inf
+    return max(map(_output_error, got, wanted), default=0.0)
+
+
+def _output_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    if not all(isinstance(value, torch.Tensor | int | float) for value in (*actual, *expected)):
+        return sum(map(bool, map(difference, actual, expected))) / len(expected)
+    a, e = (torch.cat([torch.as_tensor(v).flatten() for v in side]) for side in (actual, expected))
+    if a.shape != e.shape:
+        return math.inf
+    differs = (a != e) & ~(a.isnan() & e.isnan())
+    if not differs.any():
+        return 0.0
+    if not e.is_floating_point():
+        return float(differs.double().mean())
+    ratio = (a[differs].double() - e[differs]).norm() / e[e.isfinite()].double().norm()
+    return math.inf if ratio.isnan() else float(ratio)

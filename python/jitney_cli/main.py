@@ -51,7 +51,7 @@ def _common(command: Command) -> Command:
 @click.version_option(package_name="jitney")
 @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
 def cli(debug: bool) -> None:
-    """Inspect, run and serve TorchScript models."""
+    """Inspect, run, quantize and serve TorchScript models."""
 
 
 @cli.command()
@@ -78,6 +78,43 @@ def run(**options: Any) -> None:
     from jitney_cli.run import run_model
 
     run_model(**options)
+
+
+@cli.command()
+@_model
+@click.argument("output", metavar="OUT.pt", type=click.Path(path_type=Path))
+@click.option(
+    "--bits",
+    type=click.Choice([*"2345678", "ternary"]),
+    help="The weights' width; with --max-error, the narrowest to try.",
+)
+@click.option(
+    "--max-error",
+    metavar="E",
+    type=click.FloatRange(0, min_open=True),
+    help="Choose each layer's width so that the outputs' relative error stays within E.",
+)
+@_inputs
+@click.option(
+    "--group-size",
+    metavar="N|channel|auto",
+    default="auto",
+    show_default=True,
+    help="Weights that share a scale.",
+)
+@click.option(
+    "--activation-group", default=128, show_default=True, help="Activations that share a scale."
+)
+@_json
+@_common
+def quantize(**options: Any) -> None:
+    """Pack a model's linear and convolution layers into integers.
+
+    Real inputs calibrate it: give a batch or, for a model with one input, several files.
+    """
+    from jitney_cli.quantize import quantize_model
+
+    quantize_model(**options)
 
 
 @cli.command()

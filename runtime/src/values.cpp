@@ -76,7 +76,7 @@ void derive(const TypePtr& type, const Name& name, bool optional, std::vector<Va
 }
 
 void flatten(const IValue& value, const Name& name, NamedValues& flat) {
-  if (value.isNone()) return;
+  if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return;
   if (value.isTuple()) {
     const auto& tuple = value.toTupleRef();
     for (size_t i = 0; i < tuple.size(); ++i) {

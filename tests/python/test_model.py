@@ -76,7 +76,8 @@ def test_a_failure_inside_gives_its_cause_without_a_traceback(loaded):
     with pytest.raises(jitney.InputError) as caught:
         loaded(mlp())(torch.ones(2, 5))
     assert str(caught.value) == (
-        "forward(input: float32[2, 5]) failed: mat1 and mat2 shapes cannot be multiplied (2x5 and 4x8)"
+        "forward(input: float32[2, 5]) failed: "
+        "mat1 and mat2 shapes cannot be multiplied (2x5 and 4x8)"
     )
 
 

@@ -94,7 +94,7 @@ class LLTM(nn.Module):
         self.bidirectional = bidirectional
         directions = 2 if bidirectional else 1
         widths = [input_size] + [directions * hidden_size] * (num_layers - 1)
-        self.cells = nn.ModuleList(
+        self.cells: Any = nn.ModuleList(
             LLTMCell(width, hidden_size, bias, device, dtype)
             for width in widths
             for _ in range(directions)

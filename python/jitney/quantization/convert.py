@@ -1,45 +1,181 @@
-"""Quantizes a Python module."""
+"""Quantizes Python modules and saved files."""
 
+import statistics
+import tempfile
+import time
+import zipfile
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from jitney._modules import copy_module
-from jitney.errors import Error
-from jitney.quantization import packing
-from jitney.quantization.grid import Bits, Grid, GroupSize, check_group, round_to_grid
-from jitney.quantization.packed import PackedConv2d, PackedLinear
-
-# These read their layers' weights themselves.
-_OPAQUE = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+from jitney._modules import copy_module, quiet_torchscript
+from jitney._nested import map_leaves
+from jitney.errors import Error, InputError
+from jitney.files import atomic_path
+from jitney.model import Model, StrPath, load
+from jitney.quantization import modules
+from jitney.quantization.graphs import FrozenModel
+from jitney.quantization.grid import Bits
+from jitney.quantization.report import LayerReport, Report
+from jitney.quantization.sites import Site
+from jitney.quantization.tuning import Settings, Tuned, tune
 
 
 def quantize(
-    module: nn.Module,
-    bits: Bits = 8,
-    *,
-    group_size: GroupSize = "auto",
-    activation_group: int | None = 128,
+    model: nn.Module | StrPath, bits: Bits | None = None, *, samples: Any = (), **options: Any
 ) -> nn.Module:
-    """A copy of ``module``, in eval mode, whose linear and convolution layers are packed."""
-    grid = Grid.choose(bits, group_size)
-    check_group("activation_group", activation_group)
-    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise Error("quantize takes a Python nn.Module; pass the model before it is scripted")
+    """A new, scriptable module in eval mode, whose linear and convolution layers are packed.
 
-    def convert(layer: nn.Module) -> nn.Module:
-        if type(layer) is nn.Linear:
-            rounded = round_to_grid(layer.weight.detach(), grid)
-            return PackedLinear(rounded, layer.bias, activation_group)
-        if type(layer) is nn.Conv2d:
-            depthwise = packing.is_depthwise(layer.weight.shape, layer.groups)
-            matrix = packing.as_matrix(layer.weight.detach())
-            rounded = round_to_grid(matrix, replace(grid, group_size=None) if depthwise else grid)
-            return PackedConv2d(rounded, layer, layer.bias, activation_group)
-        if not isinstance(layer, _OPAQUE):
-            for name, child in layer.named_children():
-                setattr(layer, name, convert(child))
-        return layer
+    Layers that were trained on a grid keep exactly that grid.
 
-    return convert(copy_module(module)).eval()
+    Args:
+        model: A module, scripted or not, or the path of a TorchScript file.
+        bits: 2 to 8, or ``"ternary"``; by default 8. With ``max_error``, the narrowest to try.
+        samples: Real inputs to calibrate and measure on. Each is a tensor, a tuple of arguments,
+            or a dict of them by name.
+        max_error: Picks each layer's width so that :attr:`Report.error` stays within this, or
+            raises :class:`Error`.
+        calibrate: ``False`` uses the samples only to measure.
+        group_size: Inputs that share a weight scale: a multiple of 32, or ``None`` for a whole
+            output channel. By default 32 up to 4 bits, 128 up to 7, and ``None`` for 8 and ternary.
+        activation_group: Inputs that share an activation scale: by default 128.
+        progress: Wraps long loops, as ``rich.progress.track`` does.
+    """
+    return quantize_with_report(model, bits, samples=samples, **options)[0]
+
+
+def quantize_with_report(
+    model: nn.Module | StrPath, bits: Bits | None = None, *, samples: Any = (), **options: Any
+) -> tuple[nn.Module, Report]:
+    """As :func:`quantize`, and what it did."""
+    if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+        return _quantize_module(model, _as_samples(samples), Settings(bits, **options))
+    with tempfile.TemporaryDirectory() as folder, quiet_torchscript():
+        if isinstance(model, nn.Module):
+            torch.jit.save(model, model := Path(folder) / "float.pt")
+        report = quantize_file(model, Path(folder) / "packed.pt", bits, samples=samples, **options)
+        return torch.jit.load(Path(folder) / "packed.pt"), report
+
+
+def quantize_file(
+    source: StrPath,
+    target: StrPath,
+    bits: Bits | None = None,
+    *,
+    samples: Any = (),
+    op_libraries: Iterable[StrPath] = (),
+    method: str | None = None,
+    **options: Any,
+) -> Report:
+    """As :func:`quantize`, from file to file. Every method and extra file is kept.
+
+    Samples are for ``method``. Without any, the stored example is measured on.
+    """
+    original = load(source, op_libraries=op_libraries, method=method)
+    settings = Settings(bits, **options)
+    inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
+    if not inputs and original.example:
+        inputs, settings = [original.example], replace(settings, calibrate=False)
+
+    with quiet_torchscript(), atomic_path(target) as temporary:
+        frozen = FrozenModel(source, original)
+        if not frozen.sites:
+            raise Error(f"'{source}' has no linear or convolution layer with float weights to pack")
+        with frozen.through_sites() as module:
+            torch.jit.save(module, temporary)
+            probe = load(temporary, method=method)
+            tuned = tune(frozen.sites, lambda given: _infer_all(probe, given), inputs, settings)
+        final = FrozenModel(source, original)
+        torch.jit.save(final.packed(tuned.layers), temporary, _extra_files(source))
+        packed = load(temporary, method=method)
+        speedup = _speedup(original, packed, inputs[0]) if inputs else None
+    return replace(_report(frozen.sites, tuned, final.float_weights()), speedup=speedup)
+
+
+def _quantize_module(
+    original: nn.Module, samples: list[Any], settings: Settings
+) -> tuple[nn.Module, Report]:
+    model = modules.open_attention(copy_module(original).cpu().eval())
+    layers, floats = modules.survey(model)
+    probes: dict[nn.Module, modules.SiteLayer] = {
+        layer: modules.SiteLayer(modules.site_of(layer, name), getattr(layer, "bias", None))
+        for layer, name in layers.items()
+    }
+    model = modules.swap(model, lambda layer: probes.get(layer, layer))
+
+    def run(given: Sequence[Any]) -> list[Any]:
+        if not given:
+            return []
+        copy = copy_module(model)  # It may have state, and may write to its inputs.
+        given = map_leaves(list(given), lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
+        try:
+            return [
+                copy(**sample) if isinstance(sample, dict) else copy(*sample) for sample in given
+            ]
+        except Exception as error:
+            raise InputError(f"the model fails on a sample: {error}") from error
+
+    sites = [probe.site for probe in probes.values()]
+    tuned = tune(sites, run, samples, settings)
+    packed: dict[nn.Module, nn.Module] = {
+        probe: probe.finish(layer)
+        for probe, layer in zip(probes.values(), tuned.layers, strict=True)
+    }
+    model = modules.swap(model, lambda layer: packed.get(layer, layer))
+    return model.eval(), _report(sites, tuned, floats)
+
+
+def _as_samples(samples: Any) -> list[Any]:
+    """Tuples and dicts of tensors. Only a list or another iterable holds several samples."""
+    if isinstance(samples, torch.Tensor | np.ndarray | dict | tuple) and len(samples) > 0:
+        samples = [samples]
+    whole = [s if isinstance(s, tuple) or hasattr(s, "keys") else (s,) for s in samples]
+    converted: list[Any] = map_leaves(
+        whole, lambda v: torch.tensor(v) if isinstance(v, np.ndarray) else v
+    )
+    return converted
+
+
+def _flat_inputs(model: Model, sample: Any) -> dict[str, Any]:
+    if not isinstance(sample, dict):
+        return model.name_inputs(*sample)
+    nested = any(isinstance(value, dict | tuple | list) for value in sample.values())
+    flat = {spec.name for spec in model.signature.inputs} >= set(sample)
+    return model.name_inputs(**sample) if nested and not flat else sample
+
+
+def _infer_all(model: Model, samples: Sequence[Any]) -> list[Any]:
+    stream = model.stream()
+    with torch.jit.optimized_execution(False):  # Optimising would cost more than these few calls.
+        return [stream.infer(sample) for sample in samples]
+
+
+def _extra_files(path: StrPath) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = {name: name.split("/", 2) for name in archive.namelist()}
+        return {
+            parts[2]: archive.read(name)
+            for name, parts in names.items()
+            if len(parts) == 3 and parts[1] == "extra" and parts[2]
+        }
+
+
+def _speedup(original: Model, packed: Model, sample: dict[str, Any]) -> float:
+    """In turns, for about a second. The first calls are slow, and do not count."""
+    times: list[list[float]] = [[], []]
+    while len(times[0]) < 6 or (sum(times[0][3:]) < 0.5 and len(times[0]) < 100):
+        for model, calls in zip((original, packed), times, strict=True):
+            stream, start = model.stream(), time.perf_counter()
+            stream.infer(sample)
+            calls.append(time.perf_counter() - start)
+    return statistics.median(times[0][3:]) / statistics.median(times[1][3:])
+
+
+def _report(sites: list[Site], tuned: Tuned, floats: list[LayerReport]) -> Report:
+    layers = [site.report(layer) for site, layer in zip(sites, tuned.layers, strict=True)]
+    return Report((*layers, *floats), tuned.calibrated, tuned.error)

@@ -27,7 +27,7 @@ class Grid:
         if bits != "ternary" and (type(bits) is not int or not 2 <= bits <= 8):
             raise Error(f"bits is {bits!r}; use 2 to 8, or 'ternary'")
         if group_size == "auto":
-            group_size = None if bits in ("ternary", 8) else 32 if bits <= 4 else 128  # type: ignore[operator]
+            group_size = None if bits in ("ternary", 8) else 32 if bits <= 4 else 128
         check_group("group_size", group_size)
         return Grid(2 if bits == "ternary" else bits, group_size)
 
@@ -50,20 +50,19 @@ class Rounded:
     scales: Tensor  # float32 [outputs, groups]
 
     def values(self) -> Tensor:
-        depth = self.codes.size(1)
-        scales = self.scales.repeat_interleave(self.grid.group_size or depth, dim=1)
-        return self.codes * scales[:, :depth]
+        return self.codes * spread_scales(self.scales, self.grid, self.codes.size(1))
 
 
 def round_to_grid(matrix: Tensor, grid: Grid) -> Rounded:
     """Rounds each weight to its nearest code, under the scales with the least squared error."""
-    outputs, depth = matrix.shape
-    size = min(grid.group_size or depth, depth)
-    groups = F.pad(matrix.float(), (0, -depth % size)).reshape(-1, size)
-    # In parts that stay in the cache, since each is passed over many times.
-    scales = torch.cat([fit_scales(part, grid) for part in groups.split(2**17 // size + 1)])
-    codes = nearest_codes(groups, scales, grid).view(outputs, -1)[:, :depth]
-    return Rounded(grid, codes.to(torch.int8), scales.view(outputs, -1))
+    scales = fit_scales(matrix, grid)
+    codes = nearest_codes(matrix.float(), spread_scales(scales, grid, matrix.size(1)), grid)
+    return Rounded(grid, codes.to(torch.int8), scales)
+
+
+def spread_scales(scales: Tensor, grid: Grid, depth: int) -> Tensor:
+    """Each weight's own scale."""
+    return scales[:, torch.arange(depth) // (grid.group_size or depth)]
 
 
 def nearest_codes(values: Tensor, scales: Tensor, grid: Grid) -> Tensor:
@@ -72,17 +71,32 @@ def nearest_codes(values: Tensor, scales: Tensor, grid: Grid) -> Tensor:
     )
 
 
-def fit_scales(groups: Tensor, grid: Grid) -> Tensor:
-    """One scale for each row, as ``[rows, 1]``. A coarse grid gains by clipping its outliers."""
-    widest = groups.abs().amax(dim=1, keepdim=True) / grid.highest
+def fit_scales(matrix: Tensor, grid: Grid, importance: Tensor | None = None) -> Tensor:
+    """``[outputs, groups]``. ``importance`` weighs each column's squared error."""
+    outputs, depth = matrix.shape
+    size = min(grid.group_size or depth, depth)
+
+    def in_groups(rows: Tensor) -> Tensor:
+        return F.pad(rows.float(), (0, -depth % size)).unflatten(-1, (-1, size))
+
+    weights = in_groups(torch.ones(depth) if importance is None else importance)
+    # In parts that stay in the cache, since each is passed over many times.
+    parts = torch.split(matrix, 2**17 // depth + 1)
+    return torch.cat([_fit(in_groups(part), weights, grid) for part in parts]).view(outputs, -1)
+
+
+def _fit(groups: Tensor, importance: Tensor, grid: Grid) -> Tensor:
+    """A coarse grid gains by clipping its outliers, so this tries narrower ranges too."""
+    widest = groups.abs().amax(dim=-1, keepdim=True) / grid.highest
     if grid.bits >= 7:
         return widest
     best, best_gain = widest, torch.zeros_like(widest)
     least = {2: 0.15, 3: 0.4, 4: 0.6}.get(grid.bits, 0.8)
-    for shrink in torch.logspace(0, 1, 12, base=least).tolist():
+    for shrink in torch.logspace(0, 1, 16, base=least).tolist():
         codes = nearest_codes(groups, widest * shrink, grid)
-        product = (codes * groups).sum(dim=1, keepdim=True)
-        fitted = product / codes.square().sum(dim=1, keepdim=True).clamp_(min=1)
+        weighted = codes * importance
+        product = (weighted * groups).sum(dim=-1, keepdim=True)
+        fitted = product / (weighted * codes).sum(dim=-1, keepdim=True).clamp_(min=1e-30)
         gain = fitted * product  # What this takes off the sum of squares.
         best = torch.where(gain > best_gain, fitted, best)
         best_gain = torch.maximum(gain, best_gain)

@@ -13,6 +13,8 @@ from jitney.quantization.grid import Grid, Rounded
 
 
 class PackedLayer(nn.Module):
+    __jit_unused_properties__ = ("nbytes",)
+
     packed: Tensor
     scales: Tensor
     bias: Tensor | None
@@ -53,13 +55,18 @@ class PackedLayer(nn.Module):
         rounded = packing.unpack(self.packed, self.scales, grid, self.shape, self.groups)
         return packing.as_weight(rounded.values(), self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        """Of the packed weights and their scales."""
+        return self.packed.nbytes + self.scales.nbytes
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The format fixes these dtypes, so `half()` and the like may only move them.
         def move(tensor: Tensor) -> Tensor:
             result = fn(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
-        super()._apply(move, recurse)
+        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def extra_repr(self) -> str:

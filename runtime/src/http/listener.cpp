@@ -279,6 +279,7 @@ Listener::Listener(const Options& options, Handle handle) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only without memory, and the thread cannot go on.
 Listener::~Listener() { stop(); }
 
 int Listener::port() const { return loop_->port(); }

@@ -50,7 +50,7 @@ torch::jit::Module read_module(const Archive& archive, c10::Device device) {
 
 // The interpreter wraps a failure in two tracebacks, whose source lines are indented.
 std::string cause_of(const std::exception& error) {
-  const std::string message = message_of(error);
+  std::string message = message_of(error);
   const size_t mark = message.rfind("<--- HERE");
   if (mark == std::string::npos) return message;
   std::istringstream lines(message.substr(mark));
@@ -85,7 +85,7 @@ class TorchScriptBackend : public Backend {
     info_.operators = graphs.operators();
     info_.warnings = graphs.training_warnings();
     info_.state = attribute_paths(module_, written_);
-    info_.weight_bytes = weight_bytes(module_);
+    info_.weight_bytes = weight_bytes(module_, graphs.constants());
     for (size_t i = 0; i < functions.size(); ++i) {
       const c10::FunctionSchema& schema = functions[i]->getSchema();
       methods_.push_back(

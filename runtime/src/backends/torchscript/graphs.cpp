@@ -110,6 +110,17 @@ torch::jit::Graph& EvalGraphs::of(torch::jit::Function& function) {
   return *graph;
 }
 
+std::vector<c10::IValue> EvalGraphs::constants() const {
+  std::vector<c10::IValue> values;
+  for (const auto& [function, graph] : graphs_) {
+    for (Node* node : nodes_of(*graph)) {
+      if (node->kind() != prim::Constant) continue;
+      if (auto value = torch::jit::toIValue(node->output())) values.push_back(std::move(*value));
+    }
+  }
+  return values;
+}
+
 std::vector<std::string> EvalGraphs::operators() const {
   std::set<std::string> names;
   for (const auto& [function, graph] : graphs_) {

@@ -19,7 +19,8 @@ class EvalGraphs {
  public:
   torch::jit::Graph& of(torch::jit::Function& function);
 
-  // Both describe the graphs that were asked for.
+  // These describe the graphs that were asked for.
+  [[nodiscard]] std::vector<c10::IValue> constants() const;
   [[nodiscard]] std::vector<std::string> operators() const;
   [[nodiscard]] std::vector<std::string> training_warnings() const;
 

@@ -107,16 +107,19 @@ std::vector<std::string> attribute_paths(const torch::jit::Module& module,
   return paths;
 }
 
-int64_t weight_bytes(const torch::jit::Module& module) {
+int64_t weight_bytes(const torch::jit::Module& module, std::vector<c10::IValue> constants) {
+  for_each_attribute(module, [&](const auto&, const auto&, const c10::IValue& value) {
+    constants.push_back(value);
+  });
   std::set<const c10::StorageImpl*> seen;
   int64_t bytes = 0;
-  for_each_attribute(module, [&](const auto&, const auto&, const c10::IValue& value) {
+  for (const c10::IValue& value : constants) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (seen.insert(tensor.storage().unsafeGetStorageImpl()).second) {
         bytes += static_cast<int64_t>(tensor.storage().nbytes());
       }
     });
-  });
+  }
   return bytes;
 }
 

@@ -19,6 +19,7 @@ c10::IValue copy_state(const torch::jit::Module& module, const Attributes& writt
 std::vector<std::string> attribute_paths(const torch::jit::Module& module,
                                          const Attributes& attributes);
 
-int64_t weight_bytes(const torch::jit::Module& module);
+// A frozen module has its weights among its graphs' `constants`.
+int64_t weight_bytes(const torch::jit::Module& module, std::vector<c10::IValue> constants);
 
 }  // namespace jitney::torchscript

@@ -1,0 +1,188 @@
+"""Rewrites a saved model's graphs, with no source code at hand."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitney.model import Model, StrPath
+from jitney.quantization.freezing import freeze
+from jitney.quantization.matching import (
+    Match,
+    Value,
+    constant,
+    match_activation,
+    match_layer,
+    storage_of,
+    walk,
+)
+from jitney.quantization.packed import PackedConv2d, PackedLayer
+from jitney.quantization.report import LayerReport
+from jitney.quantization.sites import Site, float_report
+
+# While sites are tuned, the graph reaches them through this operator.
+_running: dict[int, Site] = {}
+_library = torch.library.Library("jitney_tuning", "DEF")
+_library.define("site(Tensor x, int key, Tensor? bias) -> Tensor", alias_analysis="CONSERVATIVE")
+_library.impl("site", lambda x, key, bias: _running[key].run(x, bias), "CompositeImplicitAutograd")
+
+# Computes one site, given its index, the graph, the input, the bias and the activation's name.
+Emit = Callable[[int, Any, Value, Tensor | None, str], Value]
+
+
+class FrozenModel:
+    """A file's frozen methods, and the sites in them.
+
+    It can be rewritten once. Two made from one file have the same sites in the same order.
+    """
+
+    def __init__(self, path: StrPath, loaded: Model) -> None:
+        # Kept, so that no new tensor takes the address by which one of its own is named.
+        module = self._original = torch.jit.load(path, map_location="cpu").eval()
+        named = itertools.chain(module.named_parameters(), module.named_buffers())
+        self._names = {storage_of(tensor): name for name, tensor in named}
+        self.module, self._graphs = freeze(module, loaded.info.methods, loaded.info.state)
+
+        nodes = self._graph_of = {node: graph for graph in self._graphs for node in walk(graph)}
+        self._embeddings = {
+            storage_of(table): self._name(node.inputsAt(0), table)
+            for node in nodes
+            if node.kind().startswith("aten::embedding")
+            and isinstance(table := constant(node.inputsAt(0)), Tensor)
+        }
+        matches = filter(None, map(match_layer, nodes))
+        self._matches = [m for m in matches if storage_of(m.weight) not in self._embeddings]
+        self.sites: list[Site] = []
+        self._parts = self._share_sites()
+
+    def _name(self, value: Value, tensor: Tensor) -> str:
+        name = self._names.get(storage_of(tensor)) or value.debugName().removeprefix("self.")
+        name = re.sub(r"\.weight(_fused_\w+)*(\.\d+)?$", "", name)
+        return f"constant {name}" if name.isdecimal() else name
+
+    def _share_sites(self) -> list[list[tuple[int, slice]]]:
+        """For each match, the sites that make up its rows.
+
+        Attention uses one weight whole, in halves and in thirds, on different branches. Cutting it
+        at every boundary packs each row once.
+        """
+
+        def family(match: Match) -> tuple[Any, ...]:
+            w = match.weight
+            whole_rows = match.conv is None and w.is_contiguous()
+            layout = w.storage_offset() % w.size(1) if whole_rows else (w.storage_offset(), w.shape)
+            return storage_of(w), w.shape[1:], w.stride(), layout, str(match.conv)
+
+        def rows(match: Match) -> range:
+            first = match.weight.storage_offset() // max(match.weight.stride(0), 1)
+            return range(first, first + len(match.weight))
+
+        cuts: dict[Any, set[int]] = defaultdict(set)
+        for match in self._matches:
+            cuts[family(match)] |= {rows(match).start, rows(match).stop}
+        known: dict[Any, int] = {}
+        parts: list[list[tuple[int, slice]]] = []
+        for match in self._matches:
+            span, all_cuts = rows(match), sorted(cuts[family(match)])
+            parts.append([])
+            for first, end in itertools.pairwise(
+                c for c in all_cuts if span.start <= c <= span.stop
+            ):
+                part = slice(first - span.start, end - span.start)
+                index = known.setdefault((family(match), first), len(self.sites))
+                if index == len(self.sites):
+                    name = self._name(match.weight_value, match.weight)
+                    name += f"[{first}:{end}]" if len(all_cuts) > 2 else ""
+                    self.sites.append(Site(name, match.weight[part], match.conv))
+                parts[-1].append((index, part))
+        return parts
+
+    @contextmanager
+    def through_sites(self) -> Iterator[Any]:
+        """Rewrites the module to call the sites, which it can do within this block."""
+
+        def emit(index: int, graph: Any, x: Value, bias: Tensor | None, activation: str) -> Value:
+            return _insert(graph, "jitney_tuning::site", x, id(self.sites[index]), bias)
+
+        self._rewrite(emit, fuse=False)
+        _running.update({id(site): site for site in self.sites})
+        try:
+            yield self.module
+        finally:
+            for site in self.sites:
+                del _running[id(site)]
+
+    def packed(self, layers: Sequence[PackedLayer]) -> Any:
+        """Rewrites the module to use ``layers``, one for each site."""
+
+        def emit(index: int, graph: Any, x: Value, bias: Tensor | None, activation: str) -> Value:
+            p = layers[index]
+            arguments: list[Any] = [
+                p.packed,
+                p.scales,
+                None if bias is None else bias.float(),
+                p.version,
+            ]
+            arguments += [p.shape, p.bits, p.group_size, p.activation_group, activation]
+            if not isinstance(p, PackedConv2d):
+                return _insert(graph, "jitney::quantized_linear", x, *arguments)
+            if p.pads_outside:
+                x = _insert(graph, "aten::constant_pad_nd", x, list(p.outer_padding), 0)
+            geometry = map(list, (p.stride, p.padding, p.dilation))
+            return _insert(graph, "jitney::quantized_conv2d", x, *arguments, *geometry, p.groups)
+
+        self._rewrite(emit, fuse=True)
+        return self.module
+
+    def _rewrite(self, emit: Emit, fuse: bool) -> None:
+        for match, parts in zip(self._matches, self._parts, strict=True):
+            node, graph = match.node, self._graph_of[match.node]
+            fused = match_activation(node.output()) if fuse else None
+            x = node.inputsAt(1 if node.kind() == "aten::addmm" else 0)
+            with graph.insert_point_guard(node):
+                biases = [None if match.bias is None else match.bias[p].clone() for _, p in parts]
+                outputs = [
+                    emit(index, graph, x, bias, fused[1] if fused else "none")
+                    for (index, _), bias in zip(parts, biases, strict=True)
+                ]
+                if len(outputs) > 1:
+                    together = graph.insertNode(graph.create("prim::ListConstruct", outputs))
+                    together.output().setType(torch.ListType.ofTensors())
+                    outputs = [_insert(graph, "aten::cat", together.output(), -1)]
+            for old in ([fused[0]] if fused else []) + [node]:
+                old.output().replaceAllUsesWith(outputs[0])
+                old.destroy()
+        for graph in self._graphs:
+            torch._C._jit_pass_dce(graph)
+
+    def float_weights(self) -> list[LayerReport]:
+        """The weights that a packed module still holds as floats."""
+        found: dict[int, LayerReport] = {}
+        for node in (node for graph in self._graphs for node in walk(graph)):
+            for value in node.inputs() if not node.kind().startswith("jitney::quantized") else ():
+                held = constant(value)
+                for tensor in held if isinstance(held, list) else [held]:
+                    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+                        continue
+                    if sum(size > 1 for size in tensor.shape) < 2:
+                        continue
+                    key, reason = storage_of(tensor), f"{node.kind()} has no packed form here"
+                    if key in self._embeddings:
+                        tied = not node.kind().startswith("aten::embedding")
+                        reason = "an embedding" + ", and a layer tied to it" * tied
+                    if key not in found or "tied" in reason:
+                        found[key] = float_report(self._name(value, tensor), tensor, reason)
+        for name, tensor in self.module.state_dict().items():
+            if tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) >= 2:
+                found[storage_of(tensor)] = float_report(name, tensor, "the model writes to it")
+        return list(found.values())
+
+
+def _insert(graph: Any, kind: str, *arguments: Any) -> Value:
+    values = [a if isinstance(a, torch._C.Value) else graph.insertConstant(a) for a in arguments]
+    return graph.insertNode(graph.create(kind, values)).output()

@@ -1,0 +1,147 @@
+"""Calibrates a model's sites, and chooses a width for each."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitney._nested import leaves, map_leaves
+from jitney.comparison import relative_error
+from jitney.errors import Error, InputError
+from jitney.quantization.grid import Bits, Grid, GroupSize, check_group
+from jitney.quantization.packed import PackedLayer
+from jitney.quantization.sites import Site
+
+#: Runs the model, through its sites, on each sample in turn, from its saved state.
+Run = Callable[[Sequence[Any]], list[Any]]
+#: Wraps a long loop, given its description: ``rich.progress.track`` fits.
+Progress = Callable[[Sequence[Any], str], Iterable[Any]]
+
+# Odd widths above 3 save little over their neighbours, and would make the search longer.
+_SEARCHED_WIDTHS = (2, 3, 4, 6, 8)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of :func:`jitney.quantize`."""
+
+    bits: Bits | None = None
+    group_size: GroupSize = "auto"
+    activation_group: int | None = 128
+    max_error: float | None = None
+    calibrate: bool = True
+    progress: Progress = lambda items, description: items
+
+    def __post_init__(self) -> None:
+        self.grids()
+        check_group("activation_group", self.activation_group)
+        if self.max_error is not None and not self.max_error > 0:
+            raise Error(f"max_error is {self.max_error}; give a relative error such as 0.02")
+
+    def grids(self) -> list[Grid]:
+        """Those that a layer may take, narrowest first."""
+        searching = self.max_error is not None
+        default = _SEARCHED_WIDTHS[0] if searching else 8
+        first = Grid.choose(default if self.bits is None else self.bits, self.group_size)
+        wider = [bits for bits in _SEARCHED_WIDTHS if searching and bits > first.bits]
+        return [first, *(Grid.choose(bits, self.group_size) for bits in wider)]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    layers: list[PackedLayer]  # One for each site.
+    calibrated: bool
+    error: float | None
+
+
+@torch.no_grad()
+def tune(sites: list[Site], run: Run, samples: Sequence[Any], settings: Settings) -> Tuned:
+    if not samples and settings.max_error is not None:
+        raise Error("max_error is measured on sample inputs; pass samples (--input)")
+    fitting, held_out = _hold_out(run, samples) if settings.calibrate else ([], samples)
+    for sample in settings.progress(fitting, "Calibrating") if fitting else ():
+        for site in sites:
+            site.recording = True
+        run([sample])
+    for site in sites:
+        site.recording = False
+    expected = run(held_out)
+
+    grids = settings.grids()
+    options = [
+        [site.pack(grid, settings.activation_group) for grid in grids]
+        for site in settings.progress(sites, "Rounding")
+    ]
+
+    def error_with(choice: Sequence[int | None]) -> float:
+        for site, layers, index in zip(sites, options, choice, strict=True):
+            site.layer = None if index is None else layers[index]
+        return relative_error(run(held_out), expected)
+
+    choice = [0] * len(sites)
+    if settings.max_error is not None:
+        choice = _search(sites, options, error_with, settings, settings.max_error)
+    layers = [layers[index] for layers, index in zip(options, choice, strict=True)]
+    return Tuned(layers, bool(fitting), error_with(choice) if samples else None)
+
+
+def _hold_out(run: Run, samples: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Three quarters to calibrate on, and the rest to measure on, since calibration flatters what
+    it has seen. A lone sample is split by rows if it can be, and otherwise only measured on."""
+    if len(samples) != 1:
+        return [s for i, s in enumerate(samples) if i % 4 != 1], samples[1::4]
+    sizes = {len(leaf) for leaf in leaves(samples) if isinstance(leaf, Tensor) and leaf.dim() > 0}
+    if len(sizes) != 1 or max(sizes) < 2:
+        return [], samples
+    held = torch.arange(max(sizes)) % 4 == 1
+
+    def rows(mask: Tensor) -> Any:
+        return map_leaves(samples[0], lambda v: v[mask] if getattr(v, "ndim", 0) > 0 else v)
+
+    try:
+        run([rows(~held), rows(held)])
+    except InputError:
+        return [], samples
+    return [rows(~held)], [rows(held)]
+
+
+def _search(
+    sites: list[Site],
+    options: list[list[PackedLayer]],
+    error_with: Callable[[Sequence[int | None]], float],
+    settings: Settings,
+    limit: float,
+) -> list[int]:
+    """Widens first where a byte buys the most, and stops as soon as the limit holds."""
+    grids = settings.grids()
+    widest = [len(grids) - 1] * len(sites)
+    if (closest := error_with(widest)) > limit:
+        raise Error(
+            f"no choice of widths keeps the error within {limit:g}: the closest, with 8 bits "
+            f"everywhere, is {closest:.3g}. Allow more, or try a smaller activation group"
+        )
+    # Layers' squared errors roughly add up, and each one's effect is proportional to its own.
+    probe = min(range(len(grids)), key=lambda index: abs(grids[index].bits - 4))
+    steps: list[tuple[float, int]] = []
+    for i, site in enumerate(settings.progress(sites, "Weighing layers")):
+        own = [site.error(grid) ** 2 for grid in grids]
+        alone = error_with([probe if other is site else None for other in sites])
+        effect = min(alone, 1e6) ** 2 / max(own[probe], 1e-30)
+        gain = float("inf")
+        for k, (narrow, wide) in enumerate(itertools.pairwise(options[i])):
+            # Never above the step before, so that a layer's steps stay in order.
+            gain = min(gain, effect * (own[k] - own[k + 1]) / max(wide.nbytes - narrow.nbytes, 1))
+            steps.append((gain, i))
+    order = [i for _, i in sorted(steps, key=lambda step: -step[0])]
+
+    def after(count: int) -> list[int]:
+        return [order[:count].count(i) for i in range(len(sites))]
+
+    # Bisection ends on a count that it found good, or on the last, which is.
+    return after(
+        bisect.bisect(range(len(order)), False, key=lambda n: error_with(after(n)) <= limit)
+    )

@@ -1,0 +1,88 @@
+"""jitney quantize"""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import jitney
+from jitney.quantization import Report, quantize_file
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import track
+from rich.table import Column, Table
+
+from jitney_cli.inputs import read_inputs
+
+
+def quantize_model(
+    path: Path,
+    output: Path,
+    bits: str | None,
+    specs: Sequence[str],
+    group_size: str,
+    op_libraries: Sequence[str],
+    method: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    if bits is None and options["max_error"] is None:
+        raise click.UsageError("give --bits, or --max-error to choose a width for each layer")
+    model = jitney.load(path, op_libraries=op_libraries, method=method)
+    # A model with one input takes each --input as another sample.
+    several = len(model.signature.inputs) == 1 and model.signature.inputs[0].type == "Tensor"
+    groups = [[spec] for spec in specs] if several else [specs] if specs else []
+    samples = [read_inputs(group, model) for group in groups]
+    report = quantize_file(
+        path,
+        output,
+        None if bits is None else "ternary" if bits == "ternary" else int(bits),
+        samples=[sample.values for sample in samples],
+        calibrate=not any(sample.spelled_out for sample in samples),  # Noise teaches it nothing.
+        group_size=None
+        if group_size == "channel"
+        else int(group_size)
+        if group_size.isdecimal()
+        else group_size,
+        op_libraries=op_libraries,
+        method=method,
+        progress=_progress,
+        **options,
+    )
+    if as_json:
+        click.echo(json.dumps(asdict(report), indent=2).replace(": Infinity", ': "Infinity"'))
+    else:
+        _print(report, output)
+
+
+def _progress(items: Sequence[Any], description: str) -> Iterable[Any]:
+    return track(items, description, console=Console(stderr=True), transient=True)
+
+
+def _print(report: Report, output: Path) -> None:
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("Bits", "Size", "Error"))
+    table = Table(Column("Layer", overflow="fold"), "Shape", *numbers, "", box=None, pad_edge=False)
+    for layer in report.layers:
+        table.add_row(
+            layer.name,
+            "x".join(map(str, layer.shape)),
+            str(layer.bits or "float"),
+            decimal(layer.bytes),
+            "" if layer.error is None else f"{layer.error:.4f}",
+            layer.reason,
+        )
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    before, after = (
+        sum(getattr(x, key) for x in report.layers) for key in ("float_bytes", "bytes")
+    )
+    click.echo(f"\nWrote {output}: weights of {decimal(after)}, from {decimal(before)}")
+    if report.error is None:
+        click.echo(
+            "The error was not measured: pass real inputs with --input, which also calibrate"
+        )
+        return
+    how = "calibrated, on held-out inputs" if report.calibrated else "not calibrated"
+    click.echo(f"Error of the outputs: {report.error:.3g} ({how})")
+    click.echo(f"Speed-up: {report.speedup:.2f}x")

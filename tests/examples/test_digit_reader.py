@@ -1,0 +1,43 @@
+import json
+import re
+
+import cv2
+import jitney
+import pytest
+from support import JITNEY, ROOT, cmake_build, run
+
+
+def first_strip(printed):
+    return re.search(r"strip\.ppm reads (\d{5})", printed)[1]
+
+
+def test_the_demo_reads_held_out_digits(demo):
+    out, printed = demo
+    assert float(re.search(r"Accuracy: ([\d.]+)% of 360", printed)[1]) >= 90
+    assert f"({jitney.cpu_capability()} kernels)" in printed
+    assert cv2.imread(str(out / "digit_reader.png")).std() > 10
+    names = ["warp_perspective", "quantized_conv2d", "quantized_linear", "lltm_sequence"]
+    assert {f"jitney::{n}" for n in names} <= set(
+        jitney.load(out / "digit_reader.pt").info.operators
+    )
+
+
+def test_the_command_line_reads_the_same_digits(demo):
+    out, printed = demo
+    result = run(*JITNEY, "run", out / "digit_reader.pt", "--input", out / "strip.ppm", "--json")
+    assert "".join(map(str, json.loads(result)["digits"]["data"])) == first_strip(printed)
+
+
+@pytest.mark.parametrize("installation", ["pip", "cmake"])
+def test_a_cpp_program_without_python_reads_the_same_digits(installation, demo, tmp_path):
+    out, printed = demo
+    prefix = jitney.cmake_prefix_path
+    if installation == "cmake":
+        prefix = tmp_path / "prefix"
+        run("cmake", "--install", ROOT / "build/cxx", "--prefix", prefix)
+    cmake_build(ROOT / "examples/embed_cpp", tmp_path / "build", prefix)
+    program = tmp_path / "build/read_digits"
+    assert run(program, out / "digit_reader.pt", out / "strip.ppm", env={}).strip() == first_strip(
+        printed
+    )
+    assert not re.search(r"libpython|torch_python", run("ldd", program))
