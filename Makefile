@@ -17,7 +17,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_BUILD_TESTS=ON \
 	-DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
 
-.PHONY: build demo test test-cxx test-full emulate sanitize bench lint format clean
+.PHONY: build demo test test-cxx test-full emulate sanitize accuracy bench lint format clean
 
 build: $(BUILD)/installed
 
@@ -47,7 +47,7 @@ test-cxx: .venv/ready build/googletest
 	cmake --build build/cxx
 	ctest --test-dir build/cxx --output-on-failure --parallel 2
 
-test-full: test emulate
+test-full: test emulate accuracy
 	pytest -m full
 
 # The AVX-512 kernels in an emulator, for machines that cannot run them.
@@ -64,6 +64,9 @@ sanitize: .venv/ready build/googletest
 	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS='$(SANITIZERS)'
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure --parallel 2
+
+accuracy: build
+	python benchmarks/accuracy.py
 
 bench: build
 	python benchmarks/run.py $(ARGS)

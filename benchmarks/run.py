@@ -12,7 +12,7 @@ import torch
 from harness import Row
 from rich.console import Console
 
-SUITES = ["warp", "lltm", "linear"]
+SUITES = ["warp", "lltm", "linear", "models"]
 
 
 def _time(seconds: float | None) -> str:
@@ -29,7 +29,12 @@ def _cells(row: Row) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"of {', '.join(SUITES)}; by default all but the last, which downloads",
+    )
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -41,7 +46,7 @@ def main() -> None:
     print(
         f"{cpu[1] if cpu else 'CPU'}, {jitney.cpu_capability()} kernels, torch {torch.__version__}"
     )
-    for name in options.suites or SUITES:
+    for name in options.suites or SUITES[:3]:
         suite, columns = importlib.import_module(name), []
         for threads in options.threads:
             torch.set_num_threads(threads)

@@ -94,12 +94,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/demo"), help="folder for results")
     parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument("--ternary", action="store_true", help="train ternary weights, not float")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
     training, held_out = load_handwriting()
     model = DigitReader(DIGITS)
+    if options.ternary:
+        jitney.quantization.prepare(model, "ternary")
     train(model, training, options.epochs)
 
     photos, labels = photograph(held_out, np.random.default_rng(1))

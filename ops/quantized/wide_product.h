@@ -37,6 +37,10 @@ class WideProduct {
       slab.count = min(kSlab / shape_.length, shape_.count - slab.first);
       widen_weights(block, slab);
       for (int64_t row = 0; row < rows_; row += kRows) {
+        // Results go down a column of the output, which the CPU does not foresee.
+        for (int64_t r = row; slab.first == 0 && r < row + kRows; ++r) {
+          prefetch(p_.output, r * p_.output_stride + block * kBlock + kBlock - 1);
+        }
         with_constant<1, kRows>(min<int64_t>(kRows, rows_ - row),
                                 [&](auto rows) { multiply<rows()>(slab, row); });
       }

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import cv2
 import jitney
@@ -11,9 +12,19 @@ def first_strip(printed):
     return re.search(r"strip\.ppm reads (\d{5})", printed)[1]
 
 
+def accuracy(printed):
+    return float(re.search(r"Accuracy: ([\d.]+)% of 360", printed)[1])
+
+
+@pytest.mark.full
+def test_ternary_training_comes_within_two_points_of_float(tmp_path):
+    command = sys.executable, ROOT / "examples/digit_reader/demo.py", "--out", tmp_path
+    assert accuracy(run(*command, "--ternary")) >= accuracy(run(*command)) - 2
+
+
 def test_the_demo_reads_held_out_digits(demo):
     out, printed = demo
-    assert float(re.search(r"Accuracy: ([\d.]+)% of 360", printed)[1]) >= 90
+    assert accuracy(printed) >= 90
     assert f"({jitney.cpu_capability()} kernels)" in printed
     assert cv2.imread(str(out / "digit_reader.png")).std() > 10
     names = ["warp_perspective", "quantized_conv2d", "quantized_linear", "lltm_sequence"]

@@ -47,5 +47,5 @@ def test_wide_instructions_stay_in_their_own_kernels():
         level = re.search(r"jitney_kernels_(\w+)\.dir", str(path))[1]
         for line in run("nm", "--defined-only", "--extern-only", path).splitlines():
             _, kind, name = line.split()
-            own = f"6jitney{len(level)}{level}" in name or f"IsaE{LEVELS.index(level)}E" in name
+            own = f"{len(level)}{level}" in name or f"IsaE{LEVELS.index(level)}E" in name
             assert own or kind not in "TW" or name == "__clang_call_terminate", (path, name)

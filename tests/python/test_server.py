@@ -146,7 +146,7 @@ def test_each_request_starts_from_the_saved_state(client):
 
 
 def test_nested_data_and_non_finite_numbers_are_strict_json(server):
-    body = one_input(name="x", shape=[2, 2], data=[[1, "NaN"], ["-Infinity", 0.1]])
+    body = one_input(name="x", shape=[2, 2.0], data=[[1, "NaN"], ["-Infinity", 0.1]])
     status, reply = request(server, "/v2/models/echo%20%C3%A9/versions/1/infer", body)
     assert (status, reply["outputs"][0]["data"]) == (200, [1, "NaN", "-Infinity", 0.1])
 

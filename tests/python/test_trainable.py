@@ -105,6 +105,14 @@ def test_checkpoints_hold_weights_or_codes(step_shape, frozen):
     assert torch.equal(layer.effective_weight(), (w / step).round() * step)
 
 
+def test_coarse_codes_are_told_from_weights_that_happen_to_be_whole():
+    layer = QuantLinear(3, 3, bias=False, bits=3).eval()
+    for weight, step, expected in [(3, 0.25, 0.75), (1, 1 / 3, 1.0)]:
+        given = {"weight": weight * torch.eye(3), "step_size": torch.tensor(step)}
+        layer.load_state_dict(layer.state_dict() | given)
+        torch.testing.assert_close(layer.effective_weight(), expected * torch.eye(3))
+
+
 @pytest.mark.parametrize("bits", ["ternary", 4])
 def test_a_prepared_model_learns(bits):
     encoder = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)

@@ -142,7 +142,7 @@ class _Uniform(TrainableGrid):
             # A frozen checkpoint holds the codes in place of the weights, and no key says so.
             # Float weights that happen to be whole, such as an identity, span the grid already.
             largest = weight.abs().max()
-            spans = 0.5 <= largest / (step.abs().max() * self.highest) <= 16
+            spans = 0.5 <= largest / (step.abs().max() * self.highest) <= 2
             if (weight == weight.round()).all() and not spans:
                 if largest > self.highest:
                     raise Error(f"{prefix}weight holds the code {largest:g}, past ±{self.highest}")

@@ -132,12 +132,13 @@ class InputReader {
     if (sizes.size() > kMaxRank) fields_.refuse("has more than ", kMaxRank, " dimensions");
     double volume = 1;  // Of the sizes that are not zero, which torch multiplies into strides.
     for (const json::value& size : sizes) {
-      if (!size.is_int64() || size.get_int64() < 0) {
+      const int64_t length = element_of<int64_t>(size).value_or(-1);
+      if (length < 0) {
         fields_.refuse("has the shape ", json::serialize(sizes).substr(0, 100),
                        "; give its actual sizes, as integers from 0 up");
       }
-      shape_.push_back(size.get_int64());
-      volume *= static_cast<double>(std::max<int64_t>(shape_.back(), 1));
+      shape_.push_back(length);
+      volume *= static_cast<double>(std::max<int64_t>(length, 1));
     }
     if (volume > 0x1p40) fields_.refuse("has the shape ", shape(), ", which is too large");
     count_ = c10::multiply_integers(shape_);
