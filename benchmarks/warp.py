@@ -39,14 +39,14 @@ def _forward(name: str, mode: str, degrees: int) -> Row:
     array = np.random.default_rng(0).uniform(0, 255, shape).astype(dtype)
     matrix = _tilt(shape, size, degrees)
     image, tensor = torch.from_numpy(array).permute(2, 0, 1), torch.from_numpy(matrix)
-    result = torch.from_numpy(cv2.warpPerspective(array, matrix, size[::-1]))
+    result = cv2.warpPerspective(array, matrix, size[::-1])  # OpenCV writes into this each time.
     flag, target = _MODES[mode]
     return compare(
         f"{mode}, {name}, {degrees}°",
         lambda: warp(image, tensor, size, mode),
-        {"OpenCV": lambda: cv2.warpPerspective(array, matrix, size[::-1], flags=flag)},
+        {"OpenCV": lambda: cv2.warpPerspective(array, matrix, size[::-1], result, flag)},
         target,
-        result.clone,
+        torch.from_numpy(result).clone,
     )
 
 

@@ -18,7 +18,7 @@ class WideProduct {
 
  public:
   // With fewer, widening the weights costs more than it saves.
-  static constexpr int64_t kLeastRows = 8;
+  static constexpr int64_t kLeastRows = 24;
 
   WideProduct(const IntegerProduct& product, int64_t rows)
       : p_(product),

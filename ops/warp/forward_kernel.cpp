@@ -31,9 +31,9 @@ JITNEY_INLINE Filter filter_at(const Span<Filter>& span, int i) {
 
 // Samples the vector of pixels at `i` wherever it lies. `row` is where the span's result begins.
 template <class Filter>
-__attribute__((noinline)) void sample_at_border(const Job<Filter>& job, const Span<Filter>& span,
-                                                int i, const BorderTaps<Filter::kTaps>& taps,
-                                                typename Job<Filter>::Stored* row) {
+__attribute__((noinline)) void sample_anywhere(const Job<Filter>& job, const Span<Filter>& span,
+                                               int i, const BorderTaps<Filter::kTaps>& taps,
+                                               typename Job<Filter>::Stored* row) {
   using Bits = Filter::Pixel::Bits;
   using Stored = Filter::Pixel::Stored;
   const warp::ConstImages& source = job.problem.source;
@@ -87,10 +87,10 @@ class Sampler {
         continue;
       }
       BorderTaps<Filter::kTaps> taps;
-      if (taps.resolve(job_.problem, load<I32>(span.x + i), load<I32>(span.y + i))) {
-        sample_at_border(job_, span, i, taps, row);
-      } else {
+      if (!taps.resolve(job_.problem, load<I32>(span.x + i), load<I32>(span.y + i))) {
         fill(i, min(span.count - i, kLanes), row);
+      } else if (i >= whole || !sample_at_border(span, i, taps, row)) {
+        sample_anywhere(job_, span, i, taps, row);
       }
       i += kLanes;
     }
@@ -122,6 +122,27 @@ class Sampler {
         }
       }
     }
+  }
+
+  // Returns false, with nothing done, where this cannot be read by words.
+  __attribute__((noinline)) bool sample_at_border(const Span<Filter>& span, int i,
+                                                  const BorderTaps<Filter::kTaps>& taps,
+                                                  Stored* row) const {
+    if constexpr (kHasInnerPath) {
+      BorderPixels<Filter, Channels> pixels;
+      if (!bounds_.usable() || !pixels.locate(job_.problem.source, taps)) return false;
+      const Filter filter = filter_at(span, i);
+      for (int64_t plane = 0; plane < planes_; ++plane) {
+        pixels.fetch(job_.source + plane * job_.problem.source.stride_c, taps, job_.fill);
+        U32 values[Channels];
+        unrolled<Channels>([&](auto c) JITNEY_LAMBDA {
+          values[c] = taps.all_fill != 0 ? job_.fill : filter(pixels.template channel<c()>());
+        });
+        store_interleaved<Stored, Channels>(row + plane * job_.result.stride_c + i * Channels,
+                                            values);
+      }
+    }
+    return kHasInnerPath;
   }
 
   JITNEY_INLINE void fill(int i, int count, Stored* row) const {

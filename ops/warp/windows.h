@@ -1,11 +1,23 @@
-// The two ways to fetch the taps of a vector of pixels: by rows of words where all of them lie
-// inside the image, and one by one through the border rule everywhere else.
+// Three ways to fetch the taps of a vector of pixels: by rows where all of them lie inside the
+// image, by whole pixels through the border rule, and value by value for any strides.
 #pragma once
 
 #include "cpu/gather.h"
 #include "warp/span.h"
 
 namespace jitney::JITNEY_ISA {
+
+// The value at `index` among those of type T that gathered words hold, zero-extended.
+template <class T, int N>
+JITNEY_INLINE U32 element_of(const Words<N>& words, int index) {
+  constexpr int kBytes = sizeof(T);
+  const int byte = index * kBytes % 4;
+  const U32 word = words.word[index * kBytes / 4];
+  if constexpr (kBytes == 4) return word;
+  if (byte + kBytes == 4) return word >> (32 - 8 * kBytes);
+  if (byte == 0) return word & (UINT32_MAX >> (32 - 8 * kBytes));
+  return byte == 1 ? pick_bytes<1, -1, -1, -1>(word) : pick_bytes<2, -1, -1, -1>(word);
+}
 
 // The taps of `Channels` interleaved channels, where the pixels of a row are side by side.
 template <class Filter, int Channels>
@@ -26,6 +38,8 @@ class InnerWindows {
         end_y_ = static_cast<uint32_t>(max<int64_t>(source.height - Filter::kTaps + 1, 0));
       }
     }
+    // False for a layout that cannot be read by words at all.
+    [[nodiscard]] bool usable() const { return end_x_ > 0; }
     [[nodiscard]] JITNEY_INLINE bool contain(const Span<Filter>& span) const {
       return contain(span.max_x, span.max_y);
     }
@@ -45,12 +59,7 @@ class InnerWindows {
     const InnerWindows& all;
 
     [[nodiscard]] JITNEY_INLINE U32 tap(int y, int x) const {
-      const int byte = (x * Channels + Channel) * kBytes;
-      const U32 word = all.rows_[y].word[byte / 4];
-      if constexpr (kBytes == 4) return word;
-      if (byte % 4 + kBytes == 4) return word >> (32 - 8 * kBytes);
-      if (byte % 4 == 0) return word & (UINT32_MAX >> (32 - 8 * kBytes));
-      return byte % 4 == 1 ? pick_bytes<1, -1, -1, -1>(word) : pick_bytes<2, -1, -1, -1>(word);
+      return element_of<Stored>(all.rows_[y], x * Channels + Channel);
     }
 
     // The first two taps of a row of bytes, as 16-bit numbers side by side.
@@ -69,6 +78,7 @@ class InnerWindows {
   JITNEY_INLINE InnerWindows(const Stored* image, int64_t stride_y, const uint32_t* offsets) {
     unrolled<Filter::kTaps>([&](auto y) JITNEY_LAMBDA {
       const Stored* row = image + y * stride_y;
+      asm("" : "+r"(row));  // Or the compiler adds each offset to the image first, then the stride.
       rows_[y] = gather<kWords>([&](int lane) JITNEY_LAMBDA { return row + offsets[lane]; });
     });
   }
@@ -124,6 +134,72 @@ struct BorderTaps {
     }
     return true;
   }
+};
+
+// The taps of `Channels` interleaved channels, fetched through BorderTaps a pixel at a time.
+template <class Filter, int Channels>
+class BorderPixels {
+  using Stored = Filter::Pixel::Stored;
+  static constexpr int kTaps = Filter::kTaps;
+  static constexpr int kWords = ceil_div(Channels * sizeof(Stored), 4);
+
+ public:
+  template <int Channel>
+  struct Window {
+    const BorderPixels& all;
+
+    [[nodiscard]] JITNEY_INLINE U32 tap(int y, int x) const {
+      return element_of<Stored>(all.pixels_[y][x], Channel);
+    }
+    [[nodiscard]] JITNEY_INLINE I16 byte_pair(int y) const {
+      return bits_as<I16>(tap(y, 0) | (tap(y, 1) << 16));
+    }
+  };
+
+  // The image's offsets must fit in 32 bits. Whole words may reach into the next pixel, so this
+  // returns false where they would reach outside the image.
+  JITNEY_INLINE bool locate(const warp::ConstImages& source, const BorderTaps<kTaps>& taps) {
+    constexpr uint32_t kRead = 4 * words_read(kWords) / sizeof(Stored);
+    U32 furthest{};
+    for (int y = 0; y < kTaps; ++y) {
+      const U32 row = load<U32>(taps.y[y]) * static_cast<uint32_t>(source.stride_y);
+      for (int x = 0; x < kTaps; ++x) {
+        const U32 offset = row + load<U32>(taps.x[x]) * Channels;
+        store(offsets_[y][x], offset);
+        furthest = max(furthest, offset);
+      }
+    }
+    const int64_t row_size = source.width * Channels;
+    if (kRead > Channels && source.stride_y != row_size) {  // Rows have gaps between them.
+      U32 column{};
+      for (int x = 0; x < kTaps; ++x) column = max(column, load<U32>(taps.x[x]));
+      return int64_t{max_lane(column)} * Channels + kRead <= row_size;
+    }
+    return int64_t{max_lane(furthest)} + kRead <= (source.height - 1) * source.stride_y + row_size;
+  }
+
+  JITNEY_INLINE void fetch(const Stored* image, const BorderTaps<kTaps>& taps, U32 fill) {
+    const U32 fills = fill * (UINT32_MAX / static_cast<Stored>(-1));  // In each place of a word.
+    for (int y = 0; y < kTaps; ++y) {
+      for (int x = 0; x < kTaps; ++x) {
+        const auto words =
+            gather<kWords>([&](int lane) JITNEY_LAMBDA { return image + offsets_[y][x][lane]; });
+        const I32 is_fill = taps.x_is_fill[x] | taps.y_is_fill[y];
+        unrolled<kWords>([&](auto k) JITNEY_LAMBDA {
+          pixels_[y][x].word[k] = is_fill != 0 ? fills : words.word[k];
+        });
+      }
+    }
+  }
+
+  template <int Channel>
+  [[nodiscard]] JITNEY_INLINE Window<Channel> channel() const {
+    return {*this};
+  }
+
+ private:
+  alignas(64) uint32_t offsets_[kTaps][kTaps][kLanes];
+  Words<kWords> pixels_[kTaps][kTaps];
 };
 
 // Where the taps lie in an image with given strides.
