@@ -1,5 +1,6 @@
 """Layers that train on a grid."""
 
+import copy
 import math
 import sys
 
@@ -83,6 +84,18 @@ def test_equal_weights_give_finite_values_and_gradients(make):
     layer(x).sum().backward()
     assert layer.sparsity() == 100
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop])
+def test_adaptive_optimisers_do_not_empty_a_ternary_layer(kind):
+    layer = copy.deepcopy(TernaryLinear(400, 50))
+    nn.init.normal_(layer.weight, 0, 0.03)
+    optimizer = kind([layer.delta_th], 0.01)
+    for _ in range(50):
+        optimizer.zero_grad()
+        (-layer.effective_weight().abs().sum()).backward()  # It always wants a larger scale.
+        optimizer.step()
+    assert layer.sparsity() == pytest.approx(68.3, abs=1)  # Within one deviation.
 
 
 def test_a_float_checkpoint_gets_a_threshold_of_its_own():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from jitney.errors import Error
+from jitney.nn.thresholds import guard
 
 
 class TrainableGrid(nn.Module):
@@ -65,6 +66,11 @@ class _Ternary(TrainableGrid):
         self.bits = 2
         self.delta_th = nn.Parameter(self.weight.new_empty(1))
         self.reset_grid()
+        guard(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        guard(self)
 
     def reset_grid(self) -> None:
         with torch.no_grad():
