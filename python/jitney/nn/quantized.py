@@ -69,7 +69,7 @@ class _Ternary(TrainableGrid):
         guard(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        nn.Module.__setstate__(self, state)
         guard(self)
 
     def reset_grid(self) -> None:
