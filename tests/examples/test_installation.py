@@ -62,7 +62,7 @@ def test_an_installation_outside_the_checkout_serves_a_model(source, tmp_path):
             "lib/cmake/jitney/jitneyConfig.cmake",
         }
         assert {f"jitney/{name}" for name in inside} <= set(zipfile.ZipFile(wheel).namelist())
-    requirement = f"{wheel}[cpu]" if source == "wheel" else f"jitney[cpu] @ git+file://{ROOT}"
+    requirement = f"{wheel}[cpu]" if source == "wheel" else f"git+file://{ROOT}"
     run(pip, "install", requirement, env=environment, cwd=tmp_path)
 
     inputs = [
