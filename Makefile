@@ -52,7 +52,8 @@ test-full: test emulate accuracy
 
 # The AVX-512 kernels in an emulator, for machines that cannot run them.
 emulate: .venv/ready build/googletest
-	$(CONFIGURE_TESTS) -B build/static -DJITNEY_KERNELS_ONLY=ON -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(CONFIGURE_TESTS) -B build/static -DJITNEY_KERNELS_ONLY=ON -DJITNEY_WERROR=$(WERROR) \
+		-DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/static
 	.ci/emulate-avx512 build/static/tests/kernel_tests
 
