@@ -7,6 +7,7 @@ project(jitney VERSION ${version} LANGUAGES CXX)
 option(JITNEY_BUILD_TESTS "Build the C++ tests" OFF)
 option(JITNEY_KERNELS_ONLY "Build only the CPU kernels, which need no torch" OFF)
 option(JITNEY_WERROR "Treat compiler warnings as errors" OFF)
+set(JITNEY_ONNXRUNTIME_ROOT "" CACHE PATH "ONNX Runtime's release archive or conda environment")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -35,6 +35,9 @@ $(BUILD)/installed: .venv/ready $(SOURCES) $(shell find python -type d ! -name _
 build/googletest:
 	.ci/fetch-googletest $@
 
+build/onnxruntime:
+	.ci/fetch-onnxruntime $@
+
 demo: build
 	python examples/digit_reader/demo.py --out build/demo
 
@@ -42,8 +45,9 @@ test: build test-cxx
 	pytest
 
 # The plain CMake build, with no Python bindings.
-test-cxx: .venv/ready build/googletest
-	$(CONFIGURE_TESTS) -B build/cxx -DJITNEY_WERROR=$(WERROR)
+test-cxx: .venv/ready build/googletest build/onnxruntime
+	$(CONFIGURE_TESTS) -B build/cxx -DJITNEY_WERROR=$(WERROR) \
+		-DJITNEY_ONNXRUNTIME_ROOT=$(CURDIR)/build/onnxruntime
 	cmake --build build/cxx
 	ctest --test-dir build/cxx --output-on-failure --parallel 2
 

@@ -15,9 +15,14 @@ find_package(Threads REQUIRED)
 add_library(jitney SHARED
   src/model.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
   src/op_library.cpp src/threads.cpp src/json.cpp
-  src/backends/archive.cpp src/backends/checksums.cpp
+  src/backends/open.cpp src/backends/archive.cpp src/backends/checksums.cpp
+  src/backends/onnx/plugin.cpp
+  src/backends/program/backend.cpp src/backends/program/interface.cpp
+  src/backends/aotinductor/package.cpp src/backends/aotinductor/wrapper.cpp
+  src/backends/aotinductor/call_spec.cpp
   src/backends/torchscript/backend.cpp src/backends/torchscript/graphs.cpp
   src/backends/torchscript/effects.cpp src/backends/torchscript/state.cpp
+  src/backends/torchscript/guards.cpp
   src/batching/worker_pool.cpp
   src/protocol/decode.cpp src/protocol/encode.cpp src/protocol/handler.cpp
   src/http/listener.cpp src/server.cpp)
@@ -31,3 +36,23 @@ target_link_libraries(jitney PUBLIC jitney_ops PRIVATE jitney_openmp Threads::Th
 # Boost marks its own symbols visible, where they could meet an application's other version.
 target_link_options(jitney PRIVATE
   -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+# The Python package reaches ONNX Runtime through its wheel, which has no headers.
+if(NOT SKBUILD)
+  find_path(JITNEY_ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h HINTS ${JITNEY_ONNXRUNTIME_ROOT}/include
+    PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+  find_library(JITNEY_ONNXRUNTIME_LIBRARY onnxruntime HINTS ${JITNEY_ONNXRUNTIME_ROOT}/lib)
+endif()
+if(JITNEY_ONNXRUNTIME_INCLUDE_DIR AND JITNEY_ONNXRUNTIME_LIBRARY)
+  message(STATUS "jitney: ONNX Runtime in ${JITNEY_ONNXRUNTIME_LIBRARY}")
+  # A library of its own, opened for the first ONNX file: other programs do not pay for loading it,
+  # and its telemetry can be turned off beforehand.
+  add_library(jitney_onnx MODULE src/backends/onnx/session.cpp)
+  target_include_directories(jitney_onnx PRIVATE src)
+  target_include_directories(jitney_onnx SYSTEM PRIVATE ${JITNEY_ONNXRUNTIME_INCLUDE_DIR})
+  target_link_libraries(jitney_onnx PRIVATE jitney ${JITNEY_ONNXRUNTIME_LIBRARY})
+  set_target_properties(jitney_onnx PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS jitney_onnx DESTINATION ${CMAKE_INSTALL_LIBDIR})
+elseif(NOT SKBUILD)
+  message(STATUS "jitney: no ONNX Runtime, so ONNX files are refused; see JITNEY_ONNXRUNTIME_ROOT")
+endif()

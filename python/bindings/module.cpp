@@ -3,57 +3,15 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "hosted.h"
 #include "jitney/jitney.h"
+#include "specs.h"
 #include "values.h"
 
 namespace jitney::python {
 namespace {
 
-using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-py::list to_python(const std::vector<ValueSpec>& specs) {
-  py::list all;
-  for (const ValueSpec& spec : specs) {
-    py::object dtype = py::none();
-    if (spec.dtype) dtype = py::str(std::string(c10::getDtypeNames(*spec.dtype).first));
-    py::object shape = py::none();
-    if (spec.shape) {
-      py::list dims;
-      for (const Dim& dim : *spec.shape) {
-        dims.append(dim.size ? py::cast(*dim.size) : py::cast(dim.name));
-      }
-      shape = py::tuple(dims);
-    }
-    all.append(py::dict("name"_a = spec.name, "type"_a = spec.type, "dtype"_a = dtype,
-                        "shape"_a = shape, "optional"_a = spec.optional));
-  }
-  return all;
-}
-
-std::vector<ValueSpec> specs_from(const py::handle& objects) {
-  std::vector<ValueSpec> specs;
-  for (const py::handle object : objects) {
-    ValueSpec& spec = specs.emplace_back();
-    spec.name = object.attr("name").cast<std::string>();
-    spec.type = object.attr("type").cast<std::string>();
-    spec.optional = object.attr("optional").cast<bool>();
-    if (!object.attr("dtype").is_none()) {
-      spec.dtype = c10::getStringToDtypeMap().at(object.attr("dtype").cast<std::string>());
-    }
-    if (object.attr("shape").is_none()) continue;
-    spec.shape.emplace();
-    for (const py::handle dim : object.attr("shape")) {
-      spec.shape->push_back(py::isinstance<py::str>(dim) ? Dim{{}, dim.cast<std::string>()}
-                                                         : Dim{dim.cast<int64_t>(), ""});
-    }
-  }
-  return specs;
-}
-
-Signature signature_from(const py::handle& object) {
-  return {specs_from(object.attr("inputs")), specs_from(object.attr("outputs"))};
-}
 
 template <class F>
 auto without_gil(const F& work) {
@@ -114,8 +72,10 @@ void bind_model(py::module_& m) {
   py::class_<Model>(m, "Model")
       .def(py::init([](const std::filesystem::path& path, const std::string& device,
                        const std::vector<std::filesystem::path>& libraries,
-                       const std::string& method) {
-        return without_gil([&] { return Model::load(path, {device, libraries, method}); });
+                       const std::string& method, const py::function& open) {
+        const LoadOptions options{
+            .device = device, .op_libraries = libraries, .method = method, .host = host_of(open)};
+        return without_gil([&] { return Model::load(path, options); });
       }))
       .def("call", call)
       .def("infer", infer)

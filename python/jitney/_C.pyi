@@ -1,7 +1,8 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+from jitney.engines import Program
 from jitney.signature import Signature
 
 def cpu_capability() -> str: ...
@@ -26,6 +27,7 @@ class Model:
         device: str,
         op_libraries: Sequence[str | PathLike[str]],
         method: str,
+        host: Callable[[str], Program],
         /,
     ) -> None: ...
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...

@@ -1,6 +1,8 @@
 """Run TorchScript models. Importing this registers the operators in ``torch.ops.jitney``."""
 
+from importlib import import_module as _import_module
 from importlib.metadata import version as _version
+from typing import TYPE_CHECKING, Any
 
 from jitney import nn, quantization
 from jitney._native import (
@@ -19,6 +21,10 @@ from jitney.saving import save
 from jitney.serving import Server
 from jitney.signature import Signature, ValueSpec
 
+if TYPE_CHECKING:
+    from jitney import export
+    from jitney.export import export_onnx
+
 __version__ = _version("jitney")
 
 __all__ = [
@@ -34,6 +40,8 @@ __all__ = [
     "ValueSpec",
     "cmake_prefix_path",
     "cpu_capability",
+    "export",
+    "export_onnx",
     "include_path",
     "link_flags",
     "load",
@@ -45,3 +53,11 @@ __all__ = [
     "set_thread_budget",
     "thread_budget",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The exporter takes a second to import, which a program that only runs models is spared."""
+    if name not in ("export", "export_onnx"):
+        raise AttributeError(f"module 'jitney' has no attribute '{name}'")
+    module = _import_module("jitney.export")
+    return module if name == "export" else module.export_onnx

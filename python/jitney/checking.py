@@ -43,7 +43,7 @@ class Checker:
             raise ExportError(f"the module fails on the example: {error}") from error
         if not traced:
             return
-        for inputs in _other_values(self.example):
+        for inputs in other_values(self.example):
             try:
                 self.run(inputs)
             except InputError:
@@ -92,7 +92,7 @@ class Checker:
         return copy_module(self._module).eval() if self._saved.stateful else self._copy
 
 
-def _other_values(example: Values) -> Iterator[Values]:
+def other_values(example: Values) -> Iterator[Values]:
     """Inputs that take the other side of common tests on data."""
     generator = torch.Generator().manual_seed(0)
 

@@ -19,6 +19,10 @@ TOLERANCES = {
     torch.float16: 1e-2,
     torch.bfloat16: 5e-2,
 }
+#: Where a model rounds inside, to integers or to pixels, a difference in the last bit may move a
+#: value by a whole step. Then the norm of the difference may be this much of the result's norm.
+LOSSY_TOLERANCE = 3e-2
+_PIXELS = (torch.uint8, torch.uint16)
 
 
 def difference(actual: Any, expected: Any) -> str | None:
@@ -49,6 +53,30 @@ def _leaf_difference(actual: Any, expected: Any) -> str | None:
     if close.all():
         return None
     return f"its values are off by up to {float((actual - expected)[~close].abs().max()):.3g}"
+
+
+def lossy_difference(actual: Any, expected: Any) -> str | None:
+    """As :func:`difference`, within :data:`LOSSY_TOLERANCE`. Indices must still be equal."""
+    got, wanted = list(leaves(actual)), list(leaves(expected))
+    if len(got) != len(wanted):
+        return difference(actual, expected)
+    for a, e in zip(got, wanted, strict=True):
+        if problem := _leaf_difference(a, e):
+            graded = torch.is_tensor(e) and (e.is_floating_point() or e.dtype in _PIXELS)
+            alike = graded and torch.is_tensor(a) and (a.dtype, a.shape) == (e.dtype, e.shape)
+            if not alike or _output_error([a.double()], [e.double()]) > LOSSY_TOLERANCE:
+                return problem
+    return None
+
+
+def largest_error(actual: Any, expected: Any) -> float:
+    """The largest absolute difference between two results of one structure and shape."""
+    errors = [
+        (torch.as_tensor(a).double() - torch.as_tensor(e).double()).abs().nan_to_num(0, 0).max()
+        for a, e in zip(leaves(actual), leaves(expected), strict=True)
+        if not isinstance(e, str) and torch.as_tensor(e).numel()
+    ]
+    return float(max(errors, default=0.0))
 
 
 def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,3 +31,23 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     finally:
         if temporary.parent.is_dir():
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_files(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a folder to write ``path`` in, with any files that it refers to. If the block succeeds
+    they all move beside ``path``."""
+    target = Path(path).resolve()
+    with (
+        atomic_path(path) as main,
+        tempfile.TemporaryDirectory(".tmp", ".jitney-", main.parent) as name,
+    ):
+        yield Path(name)
+        (Path(name) / target.name).replace(main)
+        for companion in Path(name).iterdir():
+            with companion.open("rb") as file:
+                os.fsync(file.fileno())
+            # The old file must never be seen with the new one's companions.
+            if (target.parent / companion.name).exists():
+                target.unlink(missing_ok=True)
+            companion.replace(target.parent / companion.name)

@@ -1,14 +1,17 @@
 """Loaded models. The checks, the state and the calls themselves are the C++ runtime's."""
 
+import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from jitney._native import native
-from jitney.errors import InputError, ModelWarning
+from jitney.engines import open_program
+from jitney.errors import Error, InputError, ModelWarning
 from jitney.signature import Signature, ValueSpec
 
 StrPath = str | os.PathLike[str]
@@ -96,15 +99,28 @@ def load(
     device: str | torch.device = "cpu",
     op_libraries: Iterable[StrPath] = (),
     method: str | None = None,
+    *,
+    threads: int | None = None,
 ) -> Model:
-    """Loads a TorchScript file in eval mode. Raises :class:`LoadError`.
+    """Loads TorchScript, ONNX or a ``.pt2`` file, whatever its name. Raises :class:`LoadError`.
 
     Args:
         op_libraries: Shared libraries that register the model's custom operators.
         method: What calling the model calls. By default ``forward``.
+        threads: For ONNX Runtime, which fixes its team on loading. By default torch's, within
+            the budget.
     """
+    host = functools.partial(open_program, Path(path), str(device), threads)
     libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries
-    model = Model(native.Model(path, str(device), list(libraries), method or ""))
+    model = Model(native.Model(path, str(device), list(libraries), method or "", host))
     for warning in model.info.warnings:
         warnings.warn(f"{os.fspath(path)}: {warning}", ModelWarning, stacklevel=2)
     return model
+
+
+def require_torchscript(model: Model, path: StrPath, action: str) -> None:
+    if model.info.format != "torchscript":
+        raise Error(
+            f"cannot {action} '{os.fspath(path)}', whose format is {model.info.format}; "
+            "pass the TorchScript file or the module that it was made from"
+        )

@@ -65,6 +65,13 @@ class _Probe:
                 if taken.isdisjoint(group) and self.can_change(group):
                     groups.append(group)
                     taken.update(group)
+            # One may be bounded by another without having to equal it, as lengths are by a batch.
+            partners = [group for group in groups if sizes[group[0]] == size]
+            groups += [
+                [axis]
+                for axis in alike
+                if axis not in taken and any(self.can_change([*g, axis]) for g in partners)
+            ]
         return groups
 
     def can_change(self, group: Sequence[Axis]) -> bool:
@@ -74,7 +81,7 @@ class _Probe:
         for other in dict.fromkeys([size + 1, 2 * size, size // 2, 1] if size else []):
             if other in (0, size):
                 continue
-            inputs = _resized(self._example, group, other)
+            inputs = resized(self._example, group, other)
             try:
                 accepted.append((other, _sizes(inputs), _sizes(self._run(inputs))))
             except InputError:
@@ -127,7 +134,7 @@ def _sizes(values: Values) -> dict[Axis, int]:
     }
 
 
-def _resized(example: Values, group: Sequence[Axis], size: int) -> Values:
+def resized(example: Values, group: Sequence[Axis], size: int) -> Values:
     """Repeats or drops slices, so that values such as token ids stay valid."""
     inputs = dict(example)
     for name, index in group:

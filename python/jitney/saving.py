@@ -49,7 +49,7 @@ def save(
     """
     if not isinstance(module, torch.nn.Module):
         raise ExportError(f"cannot save a {type(module).__name__}; pass a torch.nn.Module")
-    call = _own_example(example_inputs, example_kwargs)
+    call = own_example(example_inputs, example_kwargs)
     with (
         quiet_torchscript(),
         torch.no_grad(),
@@ -67,7 +67,7 @@ def save(
             checker.check(traced=script_error is not None)
         except Mismatch as mismatch:
             raise ExportError(_explain(mismatch, script_error)) from None
-        free = None if dynamic is True else _free_axes(dynamic or {}, checker.example)
+        free = None if dynamic is True else free_axes(dynamic or {}, checker.example)
         signature = learn_signature(saved.signature, checker.run, checker.example, free)
         if free and checker.mismatch:
             warnings.warn(
@@ -80,7 +80,7 @@ def save(
     return signature
 
 
-def _own_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
+def own_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
     """A copy in which every tensor is a separate object, and every array a tensor."""
     if args is None and kwargs is None:
         return None
@@ -152,7 +152,7 @@ def _explain(mismatch: Mismatch, script_error: Exception | None) -> str:
     )
 
 
-def _free_axes(dynamic: Dynamic, example: Values) -> dict[Axis, str]:
+def free_axes(dynamic: Dynamic, example: Values) -> dict[Axis, str]:
     free = {}
     for name, axes in dynamic.items():
         if not isinstance(example.get(name), torch.Tensor):

@@ -12,6 +12,8 @@ import click
 import jitney
 from rich.filesize import decimal
 
+from jitney_cli.display import labelled_rows
+
 
 def inspect_model(
     path: Path, op_libraries: Sequence[str], method: str | None, as_json: bool
@@ -57,8 +59,4 @@ def _as_text(report: dict[str, Any], signature: jitney.Signature) -> str:
         "Missing": [advice[what] for what in report["missing"]],
         "Warnings": report["warnings"],
     }
-    return "\n".join(
-        f"{'' if index else label:<11}{line}"
-        for label, lines in rows.items()
-        for index, line in enumerate(lines)
-    )
+    return labelled_rows(rows)

@@ -51,7 +51,7 @@ def _common(command: Command) -> Command:
 @click.version_option(package_name="jitney")
 @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
 def cli(debug: bool) -> None:
-    """Inspect, run, quantize and serve TorchScript models."""
+    """Inspect, run, quantize, export and serve TorchScript models."""
 
 
 @cli.command()
@@ -115,6 +115,44 @@ def quantize(**options: Any) -> None:
     from jitney_cli.quantize import quantize_model
 
     quantize_model(**options)
+
+
+@cli.command()
+@_model
+@click.argument("output", metavar="OUT.onnx", type=click.Path(path_type=Path))
+@_inputs
+@click.option("--opset", default=18, type=click.IntRange(14, 23), show_default=True)
+@click.option(
+    "--target",
+    type=click.Choice(["standard", "onnxruntime"]),
+    default="standard",
+    show_default=True,
+    help="onnxruntime allows that runtime's faster operators for quantized layers.",
+)
+@click.option("--fixed", is_flag=True, help="Fix every dimension at the example's size.")
+@click.option(
+    "--store-example/--no-store-example",
+    default=True,
+    help="Keep the example's data in the file, for warm-up and `jitney run`.  [default: keep it]",
+)
+@click.option(
+    "--lowerings",
+    metavar="FILE.py",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Python that registers lowerings for your operators. Repeats.",
+)
+@_json
+@_common
+def export(**options: Any) -> None:
+    """Write a TorchScript file as ONNX, checked against the original.
+
+    Each dimension that the model takes at other sizes stays free. If --input marks some with
+    words, only those do.
+    """
+    from jitney_cli.export import export_model
+
+    export_model(**options)
 
 
 @cli.command()

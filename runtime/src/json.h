@@ -14,6 +14,13 @@ constexpr int kMaxJsonDepth = 32;
 // Throws std::invalid_argument with the reason.
 json::value parse_json(std::string_view text, json::storage_ptr storage = {});
 
+inline std::string text_of(const json::value& value) { return std::string(value.as_string()); }
+
+// Boost appends the place in its headers that threw.
+inline std::string without_location(const std::string& message) {
+  return message.substr(0, message.find(" ["));
+}
+
 bool is_utf8(std::string_view text);
 
 // A JSON string. Where `text` is not UTF-8, bytes outside ASCII become question marks.

@@ -16,8 +16,6 @@ namespace {
 constexpr int64_t kVersion = 1;
 constexpr const char* kFileName = "jitney.json";
 
-std::string text_of(const json::value& value) { return std::string(value.as_string()); }
-
 at::ScalarType dtype_of(const json::value& name) {
   const auto& dtypes = c10::getStringToDtypeMap();
   const auto found = dtypes.find(text_of(name));
@@ -59,7 +57,9 @@ std::vector<ValueSpec> read_specs(const json::value& all) {
   return specs;
 }
 
-c10::IValue read_example_value(const json::value& entry, const ReadExtraFile& read) {
+}  // namespace
+
+c10::IValue read_stored_value(const json::value& entry, const ReadExtraFile& read) {
   if (const auto* texts = entry.as_object().if_contains("text")) {
     c10::List<std::string> list;
     for (const json::value& text : texts->as_array()) list.push_back(text_of(text));
@@ -67,6 +67,7 @@ c10::IValue read_example_value(const json::value& entry, const ReadExtraFile& re
   }
   const auto shape = json::value_to<std::vector<int64_t>>(entry.at("shape"));
   const at::ScalarType dtype = dtype_of(entry.at("dtype"));
+  if (!entry.as_object().contains("file")) return at::empty(shape, at::dtype(dtype)).zero_();
   const auto bytes = read(text_of(entry.at("file")));
   uint64_t count = 0;
   if (!bytes || c10::safe_multiplies_u64(shape, &count) || count > bytes->size() ||
@@ -77,8 +78,6 @@ c10::IValue read_example_value(const json::value& entry, const ReadExtraFile& re
   if (count > 0) std::memcpy(tensor.mutable_data_ptr(), bytes->data(), bytes->size());
   return tensor;
 }
-
-}  // namespace
 
 std::map<std::string, std::string> extra_files(const std::string& method,
                                                const Signature& signature,
@@ -124,15 +123,14 @@ std::map<std::string, StoredMethod> read_metadata(const ReadExtraFile& read) {
       StoredMethod& method = methods[name];
       method.signature = {read_specs(stored.at("inputs")), read_specs(stored.at("outputs"))};
       for (const json::value& entry : stored.at("example").as_array()) {
-        method.example.push_back({text_of(entry.at("name")), read_example_value(entry, read)});
+        method.example.push_back({text_of(entry.at("name")), read_stored_value(entry, read)});
       }
     }
     return methods;
   } catch (const LoadError&) {
     throw;
   } catch (const std::exception& error) {
-    const std::string reason = message_of(error);
-    fail<LoadError>("its stored signature is damaged (", reason.substr(0, reason.find(" [")),
+    fail<LoadError>("its stored signature is damaged (", without_location(message_of(error)),
                     "); save the model again with jitney.save");
   }
 }

@@ -5,6 +5,10 @@
 
 #include "jitney/signature.h"
 
+namespace boost::json {
+class value;
+}
+
 namespace jitney {
 
 struct StoredMethod {
@@ -17,5 +21,8 @@ using ReadExtraFile = std::function<std::optional<std::string>(const std::string
 
 // By method name; empty for a bare file. Throws LoadError.
 std::map<std::string, StoredMethod> read_metadata(const ReadExtraFile& read);
+
+// One value of an example. A tensor with no file is all zeros.
+c10::IValue read_stored_value(const boost::json::value& entry, const ReadExtraFile& read);
 
 }  // namespace jitney

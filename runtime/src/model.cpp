@@ -1,13 +1,10 @@
 #include "jitney/model.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <mutex>
 
 #include "arguments.h"
-#include "backends/torchscript/backend.h"
-#include "metadata.h"
+#include "backends/open.h"
 #include "op_library.h"
 #include "text.h"
 #include "thread_share.h"
@@ -35,15 +32,6 @@ struct Model::State {
 
 namespace {
 
-c10::Device usable_device(const std::string& name) {
-  try {
-    return at::empty({1}, at::device(c10::Device(name))).device();
-  } catch (const std::exception&) {
-    fail<LoadError>("the device '", name, "' is not available to this torch on this machine; ",
-                    "use 'cpu'");
-  }
-}
-
 // A list or dict of tensors whose members the signature does not know.
 bool is_open(const ValueSpec& spec) { return spec.type != "Tensor" && !spec.shape; }
 
@@ -58,19 +46,13 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
   try {
     cpu_capability();  // A wrong JITNEY_CPU fails here rather than in a call.
     const c10::InferenceMode ordinary_tensors(false);
-    const c10::Device device = usable_device(options.device);
-    const Archive archive(path);
-    auto stored = read_metadata([&](const std::string& name) { return archive.extra_file(name); });
-
     const auto loaded = std::make_shared<Loaded>();
-    loaded->backend = torchscript::load(archive, device);
+    loaded->backend = open_backend(path, options);
     const std::vector<std::string>& names = loaded->backend->info().methods;
     for (size_t i = 0; i < names.size(); ++i) {
-      const auto found = stored.find(names[i]);
-      loaded->entries.push_back(std::make_shared<Entry>(
-          found == stored.end()
-              ? Entry{i, derive_signature(loaded->backend->schema(i)), {}}
-              : Entry{i, std::move(found->second.signature), std::move(found->second.example)}));
+      auto [signature, example] = loaded->backend->declared(i);
+      loaded->entries.push_back(
+          std::make_shared<Entry>(Entry{i, std::move(signature), std::move(example)}));
     }
     const Model first(loaded, loaded->entries.front(), std::make_shared<State>(*loaded->backend));
     if (!options.method.empty()) return first.method(options.method);
@@ -98,7 +80,7 @@ c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords
 }
 
 NamedValues Model::infer(NamedValues inputs) const {
-  return name_outputs(call(assemble_arguments(schema(), std::move(inputs))));
+  return loaded_->backend->name_outputs(call(assemble_arguments(schema(), std::move(inputs))));
 }
 
 std::vector<at::Tensor> Model::run(std::vector<at::Tensor> inputs) const {

@@ -123,27 +123,6 @@ IValue list_of(const TypePtr& element, const std::vector<IValue>& items) {
   return list;
 }
 
-IValue convert_flat(const NamedValue& given, const TypePtr& type) {
-  const IValue& value = given.value;
-  if (value.isTensor() ? type->kind() == TypeKind::TensorType : value.type()->isSubtypeOf(*type)) {
-    return value;
-  }
-  const TypePtr element = element_type(type);
-  const IValue array = is_flat(value.type()) ? to_array(value) : IValue();
-  std::optional<std::vector<IValue>> items;
-  if (value.isList() && value.toListRef().empty()) {
-    items.emplace();  // An empty list has no element type of its own.
-  } else if (array.isTensor() && number_dtype(element) && array.toTensor().dim() <= 1) {
-    items = numbers_of(array.toTensor(), element);
-  } else if (array.isList() && element->kind() == TypeKind::StringType) {
-    items = array.toListRef().vec();
-  }
-  if (items && type->kind() == TypeKind::ListType) return list_of(element, *items);
-  if (items && items->size() == 1) return items->front();
-  fail<InputError>("input '", given.name, "' is ", describe(value), ", expected ",
-                   type->annotation_str());
-}
-
 class Assembler {
  public:
   explicit Assembler(NamedValues values) {
@@ -302,6 +281,27 @@ std::vector<IValue> assemble_arguments(const c10::FunctionSchema& schema, NamedV
   }
   assembler.finish(schema);
   return arguments;
+}
+
+IValue convert_flat(const NamedValue& given, const TypePtr& type) {
+  const IValue& value = given.value;
+  if (value.isTensor() ? type->kind() == TypeKind::TensorType : value.type()->isSubtypeOf(*type)) {
+    return value;
+  }
+  const TypePtr element = element_type(type);
+  const IValue array = is_flat(value.type()) ? to_array(value) : IValue();
+  std::optional<std::vector<IValue>> items;
+  if (value.isList() && value.toListRef().empty()) {
+    items.emplace();  // An empty list has no element type of its own.
+  } else if (array.isTensor() && number_dtype(element) && array.toTensor().dim() <= 1) {
+    items = numbers_of(array.toTensor(), element);
+  } else if (array.isList() && element->kind() == TypeKind::StringType) {
+    items = array.toListRef().vec();
+  }
+  if (items && type->kind() == TypeKind::ListType) return list_of(element, *items);
+  if (items && items->size() == 1) return items->front();
+  fail<InputError>("input '", given.name, "' is ", describe(value), ", expected ",
+                   type->annotation_str());
 }
 
 IValue to_array(const IValue& value) {

@@ -24,6 +24,9 @@ NamedValues flatten_result(const c10::IValue& result);
 // a list of one. Throws InputError.
 std::vector<c10::IValue> assemble_arguments(const c10::FunctionSchema& schema, NamedValues values);
 
+// A flat value as `type` has it: the inverse of to_array(). Throws InputError.
+c10::IValue convert_flat(const NamedValue& given, const c10::TypePtr& type);
+
 // A flat value as a tensor or, for text, as a list of strings.
 c10::IValue to_array(const c10::IValue& value);
 

@@ -17,7 +17,7 @@ from jitney._modules import copy_module, quiet_torchscript
 from jitney._nested import map_leaves
 from jitney.errors import Error, InputError
 from jitney.files import atomic_path
-from jitney.model import Model, StrPath, load
+from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.quantization import modules
 from jitney.quantization.graphs import FrozenModel
 from jitney.quantization.grid import Bits
@@ -77,6 +77,7 @@ def quantize_file(
     Samples are for ``method``. Without any, the stored example is measured on.
     """
     original = load(source, op_libraries=op_libraries, method=method)
+    require_torchscript(original, source, "quantize")
     settings = Settings(bits, **options)
     inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
     if not inputs and original.example:

@@ -44,7 +44,7 @@ def pack(rounded: Rounded, shape: Sequence[int], groups: int = 1) -> tuple[Tenso
         (
             ((stored >> below) & (2**width - 1)).view(-1, width, 8 // width, LINE) << _shifts(width)
         ).sum(dim=2, dtype=torch.uint8)
-        for width, below in _planes(bits)
+        for width, below in planes(bits)
     ]
     return torch.cat(lines, dim=1), scales.transpose(1, 2).contiguous()
 
@@ -54,7 +54,7 @@ def unpack(
 ) -> Rounded:
     """The inverse of :func:`pack`."""
     stored = torch.zeros(len(weight), QUADS, LINE, dtype=torch.uint8)
-    for width, below in _planes(grid.bits):
+    for width, below in planes(grid.bits):
         plane = weight[:, below : below + width, None] >> _shifts(width)
         stored |= (plane & (2**width - 1)).view(-1, QUADS, LINE) << below
     tiles = (stored.to(torch.int16) - 2 ** (grid.bits - 1)).to(torch.int8)
@@ -70,7 +70,7 @@ def unpack(
     )
 
 
-def _planes(bits: int) -> list[tuple[int, int]]:
+def planes(bits: int) -> list[tuple[int, int]]:
     """Each plane's width, and the lines before it, which is also the bits below it."""
     return [(width, bits & -(2 * width)) for width in (8, 4, 2, 1) if bits & width]
 

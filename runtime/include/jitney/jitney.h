@@ -4,6 +4,7 @@
 #include "jitney/error.h"
 #include "jitney/model.h"
 #include "jitney/ops.h"
+#include "jitney/program.h"
 #include "jitney/server.h"
 #include "jitney/signature.h"
 #include "jitney/threads.h"

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "jitney/error.h"
+#include "jitney/program.h"
 #include "jitney/signature.h"
 
 namespace jitney {
@@ -19,10 +20,14 @@ struct LoadOptions {
   std::vector<std::filesystem::path> op_libraries;
   // The method to call. By default `forward`, or the first one where there is none.
   std::string method;
+  // For ONNX Runtime, which fixes its team on loading. By default torch's, within the budget.
+  std::optional<int> threads = std::nullopt;
+  // Runs ONNX files and torch.export programs, in place of the engines that are built in.
+  ProgramHost host = nullptr;
 };
 
 struct ModelInfo {
-  std::string format;  // "torchscript"
+  std::string format;  // "torchscript", "onnx", "torch.export" or "aotinductor"
   std::vector<std::string> methods;
   std::vector<std::string> operators;  // That the methods use in eval mode; sorted.
   std::vector<std::string> state;      // Attributes that a call may write to.
@@ -39,7 +44,7 @@ class Stream;
 // share memory with weights or state.
 class JITNEY_API Model {
  public:
-  // Throws LoadError.
+  // Takes TorchScript, ONNX and AOTInductor packages, whatever the file's name. Throws LoadError.
   static Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 
   // Inputs and outputs in the signature's order. Numbers travel as tensors of one element.

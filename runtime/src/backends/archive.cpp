@@ -3,6 +3,7 @@
 #include <caffe2/serialize/file_adapter.h>
 #include <caffe2/serialize/inline_container.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "backends/checksums.h"
@@ -47,11 +48,8 @@ std::string first_bytes(const std::filesystem::path& path) {
     fail<LoadError>("it is a pickled checkpoint, not TorchScript, and jitney never unpickles; ",
                     kHowToSave);
   }
-  if (start[0] == '\x08') {
-    fail<LoadError>("it looks like ONNX, which jitney does not run; pass a TorchScript file");
-  }
   if (start[0] == '<') fail<LoadError>("it is a web page, not the model; download it again");
-  fail<LoadError>("it is not a TorchScript file; ", kHowToSave);
+  fail<LoadError>("it is not a TorchScript, ONNX or .pt2 file; ", kHowToSave);
 }
 
 std::string read_record(PyTorchStreamReader& reader, const std::string& name) {
@@ -59,10 +57,13 @@ std::string read_record(PyTorchStreamReader& reader, const std::string& name) {
   return {static_cast<const char*>(data.get()), size};
 }
 
-void require_torchscript(PyTorchStreamReader& reader) {
-  if (reader.hasRecord("constants.pkl")) return;
+Archive::Kind kind_of(PyTorchStreamReader& reader) {
+  if (reader.hasRecord("constants.pkl")) return Archive::Kind::torchscript;
   if (reader.hasRecord("archive_format") || reader.hasRecord("serialized_exported_program.json")) {
-    fail<LoadError>("it is a torch.export program, which jitney does not run; ", kHowToSave);
+    const bool compiled = std::ranges::any_of(reader.getAllRecords(), [](const std::string& name) {
+      return name.starts_with(kCompiledFolder);
+    });
+    return compiled ? Archive::Kind::compiled_package : Archive::Kind::exported_program;
   }
   // Only a pickled nn.Module names its hook tables.
   const bool module = reader.hasRecord("data.pkl") &&
@@ -76,6 +77,9 @@ void require_torchscript(PyTorchStreamReader& reader) {
 
 }  // namespace
 
+// A model's first field is its IR version, a small number.
+bool is_onnx(const std::filesystem::path& path) { return first_bytes(path).starts_with('\x08'); }
+
 Archive::Archive(const std::filesystem::path& path) {
   const std::string start = first_bytes(path);
   if (!start.starts_with("PK")) refuse_other_format(start);
@@ -88,7 +92,7 @@ Archive::Archive(const std::filesystem::path& path) {
           "unpack it first");
     }
     reader_ = std::make_unique<PyTorchStreamReader>(file_);
-    require_torchscript(*reader_);
+    kind_ = kind_of(*reader_);
     verify_checksums(checksums, *reader_);
   } catch (const c10::Error& error) {
     if (message_of(error).find("maximum supported version") != std::string::npos) {
@@ -100,9 +104,11 @@ Archive::Archive(const std::filesystem::path& path) {
 
 Archive::~Archive() = default;
 
-std::optional<std::string> Archive::extra_file(const std::string& name) const {
-  if (!reader_->hasRecord("extra/" + name)) return std::nullopt;
-  return read_record(*reader_, "extra/" + name);
+std::vector<std::string> Archive::records() const { return reader_->getAllRecords(); }
+
+std::optional<std::string> Archive::record(const std::string& name) const {
+  if (!reader_->hasRecord(name)) return std::nullopt;
+  return read_record(*reader_, name);
 }
 
 }  // namespace jitney

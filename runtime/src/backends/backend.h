@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "jitney/model.h"
+#include "metadata.h"
 
 namespace jitney {
 
@@ -27,6 +28,10 @@ class Backend {
   [[nodiscard]] virtual const ModelInfo& info() const = 0;
   // `method` indexes info().methods.
   [[nodiscard]] virtual const c10::FunctionSchema& schema(size_t method) const = 0;
+  // The signature and the example that the file declares.
+  [[nodiscard]] virtual StoredMethod declared(size_t method) const = 0;
+  // A result under the signature's names.
+  [[nodiscard]] virtual NamedValues name_outputs(const c10::IValue& result) const = 0;
   // An instance in the saved state.
   [[nodiscard]] virtual std::unique_ptr<Instance> instantiate() const = 0;
 };

@@ -8,6 +8,7 @@
 
 #include "backends/torchscript/effects.h"
 #include "backends/torchscript/graphs.h"
+#include "backends/torchscript/guards.h"
 #include "backends/torchscript/state.h"
 #include "text.h"
 #include "values.h"
@@ -56,7 +57,7 @@ std::string cause_of(const std::exception& error) {
   std::istringstream lines(message.substr(mark));
   for (std::string line; std::getline(lines, line);) {
     const size_t colon = line.find(": ");
-    if (colon == std::string::npos || line.find(' ') != colon + 1) continue;
+    if (colon == std::string::npos || line.find_first_of(" (") != colon + 1) continue;
     std::string cause = line.substr(line.starts_with("RuntimeError") ? colon + 2 : 0);
     while (std::getline(lines, line) && !line.empty()) cause += " " + line;
     return cause;
@@ -66,8 +67,9 @@ std::string cause_of(const std::exception& error) {
 
 class TorchScriptBackend : public Backend {
  public:
-  TorchScriptBackend(const torch::jit::Module& module, c10::Device device)
-      : module_(module), device_(device) {
+  TorchScriptBackend(const torch::jit::Module& module, c10::Device device,
+                     std::map<std::string, StoredMethod> stored)
+      : module_(module), device_(device), stored_(std::move(stored)) {
     module_.eval();
     follow_device(module_, device);
     std::vector<torch::jit::Function*> functions;
@@ -94,11 +96,20 @@ class TorchScriptBackend : public Backend {
            effects.methods[i]});
       info_.methods.push_back(functions[i]->name());
     }
+    guard_unchecked_operators(module_);
   }
 
   [[nodiscard]] const ModelInfo& info() const override { return info_; }
   [[nodiscard]] const c10::FunctionSchema& schema(size_t method) const override {
     return methods_[method].schema;
+  }
+  [[nodiscard]] StoredMethod declared(size_t method) const override {
+    const auto found = stored_.find(info_.methods[method]);
+    return found != stored_.end() ? found->second
+                                  : StoredMethod{derive_signature(schema(method)), {}};
+  }
+  [[nodiscard]] NamedValues name_outputs(const c10::IValue& result) const override {
+    return flatten_result(result);
   }
   [[nodiscard]] std::unique_ptr<Instance> instantiate() const override {
     return std::make_unique<ModuleInstance>(*this);
@@ -144,6 +155,7 @@ class TorchScriptBackend : public Backend {
 
   torch::jit::Module module_;  // Keeps the saved state: only copies run.
   c10::Device device_;
+  std::map<std::string, StoredMethod> stored_;
   Attributes written_;
   std::vector<Method> methods_;
   ModelInfo info_;
@@ -152,7 +164,10 @@ class TorchScriptBackend : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> load(const Archive& archive, c10::Device device) {
-  return std::make_unique<TorchScriptBackend>(read_module(archive, device), device);
+  auto stored =
+      read_metadata([&](const std::string& name) { return archive.record("extra/" + name); });
+  return std::make_unique<TorchScriptBackend>(read_module(archive, device), device,
+                                              std::move(stored));
 }
 
 }  // namespace jitney::torchscript

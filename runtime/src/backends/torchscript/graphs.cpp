@@ -78,22 +78,26 @@ void prepare_for_analysis(std::shared_ptr<torch::jit::Graph> graph) {
 
 }  // namespace
 
-void follow_device(const torch::jit::Module& module, c10::Device device) {
+void edit_nodes(const torch::jit::Module& module, const std::function<void(Node*)>& edit) {
   for (torch::jit::Function* function : module._ivalue()->compilation_unit()->get_functions()) {
     if (!function->isGraphFunction()) continue;
-    for (Node* node : nodes_of(*torch::jit::toGraphFunction(*function).graph())) {
-      const bool fixed =
-          node->kind() == prim::Constant ||
-          (node->kind() == aten::device && node->input(0)->node()->kind() == prim::Constant);
-      if (fixed && node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
-        replace_with_constant(node, device);
-      } else if (node->kind() == c10::Symbol::aten("cuda") && !device.is_cuda()) {
-        node->output()->replaceAllUsesWith(node->input(0));
-        node->destroy();
-      }
-    }
+    for (Node* node : nodes_of(*torch::jit::toGraphFunction(*function).graph())) edit(node);
     torch::jit::toGraphFunction(*function).clear_optimized_graphs();
   }
+}
+
+void follow_device(const torch::jit::Module& module, c10::Device device) {
+  edit_nodes(module, [&](Node* node) {
+    const bool fixed =
+        node->kind() == prim::Constant ||
+        (node->kind() == aten::device && node->input(0)->node()->kind() == prim::Constant);
+    if (fixed && node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
+      replace_with_constant(node, device);
+    } else if (node->kind() == c10::Symbol::aten("cuda") && !device.is_cuda()) {
+      node->output()->replaceAllUsesWith(node->input(0));
+      node->destroy();
+    }
+  });
 }
 
 bool updates_running_statistics(Node* node) {

@@ -1,0 +1,18 @@
+// Between signatures and the dataclasses of jitney.signature. Everything here needs the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "jitney/signature.h"
+
+namespace jitney::python {
+
+namespace py = pybind11;
+
+// The keyword arguments of a ValueSpec, for each.
+py::list to_python(const std::vector<ValueSpec>& specs);
+
+std::vector<ValueSpec> specs_from(const py::handle& objects);
+Signature signature_from(const py::handle& object);
+
+}  // namespace jitney::python

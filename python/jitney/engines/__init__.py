@@ -1,0 +1,29 @@
+"""Engines that only Python can reach. The C++ runtime puts its checks and state around them."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from jitney.signature import ValueSpec
+
+
+class Program(Protocol):
+    """As ``jitney::Program`` and ``jitney::ProgramInfo`` in C++."""
+
+    inputs: list[ValueSpec]
+    outputs: list[ValueSpec]
+    metadata: dict[str, str]
+    operators: list[str]
+    warnings: list[str]
+    weight_bytes: int
+
+    def run(self, values: list[Any]) -> list[Any]: ...
+
+
+def open_program(path: Path, device: str, threads: int | None, format: str) -> Program:
+    if format == "onnx":
+        from jitney.engines.onnx import OnnxProgram
+
+        return OnnxProgram(path, device, threads)
+    from jitney.engines.exported import ExportedProgram
+
+    return ExportedProgram(path, device)

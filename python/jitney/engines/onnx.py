@@ -1,0 +1,162 @@
+"""ONNX files, run by ONNX Runtime's Python package."""
+
+import math
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+
+from jitney._native import thread_budget
+from jitney.errors import LoadError
+from jitney.interface import KEY
+from jitney.signature import ValueSpec
+
+_CUDA = "CUDAExecutionProvider"
+_FATAL = 4  # Failures come back as exceptions, and need no log line as well.
+_run_options: ContextVar[Any] = ContextVar("run_options", default=None)
+
+
+def import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError:
+        raise LoadError(
+            "ONNX Runtime is not installed; run `pip install onnxruntime`, or "
+            "`pip install onnxruntime-gpu` for a GPU"
+        ) from None
+    return onnxruntime
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[Any]:
+    """Calls on this thread fail once the time is up. Then ``terminate`` is set on what it yields."""
+    options = import_onnxruntime().RunOptions()
+    timer, token = threading.Timer(seconds, setattr, (options, "terminate", True)), _run_options.set(options)
+    timer.start()
+    try:
+        yield options
+    finally:
+        timer.cancel()
+        _run_options.reset(token)
+
+
+def open_session(model: str | bytes, device: str = "cpu", threads: int | None = None) -> Any:
+    """Takes a path, or a serialised model."""
+    runtime = import_onnxruntime()
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", device)
+    if match is None:
+        raise LoadError(f"the device '{device}' is not one that ONNX files run on; use cpu or cuda")
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device != "cpu":
+        if _CUDA not in runtime.get_available_providers():
+            raise LoadError(
+                f"the device '{device}' needs ONNX Runtime's CUDA provider, which is missing; "
+                "replace onnxruntime with onnxruntime-gpu (jitney's extra [gpu]), or use 'cpu'"
+            )
+        providers.insert(0, (_CUDA, {"device_id": int(match[1] or 0)}))
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads or min(torch.get_num_threads(), thread_budget())
+    options.log_severity_level = _FATAL
+    try:
+        session = runtime.InferenceSession(model, options, providers, enable_fallback=0)
+    except Exception as error:
+        raise LoadError(f"ONNX Runtime {runtime.__version__} refuses it: {error}") from None
+    # It takes the CPU in silence if the provider's libraries do not load.
+    if device != "cpu" and _CUDA not in session.get_providers():
+        raise LoadError(
+            "ONNX Runtime's CUDA provider did not start; check the driver and that CUDA and cuDNN "
+            "match onnxruntime-gpu, or use 'cpu'"
+        )
+    return session
+
+
+class OnnxProgram:
+    def __init__(self, path: Path, device: str, threads: int | None) -> None:
+        try:
+            model = onnx.load(path, "protobuf", load_external_data=False)
+        except DecodeError:
+            raise LoadError("the file is damaged; copy or download it again") from None
+        graph = model.graph
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        # In jitney's files these are arguments with a default. In others they are mostly weights.
+        defaults = {tensor.name for tensor in graph.initializer}
+        inputs = [x for x in graph.input if x.name not in defaults or KEY in self.metadata]
+        self.inputs = [_describe(value, value.name in defaults) for value in inputs]
+        self.outputs = [_describe(value, False) for value in graph.output]
+        self.warnings: list[str] = []
+        graphs = list(_graphs(graph))
+        self.operators = sorted(
+            {f"{node.domain or 'onnx'}::{node.op_type}" for part in graphs for node in part.node}
+        )
+        self.weight_bytes = sum(_bytes(tensor) for part in graphs for tensor in part.initializer)
+        self._names = [spec.name for spec in self.inputs]
+        self._text_shapes = {
+            value.name: [dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim]
+            for value, spec in zip(inputs, self.inputs, strict=True)
+            if spec.type != "Tensor"
+        }
+        del model, graph, graphs, inputs
+        self._run = open_session(str(path), device, threads).run
+        self._output_names = [spec.name for spec in self.outputs]
+
+    def run(self, values: list[Any]) -> list[Any]:
+        feed = {
+            name: self._texts(name, value) if type(value) is list else value.numpy(force=True)
+            for name, value in zip(self._names, values, strict=True)
+            if value is not None
+        }
+        return [
+            array.ravel().tolist() if array.dtype.hasobject else torch.from_numpy(array)
+            for array in self._run(self._output_names, feed, _run_options.get())
+        ]
+
+    def _texts(self, name: str, texts: list[str]) -> np.ndarray:
+        """Text travels as a flat list, which fills the first free dimension."""
+        shape = self._text_shapes[name]
+        free = shape.index(-1) if -1 in shape else None
+        fitted = [1 if size < 0 and axis != free else size for axis, size in enumerate(shape)]
+        return np.array(texts, object).reshape(fitted if shape or len(texts) == 1 else -1)
+
+
+def _describe(value: onnx.ValueInfoProto, optional: bool) -> ValueSpec:
+    name, tensor = value.name, value.type.tensor_type
+    if tensor.elem_type == onnx.TensorProto.STRING:
+        return ValueSpec(name, "List[str]", None, (f"{name}_length",), optional)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    if dtype is None or dtype.kind not in "biuf" or not hasattr(torch, dtype.name):
+        raise LoadError(
+            f"'{name}' is not a tensor of ordinary numbers or strings; export the model with plain "
+            "tensors (for skl2onnx, with zipmap=False)"
+        )
+    shape: list[int | str] = []
+    for axis, dim in enumerate(tensor.shape.dim):
+        # Some producers give one name, such as "dynamic", to dimensions that are not equal.
+        named = dim.dim_param not in ("", "?", *shape)
+        fixed = dim.HasField("dim_value") and dim.dim_value >= 0
+        shape.append(dim.dim_value if fixed else dim.dim_param if named else f"{name}_dim{axis}")
+    known = tuple(shape) if tensor.HasField("shape") else None
+    return ValueSpec(name, "Tensor", dtype.name, known, optional)
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _bytes(tensor: onnx.TensorProto) -> int:
+    nibbles = tensor.data_type in (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
+    size = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return math.prod(tensor.dims) * size // (2 if nibbles else 1)

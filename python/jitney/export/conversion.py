@@ -1,0 +1,260 @@
+"""Converts a method, from its inputs to its outputs."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from jitney.errors import ExportError
+from jitney.export.graph import sizes
+from jitney.export.graph.builder import Builder
+from jitney.export.graph.dtypes import dtype_of
+from jitney.export.graph.serializing import Dims, Serializer
+from jitney.export.graph.value import Value
+from jitney.export.script import containers
+from jitney.export.script.heap import Cell, Columns, Dict, List, Tensor
+from jitney.export.script.interpreter import Advice, Failed, Failure, Interpreter
+from jitney.export.script.primitives import OpenText
+from jitney.export.signals import Restart, Stop, Unsupported
+from jitney.export.source import Source, field_names, is_flat, tuple_json
+from jitney.export.state import Layout, State, Unsettled
+from jitney.interface import Interface, literal, member_name
+from jitney.probing import Values
+from jitney.signature import Signature, ValueSpec
+
+_NUMBERS = {torch.bool: "bool", torch.int64: "int", torch.float64: "float"}
+
+
+@dataclass
+class Plan:
+    source: Source
+    opset: int
+    target: str
+    #: The inputs' shapes, and the names that the outputs' free dimensions have if they follow one.
+    signature: Signature
+    #: The inputs that may be left out.
+    defaulted: set[str]
+    #: Runs of the original to follow. The last call of each counts; the others set its state.
+    worlds: list[Sequence[Values]]
+    advice: Advice = field(default_factory=Advice)
+    layout: Layout = field(default_factory=Layout)
+
+
+def convert(plan: Plan) -> "Conversion":
+    """Raises :class:`ExportError`."""
+    while True:
+        conversion = Conversion(plan)
+        try:
+            conversion.run()
+        except Unsettled:
+            continue
+        except Restart as restart:
+            if restart.node is not None and restart.node not in plan.advice.apart:
+                plan.advice.apart.add(restart.node)
+                continue
+            conversion.vm.failures += (
+                [Failure(conversion.vm.node, _ALIASED)] if conversion.vm.node else []
+            )
+        except (Stop, Unsupported) as error:
+            if not conversion.vm.failures:
+                raise ExportError(f"cannot export the model: {error}") from None
+        except Failed:
+            pass
+        else:
+            if not conversion.vm.failures:
+                return conversion
+        raise ExportError(_explain(conversion.vm.failures))
+
+
+_ALIASED = "it reads a tensor that an earlier write may or may not have changed; clone() it first"
+
+
+def _explain(failures: list[Failure]) -> str:
+    lines = []
+    for (kind, reason), alike in itertools.groupby(
+        sorted(failures, key=lambda failure: (failure.node.kind, failure.reason)),
+        lambda failure: (failure.node.kind, failure.reason),
+    ):
+        lines.append(f"  {kind}: {reason}")
+        places = dict.fromkeys(f.node.source for f in alike if f.node.source is not None)
+        lines += [f"    at {file}:{line}  {text}".rstrip() for file, line, text in list(places)[:3]]
+    return "\n".join(
+        [
+            "cannot export the model:",
+            *lines,
+            "Write these in other operators, or give them a lowering (jitney.export.register_lowering,"
+            " or --lowerings FILE.py).",
+        ]
+    )
+
+
+class Conversion:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.g = Builder(plan.opset, plan.target)
+        self.vm = Interpreter(self.g, plan.advice)
+        self.interface = Interface(plan.source.name, list(plan.source.describe_arguments()))
+        self._calls = {(index,): calls for index, calls in enumerate(plan.worlds)}
+        self._dimensions: dict[Any, str] = {}
+        self._shapes: dict[str, Dims] = {}
+        self._inputs: list[ValueSpec] = []
+        self._results: list[ValueSpec] = []
+        self._outputs: dict[str, Value] = {}
+        self._defaults: dict[str, torch.Tensor] = {}
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(tuple(self._inputs), tuple(self._results))
+
+    def run(self) -> None:
+        plan, vm, source = self._plan, self.vm, self._plan.source
+        self.g.worlds = list(self._calls)
+        specs = {spec.name: spec for spec in plan.signature.inputs}
+        flat = {
+            name: self._input(specs.get(name) or ValueSpec(name)) for name in plan.worlds[0][-1]
+        }
+        histories = {world: calls[:-1] for world, calls in self._calls.items()}
+        state = State(vm, source, plan.layout, histories)
+        vm.variables.update(zip(source.block.inputs, source.arguments(vm, flat), strict=True))
+        steps = [state.begin, *source.block.nodes]
+        (result,) = vm.run(steps, source.block.outputs, last_resort=True, any_rank=True)
+        if vm.failures:
+            return
+        vm.node = None
+        self.interface.result = self._result(result, source.result_type, None)
+        self._outputs |= state.outputs()
+        self.interface.state = state.slots
+        if not self._outputs:
+            raise ExportError(
+                "the model returns no tensor or number, so there is nothing to export"
+            )
+
+    def serializer(self) -> Serializer:
+        for value in self.g.main.inputs:
+            self._shapes.setdefault(value.name, self._named(value, value.name, None))
+        for name, value in self._outputs.items():
+            self._shapes.setdefault(name, self._named(value, name, None))
+        return Serializer(self.g, self._outputs, self._shapes, self._defaults)
+
+    def _input(self, spec: ValueSpec) -> Any:
+        g, name = self.g, spec.name
+        samples = {world: calls[-1][name] for world, calls in self._calls.items()}
+        example, optional = samples[0,], name in self._plan.defaulted
+        many = isinstance(example, list)
+        if isinstance(example, str) or (many and (not example or isinstance(example[0], str))):
+            self.interface.fixed[name] = example
+            self._inputs.append(spec)
+            return self.vm.saved.lift(example)
+
+        dtype = dtype_of(example[0] if many else example)
+        if not torch.is_tensor(example):
+            kind = f"List[{_NUMBERS[dtype]}]" if many else _NUMBERS[dtype]
+            spec = ValueSpec(name, kind, shape=(f"{name}_length",) if many else ())
+        known = {label: size for size, label in self._dimensions.items()}
+        shape = [
+            dim if isinstance(dim, int) else known.setdefault(dim, sizes.fresh())
+            for dim in spec.shape or ()
+        ]
+        try:
+            value = g.variable(dtype, shape, name=name).with_samples(samples)
+        except Unsupported as error:
+            raise ExportError(f"cannot export the input '{name}': {error}") from None
+        # Runtimes do not hold two dimensions of one name to one size, and the graph relies on it.
+        for axis, (dim, label) in enumerate(zip(shape, spec.shape or (), strict=True)):
+            if dim in self._dimensions:
+                own = g.op("Gather", g.op("Shape", value), axis)
+                same = g.op("Equal", own, g.scope.made[dim])
+                g.require(same, f"{label} must have the same size wherever it stands")
+            elif isinstance(label, str):
+                self._dimensions[dim] = label
+                g.size(replace(value, samples=None), axis)
+        g.main.inputs.append(value)
+        self.interface.inputs[name] = name
+        self._inputs.append(
+            replace(spec, dtype=str(dtype).removeprefix("torch."), optional=optional)
+        )
+        if optional:
+            self._defaults[name] = torch.as_tensor(example, dtype=dtype)
+        if many:
+            return List(Columns((value,), False))
+        return Tensor(value) if torch.is_tensor(example) else value
+
+    def _result(self, value: Any, kind: Any, name: str | None) -> Any:
+        """Adds the outputs in a result, and gives its template."""
+        vm, g = self.vm, self.g
+        if kind.kind() == "OptionalType":
+            kind = kind.getElementType()
+        content = vm.heap.read(value) if isinstance(value, Cell) else value
+        label = "output" if name is None else name
+        if value is None:
+            return None
+        if isinstance(value, Tensor):
+            return self._output(label, content, "Tensor")
+        if isinstance(value, Value | bool | int | float):
+            return self._output(label, g.cast(value, dtype_of(value)), _NUMBERS[dtype_of(value)])
+        inner = kind.containedTypes() or [kind] * (len(value) if isinstance(value, tuple) else 1)
+        if isinstance(value, tuple):
+            fields = field_names(kind)
+            names = [member_name(name, key, bool(fields)) for key in fields or range(len(value))]
+            return tuple_json(kind, list(map(self._result, value, inner, names)))
+        if isinstance(value, Dict):
+            members = content.items()
+            return {
+                "dict": [
+                    [k, self._result(v, inner[-1], member_name(name, k, True))] for k, v in members
+                ]
+            }
+        if isinstance(value, List) and is_flat(kind) and inner[0].kind() != "StringType":
+            dtype = next(key for key, word in _NUMBERS.items() if word == inner[0].annotation_str)
+            column = content.parts[0] if isinstance(content, Columns) else g.vector(content, dtype)
+            return self._output(label, column, kind.annotation_str)
+        if isinstance(value, List) and not is_flat(kind):
+            members = enumerate(containers.members(vm, value))
+            return {
+                "list": [self._result(v, inner[0], member_name(name, i, False)) for i, v in members]
+            }
+        texts = list(content) if isinstance(value, List) else [value]
+        if not all(isinstance(text, str) and not isinstance(text, OpenText) for text in texts):
+            raise ExportError(
+                f"the output '{label}' is a {kind.annotation_str} that ONNX cannot compute; "
+                "return tensors and numbers"
+            )
+        many = isinstance(value, List)
+        self._results.append(
+            ValueSpec(label, "List[str]" if many else "str", None, (len(texts),) * many)
+        )
+        return literal(texts) if many else value
+
+    def _output(self, name: str, value: Value, kind: str) -> dict[str, str]:
+        port = name or "output"
+        while port in self._outputs or port in self.interface.inputs:
+            port = f"output.{port}"
+        learned = next(
+            (spec.shape for spec in self._plan.signature.outputs if spec.name == name), None
+        )
+        shape = self._named(value, name, learned)
+        # ONNX wants a rank for every output. One that varies is declared as the example has it.
+        rank = value.sample((0,)).dim() if value.shape is None else 0
+        self._shapes[port] = [None] * rank if shape is None else shape
+        self._outputs[port] = value
+        dtype = str(value.dtype).removeprefix("torch.")
+        self._results.append(ValueSpec(name, kind, dtype, None if shape is None else tuple(shape)))
+        listed = kind.removeprefix("List[").removesuffix("]")
+        return {"output": port, "type": kind if listed == kind else {"list": listed}}
+
+    def _named(
+        self, value: Value, name: str, learned: Sequence[int | str] | None
+    ) -> list[int | str] | None:
+        if value.shape is None:
+            return None
+        inputs = set(self._dimensions.values())
+        followed = (
+            learned if learned is not None and len(learned) == value.rank else [0] * value.rank
+        )
+        return [
+            dim if isinstance(dim, int)
+            else self._dimensions.get(dim) or (seen if seen in inputs else f"{name}_dim{axis}")
+            for axis, (dim, seen) in enumerate(zip(value.shape, followed, strict=True))
+        ]  # fmt: skip

@@ -1,0 +1,148 @@
+"""``export_onnx``: from a module or a file to files that have been checked."""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jitney._modules import quiet_torchscript
+from jitney.engines.onnx import import_onnxruntime
+from jitney.errors import ExportError, InputError, LoadError
+from jitney.export.cases import Cases
+from jitney.export.conversion import Conversion, Plan
+from jitney.export.graph import opsets
+from jitney.export.original import Original
+from jitney.export.report import Report
+from jitney.export.search import Progress, Search, learn
+from jitney.export.source import Source
+from jitney.files import atomic_files
+from jitney.model import Model, StrPath, load, require_torchscript
+from jitney.probing import Values
+from jitney.saving import Dynamic, free_axes, own_example, save
+
+TARGETS = ("standard", "onnxruntime")
+
+
+def export_onnx(
+    model: torch.nn.Module | StrPath,
+    path: StrPath,
+    example_inputs: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    example: Mapping[str, Any] | None = None,
+    dynamic: Dynamic | bool = True,
+    opset: int = opsets.WRITTEN_FOR,
+    target: str = "standard",
+    store_example: bool = True,
+    op_libraries: Iterable[StrPath] = (),
+    method: str | None = None,
+    progress: Progress = lambda _: None,
+) -> Report:
+    """Writes a module, or a TorchScript file, as ONNX.
+
+    The file gives the original's answer or refuses the input. If no such file can be made, this
+    raises :class:`ExportError` and writes nothing.
+
+    Args:
+        example_inputs: A tuple of the method's arguments, or the only one. By default, the example
+            that the file stores.
+        example_kwargs: Arguments by name.
+        example: In place of these two, inputs under the signature's flat names.
+        dynamic: As for :func:`jitney.save`.
+        target: ``onnxruntime`` allows that runtime's own operators, which are faster.
+        store_example: Whether the file keeps the example's data, for warm-up and the command line.
+        progress: Is told of each step.
+    """
+    if not isinstance(opset, int) or not opsets.OLDEST <= opset <= opsets.NEWEST:
+        raise ExportError(f"opset is {opset!r}; use {opsets.OLDEST} to {opsets.NEWEST}")
+    if target not in TARGETS:
+        raise ExportError(f"target is {target!r}; use {' or '.join(TARGETS)}")
+    try:
+        import_onnxruntime()
+    except LoadError as error:
+        raise ExportError(f"an export is checked in ONNX Runtime, and {error}") from None
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(atomic_files(path))
+        # The profiling executor would compile again for each new size.
+        for context in (quiet_torchscript(), torch.no_grad(), torch.jit.optimized_execution(False)):
+            stack.enter_context(context)
+        stack.enter_context(torch.random.fork_rng([]))
+        progress("Loading")
+        if isinstance(model, torch.nn.Module):
+            saved = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.pt"
+            _save(model, saved, example_inputs, example_kwargs)
+            model = saved
+        elif Path(path).exists() and Path(model).exists() and Path(path).samefile(model):
+            raise ExportError(f"'{path}' is the model itself; give the ONNX file another name")
+        loaded = load(model, op_libraries=op_libraries, method=method)
+        require_torchscript(loaded, model, "export")
+        source = Source(Path(model), loaded)
+        given = dict(example or _example(loaded, example_inputs, example_kwargs))
+        inputs, defaulted = _complete(loaded, source, given)
+
+        progress("Trying other sizes")
+        original, cases = Original(loaded, source, inputs), Cases(inputs, loaded.stateful)
+        free = None if dynamic is True else free_axes(dynamic or {}, inputs)
+        signature = learn(original, cases, inputs, free)
+        worlds = [[inputs], [inputs, inputs]] if loaded.stateful else [[inputs]]
+        plan = Plan(source, opset, target, signature, defaulted, list(worlds))
+        stored = inputs if store_example else {}
+        name = Path(path).resolve().name
+        search = Search(plan, original, cases, lambda c: _write(c, stored, folder / name), progress)
+        report = search.run()
+    return replace(
+        report,
+        files=(
+            str(path),
+            *(str(Path(path).resolve().with_name(Path(file).name)) for file in report.files[1:]),
+        ),
+    )
+
+
+def _save(module: torch.nn.Module, path: Path, args: Any, kwargs: Mapping[str, Any] | None) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        torch.jit.save(module, str(path))
+    else:
+        save(module, path, args, example_kwargs=kwargs, store_example=False)
+
+
+def _example(model: Model, args: Any, kwargs: Mapping[str, Any] | None) -> Values:
+    call = own_example(args, kwargs)
+    if call is None:
+        return model.example
+    try:
+        return model.name_inputs(*call[0], **call[1])
+    except InputError as error:
+        raise ExportError(f"the example does not fit the model: {error}") from None
+
+
+def _complete(model: Model, source: Source, given: Values) -> tuple[Values, set[str]]:
+    needed = [spec.name for spec in model.signature.inputs if not spec.optional]
+    if needed and not given:
+        raise ExportError(
+            f"the file stores no example, so the export needs one for: {', '.join(needed)}. "
+            "Pass example_inputs, or --input on the command line"
+        )
+    source.check_types()
+    try:
+        model.stream().infer(given)
+    except InputError as error:
+        raise ExportError(f"the model fails on the example: {error}") from None
+    return source.complete(given)
+
+
+def _write(conversion: Conversion, example: Values, path: Path) -> list[Path]:
+    serializer, data = conversion.serializer(), path.with_name(f"{path.name}.data")
+    data.unlink(missing_ok=True)
+    model = serializer.model(data if serializer.needs_data_file else None)
+    model.producer_version = version("jitney")
+    for key, value in conversion.interface.metadata(conversion.signature, example).items():
+        model.metadata_props.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
+    return [path, data] if serializer.needs_data_file else [path]

@@ -1,0 +1,1 @@
+"""Builds ONNX graphs. Nothing here knows TorchScript."""

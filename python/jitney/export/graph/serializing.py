@@ -1,0 +1,140 @@
+"""Turns a built graph into ONNX's messages, without the nodes that nothing needs."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import torch
+
+from jitney.export.graph import opsets
+from jitney.export.graph.builder import Builder
+from jitney.export.graph.dtypes import raw_bytes, tensor_proto, to_onnx
+from jitney.export.graph.inference import type_proto
+from jitney.export.graph.nodes import Node, Scope, attribute_proto
+from jitney.export.graph.value import Value
+
+#: A protobuf message holds at most 2 GiB. Heavier weights than this go to a file of their own.
+MAX_INLINE_BYTES = 2**31 - 2**27
+_PAGE = 2**16  # Weights that begin on such a boundary can be mapped into memory on any system.
+
+Dims = Sequence[int | str | None] | None
+
+
+class Serializer:
+    """``shapes`` has the dimensions to declare for the main graph's inputs and outputs."""
+
+    def __init__(
+        self,
+        g: Builder,
+        outputs: Mapping[str, Value],
+        shapes: Mapping[str, Dims] | None = None,
+        defaults: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        self._g = g
+        self._shapes = shapes or {}
+        self._serials = itertools.count()
+        self._domains = {"": g.opset}
+        #: The names of the nodes that were kept, of those that have one.
+        self.named: list[str] = []
+        main = replace(g.main, outputs=list(outputs.values()))
+        if g.main.checks:
+            first = main.outputs[0]
+            main.outputs[0] = g.op("Reshape", first, g.op("Shape", first) * g.passed(), allowzero=1)
+            main.outputs[0].shape = first.shape
+        self._graph, used = self._convert(main, list(outputs))
+        self._weights = {name: tensor for name, tensor in g.constants.items() if name in used}
+        self._weights |= defaults or {}
+
+    @property
+    def needs_data_file(self) -> bool:
+        return sum(tensor.nbytes for tensor in self._weights.values()) > MAX_INLINE_BYTES
+
+    def model(self, data_file: Path | None = None) -> onnx.ModelProto:
+        """With ``data_file``, the large weights are written there."""
+        imports = [onnx.helper.make_opsetid(*item) for item in self._domains.items()]
+        model = onnx.ModelProto(
+            ir_version=max(8, onnx.helper.find_min_ir_version_for(imports[:1])),
+            opset_import=imports,
+            producer_name="jitney",
+            graph=self._graph,
+        )
+        outside = {n: t for n, t in self._weights.items() if data_file and t.nbytes >= _PAGE}
+        for name, tensor in self._weights.items():
+            if name not in outside:
+                model.graph.initializer.append(tensor_proto(name, tensor))
+        if data_file is None:
+            return model
+        with data_file.open("wb") as file:
+            for name, tensor in outside.items():
+                file.write(bytes(-file.tell() % _PAGE))
+                entry = model.graph.initializer.add(
+                    name=name,
+                    data_type=to_onnx(tensor.dtype),
+                    dims=tensor.shape,
+                    data_location=onnx.TensorProto.EXTERNAL,
+                )
+                place = {"location": data_file.name, "offset": file.tell(), "length": tensor.nbytes}
+                for key, value in place.items():
+                    entry.external_data.add(key=key, value=str(value))
+                file.write(raw_bytes(tensor))
+        return model
+
+    def _convert(
+        self, scope: Scope, names: list[str] | None = None
+    ) -> tuple[onnx.GraphProto, set[str]]:
+        """The graph, and the names that it takes from outside."""
+        sources = [self._g.name_of(value) for value in scope.outputs]
+        names = names or [f"_out{next(self._serials)}" for _ in sources]
+        needed = set(sources)
+        nodes = [
+            onnx.NodeProto(op_type="Identity", input=[source], output=[name])
+            for source, name in zip(sources, names, strict=True)
+        ][::-1]
+        for node in reversed(scope.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(self._convert_node(node, needed))
+        graph = onnx.GraphProto(
+            name=f"graph{next(self._serials)}",
+            node=reversed(nodes),
+            input=[self._declare(value.name, value) for value in scope.inputs],
+            output=map(self._declare, names, scope.outputs),
+        )
+        return graph, needed
+
+    def _convert_node(self, node: Node, needed: set[str]) -> onnx.NodeProto:
+        outputs, attributes = list(node.outputs), dict(node.attributes)
+        if node.op == "If":
+            kept = [index for index, name in enumerate(outputs) if name in needed]
+            outputs = [outputs[index] for index in kept]
+            for key, branch in attributes.items():
+                attributes[key] = replace(branch, outputs=[branch.outputs[i] for i in kept])
+        elif not node.domain and node.op not in ("Loop", "Split"):
+            least = opsets.schema_of(node.op, self._g.opset).min_output
+            while len(outputs) > least and outputs[-1] not in needed:
+                outputs.pop()
+        for key, value in attributes.items():
+            if isinstance(value, Scope):
+                attributes[key], inner = self._convert(value)
+                needed |= inner
+        needed.update(node.inputs)
+        self._domains.setdefault(node.domain, 1)
+        if node.name:
+            self.named.append(node.name)
+        return onnx.NodeProto(
+            op_type=node.op,
+            domain=node.domain,
+            name=node.name or f"{node.op}{outputs[0]}",
+            input=node.inputs,
+            output=outputs,
+            attribute=[attribute_proto(*item) for item in attributes.items()],
+        )
+
+    def _declare(self, name: str, value: Value) -> onnx.ValueInfoProto:
+        proven: Dims = None
+        if value.shape is not None and not value.sequence:
+            proven = [dim if isinstance(dim, int) else None for dim in value.shape]
+        return onnx.ValueInfoProto(
+            name=name, type=type_proto(value, self._shapes.get(name, proven))
+        )

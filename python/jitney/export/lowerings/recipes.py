@@ -1,0 +1,160 @@
+"""Operators that are easiest to write in others. Each is scripted, and converted in its place."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from jitney.export.lowerings.registry import recipe
+from jitney.quantization.fused import DECOMPOSITIONS
+
+for _name, _function in DECOMPOSITIONS.items():
+    recipe(_name)(_function)
+
+
+@recipe("lstm_cell")
+def _lstm_cell(
+    x: Tensor, state: list[Tensor], w: Tensor, r: Tensor, b: Tensor | None, d: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    i, f, candidate, o = (F.linear(x, w, b) + F.linear(state[0], r, d)).chunk(4, 1)
+    c = f.sigmoid() * state[1] + i.sigmoid() * candidate.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+@recipe("gru_cell")
+def _gru_cell(
+    x: Tensor, h: Tensor, w: Tensor, r: Tensor, b: Tensor | None, d: Tensor | None
+) -> Tensor:
+    reset_x, keep_x, new_x = F.linear(x, w, b).chunk(3, 1)
+    reset_h, keep_h, new_h = F.linear(h, r, d).chunk(3, 1)
+    new = (new_x + (reset_x + reset_h).sigmoid() * new_h).tanh()
+    return new + (keep_x + keep_h).sigmoid() * (h - new)
+
+
+@recipe("rnn_tanh_cell")
+def _tanh_cell(
+    x: Tensor, h: Tensor, w: Tensor, r: Tensor, b: Tensor | None, d: Tensor | None
+) -> Tensor:
+    return (F.linear(x, w, b) + F.linear(h, r, d)).tanh()
+
+
+@recipe("rnn_relu_cell")
+def _relu_cell(
+    x: Tensor, h: Tensor, w: Tensor, r: Tensor, b: Tensor | None, d: Tensor | None
+) -> Tensor:
+    return (F.linear(x, w, b) + F.linear(h, r, d)).relu()
+
+
+@recipe("_nested_tensor_from_mask_left_aligned")
+def _left_aligned(x: Tensor, mask: Tensor) -> bool:
+    return not bool((mask[:, 1:] & ~mask[:, :-1]).any())
+
+
+@recipe("equal")
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.size() == b.size() and bool((a == b).all())
+
+
+@recipe("cosine_similarity")
+def _cosine_similarity(a: Tensor, b: Tensor, axis: int, eps: float) -> Tensor:
+    a, b = torch.broadcast_tensors(a, b)
+    return (F.normalize(a, 2.0, axis, eps) * F.normalize(b, 2.0, axis, eps)).sum(axis)
+
+
+@recipe("cdist _cdist_forward")
+def _cdist(a: Tensor, b: Tensor, order: float) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+
+
+@recipe("meshgrid.indexing")
+def _meshgrid(axes: list[Tensor], indexing: str) -> list[Tensor]:
+    grids: list[Tensor] = []
+    for index in range(len(axes)):
+        shape = [1 for _ in axes]
+        swapped = indexing == "xy" and len(axes) > 1 and index < 2
+        shape[1 - index if swapped else index] = -1
+        grids.append(axes[index].reshape(shape))
+    return torch.broadcast_tensors(grids)
+
+
+@recipe("meshgrid.default")
+def _plain_meshgrid(axes: list[Tensor]) -> list[Tensor]:
+    return _meshgrid(axes, "ij")
+
+
+@recipe("searchsorted.Tensor")
+def _searchsorted(
+    edges: Tensor, x: Tensor, narrow: bool, right: bool, side: str | None, sorter: Tensor | None
+) -> Tensor:
+    rows, values = edges.unsqueeze(-2) if edges.dim() > 1 else edges, x.unsqueeze(-1)
+    if side is not None:
+        right = side == "right"
+    return (
+        (~(rows > values if right else rows >= values))
+        .sum(-1)
+        .to(torch.int32 if narrow else torch.int64)
+    )
+
+
+@recipe("bucketize.Tensor")
+def _bucketize(x: Tensor, edges: Tensor, narrow: bool, right: bool) -> Tensor:
+    return _searchsorted(edges, x, narrow, right, None, None)
+
+
+@recipe("kthvalue.default")
+def _kthvalue(x: Tensor, k: int, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
+    values, places = x.sort(axis)
+    if keep:
+        return values.narrow(axis, k - 1, 1), places.narrow(axis, k - 1, 1)
+    return values.select(axis, k - 1), places.select(axis, k - 1)
+
+
+@recipe("median.dim")
+def _median(x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
+    return _kthvalue(x, (x.size(axis) + 1) // 2, axis, keep)
+
+
+@recipe("median.default")
+def _median_of_all(x: Tensor) -> Tensor:
+    return _median(x.flatten(), 0, False)[0]
+
+
+@recipe("pixel_shuffle")
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    blocks = x.unflatten(-3, [-1, factor, factor]).movedim([-4, -3], [-3, -1])
+    return blocks.flatten(-2).flatten(-3, -2)
+
+
+@recipe("pixel_unshuffle")
+def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    blocks = x.unflatten(-2, [-1, factor]).unflatten(-1, [-1, factor])
+    return blocks.movedim([-3, -1], [-4, -3]).flatten(-5, -3)
+
+
+@recipe("movedim.intlist moveaxis.intlist")
+def _move_axes(x: Tensor, sources: list[int], targets: list[int]) -> Tensor:
+    moved = [axis % x.dim() for axis in sources]
+    places = [axis % x.dim() for axis in targets]
+    order: list[int] = []
+    for axis in range(x.dim()):
+        if axis not in moved:
+            order.append(axis)
+    for place in range(x.dim()):
+        if place in places:
+            order.insert(place, moved[places.index(place)])
+    return x.permute(order)
+
+
+@recipe("movedim.int moveaxis.int")
+def _move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    return _move_axes(x, [source], [target])
+
+
+@recipe("affine_grid_generator")
+def _affine_grid(theta: Tensor, size: list[int], corners: bool) -> Tensor:
+    steps: list[Tensor] = []
+    for length in size[2:]:
+        at = 2 * torch.arange(length, dtype=theta.dtype) - (length - 1)
+        steps.append(at / (max(length - 1, 1) if corners else length))
+    axes = _meshgrid(steps, "ij")
+    points = torch.stack(axes[::-1] + [torch.ones_like(axes[0])], -1)  # noqa: RUF005
+    return (points.flatten(0, -2) @ theta.transpose(1, 2)).unflatten(1, size[2:])

@@ -1,0 +1,89 @@
+"""Runs the model that is exported, to learn what it takes and to have its answers."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from jitney.comparison import difference
+from jitney.errors import InputError
+from jitney.export.cases import Case
+from jitney.export.script.interpreter import Failed
+from jitney.export.script.syntax import Node
+from jitney.export.signals import Restart, Stop, Unsupported
+from jitney.export.source import Source
+from jitney.model import Model
+from jitney.probing import Values
+
+# On made-up inputs, loops may run this many times as long as on the example, or at least so long.
+_LONGER, _LONG_ENOUGH = 20, 500
+_NOISY_RUNS = 4
+_ROUNDING = "There the original's own answer depends on how its steps are rounded"
+_CANNOT_FOLLOW = (Failed, Restart, Unsupported)
+
+
+class Original:
+    def __init__(self, model: Model, source: Source, example: Values) -> None:
+        self._model, self._source = model, source
+        self._vm = source.interpreter()
+        self._answers: dict[Case, list[Values]] = {}
+        #: The seconds that the longest case has taken.
+        self.slowest = 0.0
+        self._allowance: int | None = None
+        if source.has_loops and self._ends([example]):
+            self._allowance = max(_LONGER * self._vm.iterations, _LONG_ENOUGH)
+
+    def run(self, inputs: Values) -> Values:
+        """One call from the saved state. Raises :class:`InputError`."""
+        if not self._ends([inputs]):
+            raise InputError("it runs for too long")
+        return self._model.stream().infer(inputs)
+
+    def answers(self, case: Case) -> list[Values]:
+        """To the calls that the model takes, up to the first that it does not."""
+        if case not in self._answers:
+            stream, answers = self._model.stream(), self._answers.setdefault(case, [])
+            calls = case.calls if self._ends(case.calls) else ()
+            start = time.perf_counter()
+            try:
+                for inputs in calls:
+                    answers.append(stream.infer(inputs))
+            except InputError:
+                pass
+            self.slowest = max(self.slowest, time.perf_counter() - start)
+        return self._answers[case]
+
+    def sides_taken(self, calls: Sequence[Values]) -> set[tuple[Node, bool]]:
+        with self._vm.recording() as taken:
+            self._ends(calls, always=True)
+        return taken
+
+    def sensitivity(self, calls: Sequence[Values], answer: Values) -> str | None:
+        """Why another runtime may rightly give another last answer, if it may."""
+        vm = self._vm
+        vm.calls.noise, vm.calls.tie = torch.Generator().manual_seed(0), None
+        try:
+            for _ in range(_NOISY_RUNS):
+                vm.iterations = 0
+                if difference(self._source.rehearse(vm, calls).results[-1], answer):
+                    return _ROUNDING
+        except Stop:
+            return _ROUNDING
+        except _CANNOT_FOLLOW:
+            return None
+        finally:
+            vm.calls.noise = None
+        return vm.calls.tie and f"{vm.calls.tie} is given equal values, whose order torch leaves open"
+
+    def _ends(self, calls: Sequence[Values], always: bool = False) -> bool:
+        """A `while` may never end on made-up values, and torch cannot be interrupted."""
+        vm = self._vm
+        if not (self._source.has_loops or always):
+            return True
+        vm.iterations = 0
+        vm.max_iterations = len(calls) * (self._allowance or float("inf"))
+        try:
+            self._source.rehearse(vm, calls)
+        except (Stop, *_CANNOT_FOLLOW):
+            return vm.iterations <= vm.max_iterations
+        return True

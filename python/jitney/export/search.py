@@ -1,0 +1,258 @@
+"""Converts and checks, and converts again with what the checks taught, until the file is right."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from jitney.errors import ExportError, InputError, LoadError
+from jitney.export.cases import Case, Cases
+from jitney.export.conversion import Conversion, Plan, convert
+from jitney.export.original import Original
+from jitney.export.report import Report
+from jitney.export.verdicts import Verdict, judge
+from jitney.model import Model, load
+from jitney.probing import Axis, Values, learn_signature
+from jitney.signature import Signature, ValueSpec
+
+Progress = Callable[[str], None]
+#: Writes a conversion, and gives the files.
+Write = Callable[[Conversion], list[Path]]
+
+_MAX_ROUNDS = 24
+# A check may take this many seconds, and so many more for each tenth that the original takes.
+_PATIENCE = 2
+
+
+def learn(
+    original: Original, cases: Cases, example: Values, free: Mapping[Axis, str] | None
+) -> Signature:
+    """The shapes that the original takes."""
+    outputs = original.run(example)
+    declared = Signature(*(tuple(map(ValueSpec, side)) for side in (example, outputs)))
+    signature = learn_signature(declared, original.run, example, free)
+    if free is not None:
+        return signature
+    fixed = {
+        (spec.name, axis): f"{spec.name}_dim{axis}"
+        for spec in signature.inputs
+        for axis, dim in enumerate(spec.shape or ())
+        if isinstance(dim, int)
+    }
+    following = set()
+    for name, value in cases.scalars():
+        for label, _, inputs in cases.in_proportion(name, value, fixed):
+            try:
+                original.run(inputs)
+                following.add(label)
+            except InputError:
+                continue
+    return _with_dims(
+        signature, lambda axis, dim: fixed[axis] if fixed.get(axis) in following else dim
+    )
+
+
+def _with_dims(signature: Signature, change: Callable[[Axis, int | str], int | str]) -> Signature:
+    inputs = (
+        replace(spec, shape=tuple(change((spec.name, i), dim) for i, dim in enumerate(spec.shape)))
+        if spec.shape is not None
+        else spec
+        for spec in signature.inputs
+    )
+    return replace(signature, inputs=tuple(inputs))
+
+
+class Search:
+    def __init__(
+        self, plan: Plan, original: Original, cases: Cases, write: Write, progress: Progress
+    ) -> None:
+        self._plan, self._original, self._cases = plan, original, cases
+        self._write, self._progress = write, progress
+        self._example = plan.worlds[0][-1]
+        self._first_worlds = list(plan.worlds)
+        #: The checks that have been followed as worlds. None for those that did not convert.
+        self._followed: dict[tuple[Case, int], Sequence[Values] | None] = {}
+        self._fixed: dict[str, str] = {}
+        self._inconclusive: set[Case] = set()
+        self._thresholds: set[int | float] = set()
+
+    def run(self) -> Report:
+        for _ in range(_MAX_ROUNDS):
+            self._progress("Converting")
+            conversion = self._convert()
+            files = self._write(conversion)
+            exported = self._load(files[0])
+            if exported is None:
+                continue
+            verdicts = self._check(conversion, exported)
+            untested = self._untested(conversion, verdicts)
+            if not self._revise(conversion, verdicts, bool(untested)):
+                return self._report(conversion, files, verdicts, untested)
+        raise ExportError("cannot export the model: every attempt shows another path through it")
+
+    @property
+    def _free(self) -> dict[Axis, str]:
+        return {
+            (spec.name, axis): dim
+            for spec in self._plan.signature.inputs
+            if torch.is_tensor(self._example[spec.name])
+            for axis, dim in enumerate(spec.shape or ())
+            if isinstance(dim, str)
+        }
+
+    def _convert(self) -> Conversion:
+        """Other sizes and scalars may be given up, if the path that they take does not convert."""
+        while True:
+            live = {
+                key: calls
+                for key, calls in self._followed.items()
+                if calls is not None and key[0].resizes.isdisjoint(self._fixed)
+            }
+            self._plan.worlds = [*self._first_worlds, *live.values()]
+            try:
+                return convert(self._plan)
+            except ExportError:
+                optional = [key for key in live if not key[0].same_form]
+                if not optional:
+                    raise
+                self._followed[optional[-1]] = None
+
+    def _load(self, path: Path) -> Model | None:
+        try:
+            return load(path)
+        except LoadError as error:
+            if self._plan.advice.audit:
+                raise ExportError(f"the exported file does not load: {error}") from None
+        self._plan.advice.audit = True
+        return None
+
+    def _check(self, conversion: Conversion, exported: Model) -> list[Verdict]:
+        self._thresholds |= conversion.g.thresholds
+        cases = self._cases.all(self._free, self._thresholds)
+        verdicts = []
+        for index, case in enumerate(cases):
+            self._progress(f"Checking {case.label} ({index + 1} of {len(cases)})")
+            if case not in self._inconclusive and (answers := self._original.answers(case)):
+                seconds = _PATIENCE * (1 + self._original.slowest * 10)
+                lossy = conversion.vm.calls.routes.lossy
+                verdicts.append(judge(exported, case, answers, lossy, seconds))
+        return verdicts
+
+    def _untested(self, conversion: Conversion, verdicts: list[Verdict]) -> tuple[str, ...]:
+        left = {(node, side) for node in conversion.vm.branches for side in (True, False)}
+        for verdict in verdicts:
+            if left and verdict.agreed:
+                left -= self._original.sides_taken(verdict.case.calls[: verdict.agreed])
+        return tuple(
+            sorted({f"{'if' if side else 'else'} of {node.place()}" for node, side in left})
+        )
+
+    def _revise(self, conversion: Conversion, verdicts: list[Verdict], untested: bool) -> bool:
+        """Whether there is something new to try. Raises :class:`ExportError` if it stays wrong."""
+        advice = self._plan.advice
+        refusals = {refusal.reason: refusal for refusal in conversion.g.refusals.values()}
+        failing = [verdict for verdict in verdicts if verdict.outcome != "same"]
+        faulty = [verdict for verdict in failing if verdict.problem not in refusals]
+        again = (bool(faulty) or untested) and not advice.audit
+        advice.audit |= again
+
+        # Following a check shows the path that it takes, and tries each operator on its values.
+        new: dict[str, Verdict] = {}
+        for verdict in failing:
+            refusal = refusals.get(verdict.problem)
+            if (verdict.case, verdict.agreed) not in self._followed and not (
+                refusal and refusal.final
+            ):
+                new.setdefault(verdict.problem if refusal else verdict.outcome, verdict)
+        tried = {key[0] for key in self._followed}
+        hopeless = {verdict.problem for verdict in failing if verdict.case in tried}
+        for verdict in new.values():
+            if verdict.problem not in hopeless or verdict.outcome == "wrong":
+                self._followed[verdict.case, verdict.agreed] = verdict.calls
+                again = True
+        if again:
+            return True
+        return self._settle_wrong(conversion, verdicts) or self._settle_refused(
+            verdicts, conversion
+        )
+
+    def _settle_wrong(self, conversion: Conversion, verdicts: list[Verdict]) -> bool:
+        """Each operator has given the original's values on these inputs, and yet the whole differs."""
+        wrong = [verdict for verdict in verdicts if verdict.outcome == "wrong"]
+        excused = [v for v in wrong if self._original.sensitivity(v.calls, self._answer(v))]
+        if len(excused) <= sum(verdict.outcome == "same" for verdict in verdicts):
+            self._inconclusive.update(verdict.case for verdict in excused)
+            wrong = [verdict for verdict in wrong if verdict not in excused]
+        if not wrong:
+            return False
+        verdict = min(wrong, key=lambda verdict: len(verdict.case.resizes))
+        if not verdict.case.resizes:
+            cause = self._original.sensitivity(verdict.calls, self._answer(verdict))
+            raise ExportError(
+                f"cannot export the model: on {verdict.case.label}, in ONNX Runtime "
+                f"{verdict.problem}. {cause or 'Each operator is right by itself, and the whole is not'}"
+                "; try an example that is typical of real inputs"
+            )
+        self._fix(verdict.case.resizes, f"with {verdict.case.label}, {verdict.problem}")
+        return True
+
+    def _answer(self, verdict: Verdict) -> Values:
+        return self._original.answers(verdict.case)[verdict.agreed]
+
+    def _settle_refused(self, verdicts: list[Verdict], conversion: Conversion) -> bool:
+        first = verdicts[0]
+        if first.outcome == "refused":
+            refusals = conversion.g.refusals.values()
+            loops = {loop for r in refusals if r.reason == first.problem for loop in r.loops[-1:]}
+            if loops <= self._plan.advice.apart:
+                raise ExportError(
+                    f"cannot export the model: on {first.case.label}, {first.problem}"
+                )
+            self._plan.advice.apart |= loops
+            return True
+        for label in dict.fromkeys(self._free.values()):
+            own = [verdict for verdict in verdicts if verdict.case.resizes == {label}]
+            if own and all(verdict.outcome == "refused" and not verdict.agreed for verdict in own):
+                self._fix(frozenset([label]), own[0].problem)
+                return True
+        return False
+
+    def _fix(self, labels: frozenset[str], reason: str) -> None:
+        self._fixed |= dict.fromkeys(sorted(labels), reason)
+        self._plan.signature = _with_dims(
+            self._plan.signature,
+            lambda axis, dim: self._example[axis[0]].shape[axis[1]] if dim in labels else dim,
+        )
+
+    def _report(
+        self,
+        conversion: Conversion,
+        files: list[Path],
+        verdicts: list[Verdict],
+        untested: tuple[str, ...],
+    ) -> Report:
+        routes = conversion.vm.calls.routes
+        refusals = defaultdict(list)
+        for verdict in verdicts:
+            if verdict.outcome == "refused":
+                refusals[verdict.problem].append(verdict.case.label)
+        return Report(
+            files=tuple(map(str, files)),
+            opset=self._plan.opset,
+            target=self._plan.target,
+            route="+".join(sorted(routes.taken)) or "jitney",
+            routes={route: sorted(names) for route, names in sorted(routes.taken.items())},
+            signature=conversion.signature,
+            free_dimensions=tuple(dict.fromkeys(self._free.values())),
+            fixed_dimensions=self._fixed,
+            fixed_inputs=tuple(conversion.interface.fixed),
+            state={slot.input: slot.output for slot in conversion.interface.state},
+            refusals=dict(refusals),
+            untested_branches=untested,
+            checks=sum(verdict.agreed for verdict in verdicts),
+            inconclusive=tuple(sorted(case.label for case in self._inconclusive)),
+            largest_error=max(verdict.error for verdict in verdicts),
+            lossy=routes.lossy,
+        )

@@ -1,0 +1,75 @@
+"""jitney export"""
+
+import json
+import runpy
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import jitney
+from jitney.export import Report
+from rich.filesize import decimal
+
+from jitney_cli.display import labelled_rows, status
+from jitney_cli.inputs import read_inputs
+
+
+def export_model(
+    path: Path,
+    output: Path,
+    specs: Sequence[str],
+    fixed: bool,
+    lowerings: Sequence[Path],
+    op_libraries: Sequence[str],
+    method: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    for file in lowerings:
+        runpy.run_path(str(file))
+    example, dynamic = None, dict[str, dict[int, str]]()
+    if specs:
+        inputs = read_inputs(specs, jitney.load(path, op_libraries=op_libraries, method=method))
+        example = inputs.values
+        for (name, axis), label in inputs.free.items():
+            dynamic.setdefault(name, {})[axis] = label
+    with status() as progress:
+        report = jitney.export_onnx(
+            path,
+            output,
+            example=example,
+            dynamic=not fixed and (dynamic or True),
+            op_libraries=op_libraries,
+            method=method,
+            progress=progress,
+            **options,
+        )
+    click.echo(json.dumps(asdict(report), indent=2) if as_json else _as_text(report))
+
+
+def _as_text(report: Report) -> str:
+    tolerance = "the wider tolerance, as it rounds inside" if report.lossy else "tolerance"
+    return labelled_rows(
+        {
+            "Wrote": [f"{file} ({decimal(Path(file).stat().st_size)})" for file in report.files],
+            "Opset": [f"{report.opset} ({report.target})"],
+            "Route": [
+                ", ".join(f"{route} ({len(names)})" for route, names in report.routes.items())
+            ],
+            "Inputs": list(map(str, report.signature.inputs)) or ["none"],
+            "Outputs": list(map(str, report.signature.outputs)),
+            "State": [f"{given} <- {returned}" for given, returned in report.state.items()],
+            "Free": [", ".join(report.free_dimensions) or "no dimension"],
+            "Fixed": [f"{name}: {reason}" for name, reason in report.fixed_dimensions.items()]
+            + [f"{name}: ONNX takes no text here" for name in report.fixed_inputs],
+            "Refuses": [f"{'; '.join(cases[:3])}: {why}" for why, cases in report.refusals.items()],
+            "Checked": [
+                f"{report.checks} calls in ONNX Runtime, within {tolerance}; "
+                f"the largest error is {report.largest_error:.2g}"
+            ],
+            "Unchecked": [f"the {side}, which no input took" for side in report.untested_branches]
+            + [f"{case}, where rounding decides the answer" for case in report.inconclusive],
+        }
+    )

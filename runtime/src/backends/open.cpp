@@ -1,0 +1,51 @@
+#include "backends/open.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+
+#include "backends/aotinductor/package.h"
+#include "backends/onnx/plugin.h"
+#include "backends/program/backend.h"
+#include "backends/torchscript/backend.h"
+#include "jitney/threads.h"
+#include "text.h"
+
+namespace jitney {
+namespace {
+
+c10::Device usable_device(const std::string& name) {
+  try {
+    return at::empty({1}, at::device(c10::Device(name))).device();
+  } catch (const std::exception&) {
+    fail<LoadError>("the device '", name, "' is not available to this torch on this machine; ",
+                    "use 'cpu'");
+  }
+}
+
+std::unique_ptr<Program> open_onnx(const std::filesystem::path& path, const LoadOptions& options) {
+  if (options.host) return options.host(path, "onnx");
+  const int threads = options.threads.value_or(std::min(at::get_num_threads(), thread_budget()));
+  return onnx::open(path, options.device, threads);
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> open_backend(const std::filesystem::path& path,
+                                      const LoadOptions& options) {
+  // ONNX Runtime has devices of its own, which torch need not know.
+  if (is_onnx(path)) return program::wrap(open_onnx(path, options), "onnx");
+  const c10::Device device = usable_device(options.device);
+  const Archive archive(path);
+  if (archive.kind() == Archive::Kind::torchscript) return torchscript::load(archive, device);
+  if (archive.kind() == Archive::Kind::compiled_package) {
+    return program::wrap(aotinductor::open(path, archive, device), "aotinductor");
+  }
+  if (!options.host) {
+    fail<LoadError>(
+        "it is a torch.export program, which only Python can run; compile it with "
+        "torch._inductor.aoti_compile_and_package, or use jitney.load");
+  }
+  return program::wrap(options.host(path, "torch.export"), "torch.export");
+}
+
+}  // namespace jitney
