@@ -17,7 +17,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_BUILD_TESTS=ON \
 	-DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
 
-.PHONY: build demo test test-cxx test-full emulate sanitize accuracy bench lint format clean
+.PHONY: build demo test test-cxx test-full emulate sanitize fuzz soak accuracy bench lint format clean
 
 build: $(BUILD)/installed
 
@@ -25,6 +25,7 @@ build: $(BUILD)/installed
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet 'pip>=25.1'
 	.venv/bin/python -m pip install --quiet --group dev
+	.venv/bin/python -m pip install --quiet --no-deps silero-vad  # Only its model's file is used.
 	touch $@
 
 $(BUILD)/installed: .venv/ready $(SOURCES) $(shell find python -type d ! -name __pycache__)
@@ -61,14 +62,24 @@ emulate: .venv/ready build/googletest
 	cmake --build build/static
 	.ci/emulate-avx512 build/static/tests/kernel_tests
 
-# The kernels alone, under AddressSanitizer and UBSan. The checks that are off would guard every
-# capture of every inlined lambda, and make the build many times slower.
+# What needs no torch: the kernels under AddressSanitizer and UBSan, and the scheduler under
+# ThreadSanitizer too. The checks that are off would guard every capture of every inlined lambda,
+# and make the build many times slower.
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
 	-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow -fno-sanitize-address-use-after-scope
 sanitize: .venv/ready build/googletest
 	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS='$(SANITIZERS)'
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure --parallel 2
+	$(CONFIGURE_TESTS) -B build/threads -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
+	cmake --build build/threads --target scheduler_tests
+	build/threads/tests/scheduler_tests
+
+fuzz: .venv/ready
+	.ci/fuzz build/fuzz $(or $(SECONDS),300)
+
+soak: build
+	python benchmarks/soak.py $(ARGS)
 
 accuracy: build
 	python benchmarks/accuracy.py

@@ -18,7 +18,13 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+    logging,
+)
 
 logging.set_verbosity_error()
 logging.disable_progress_bar()
@@ -83,6 +89,26 @@ class DistilGpt2(nn.Module):
         return logits
 
 
+class DistilBert(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        tokens: Tensor = self.model(ids, mask[:, None, None, :].bool()).last_hidden_state
+        return tokens
+
+
+class ViT(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+
+    def forward(self, image: Tensor) -> Tensor:
+        logits: Tensor = self.model(image).logits
+        return logits
+
+
 def trace(make: Callable[[], nn.Module], example: tuple[Tensor, ...], path: Path) -> Path:
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         torch.jit.trace(make().eval(), example, check_trace=False).save(str(path))
@@ -123,3 +149,12 @@ def windows(texts: list[str], count: int, length: int = 256) -> Tensor:
     tokenizer: Any = AutoTokenizer.from_pretrained(GPT)
     ids = [token for text in texts for token in tokenizer(text + "\n")["input_ids"]]
     return torch.tensor(ids[: count * length]).view(count, length)
+
+
+#: For the ONNX export: each model, and its inputs for a batch size and a length.
+EXPORTED: dict[str, tuple[Callable[[], nn.Module], Callable[[int, int], tuple[Tensor, ...]]]] = {
+    "ResNet-18": (ResNet18, lambda b, n: (F.interpolate(crops(b), 176 + 8 * n),)),
+    "MiniLM": (MiniLM, lambda b, n: sentences(paragraphs()[:b], 4 * n)),
+    "DistilBERT": (DistilBert, lambda b, n: sentences(paragraphs()[:b], 4 * n)),
+    "ViT": (ViT, lambda b, n: (crops(b),)),
+}

@@ -13,7 +13,7 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(jitney SHARED
-  src/model.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
+  src/model.cpp src/aliases.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
   src/op_library.cpp src/threads.cpp src/json.cpp
   src/backends/open.cpp src/backends/archive.cpp src/backends/checksums.cpp
   src/backends/onnx/plugin.cpp
@@ -22,10 +22,15 @@ add_library(jitney SHARED
   src/backends/aotinductor/call_spec.cpp
   src/backends/torchscript/backend.cpp src/backends/torchscript/graphs.cpp
   src/backends/torchscript/effects.cpp src/backends/torchscript/state.cpp
-  src/backends/torchscript/guards.cpp
-  src/batching/worker_pool.cpp
-  src/protocol/decode.cpp src/protocol/encode.cpp src/protocol/handler.cpp
-  src/http/listener.cpp src/server.cpp)
+  src/backends/torchscript/guards.cpp src/backends/torchscript/data_flow.cpp
+  src/batching/scheduler.cpp src/batching/worker_pool.cpp src/batching/merging.cpp
+  src/batching/preparation.cpp src/batching/sequences.cpp src/batching/endpoint.cpp
+  src/batching/batcher.cpp
+  src/protocol/messages.cpp src/protocol/decode.cpp src/protocol/encode.cpp
+  src/protocol/compression.cpp src/protocol/describe.cpp src/protocol/metrics.cpp
+  src/protocol/exchange.cpp src/protocol/inference.cpp src/protocol/handler.cpp
+  src/http/connection.cpp src/http/listener.cpp
+  src/serving/log.cpp src/serving/service.cpp src/serving/server.cpp)
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)

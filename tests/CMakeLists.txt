@@ -25,6 +25,9 @@ endfunction()
 jitney_add_tests(kernel_tests
   SOURCES ops/warp_kernel_test.cpp ops/lltm_kernel_test.cpp ops/quantized_kernel_test.cpp
   LIBRARIES jitney_kernels)
+jitney_add_tests(scheduler_tests
+  SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/src/batching/scheduler.cpp)
+target_include_directories(scheduler_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
 if(NOT JITNEY_KERNELS_ONLY)
   jitney_add_tests(runtime_tests SOURCES runtime/model_test.cpp LIBRARIES jitney)
 endif()

@@ -1,3 +1,5 @@
+from importlib.metadata import distribution
+
 import hypothesis
 import jitney
 import pytest
@@ -28,3 +30,9 @@ def bare(tmp_path):
 @pytest.fixture
 def loaded(bare):
     return lambda module: jitney.load(bare(module))
+
+
+@pytest.fixture(scope="session")
+def silero():
+    """The stateful TorchScript file in the package silero-vad, which is not imported."""
+    return distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")

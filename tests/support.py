@@ -1,14 +1,20 @@
 """Models and helpers that several test files use."""
 
+import http.client
+import json
 import subprocess
 import sys
+import time
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pytest
 import torch
 from torch import Tensor, nn
+from tritonclient.utils import np_to_triton_dtype
 
 ROOT = Path(__file__).parents[1]
 JITNEY = [sys.executable, "-m", "jitney_cli"]
@@ -100,3 +106,33 @@ def rewrite_archive(path, suffix, change):
 def cmake_build(source, build, prefix):
     run("cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", build)
+
+
+def request(server, path, body=None, headers=None):
+    """The status and the JSON of the reply. `server` has a port, or is one."""
+    port = getattr(server, "port", server)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, data, headers or {})
+    response = connection.getresponse()
+    result = response.status, json.loads(response.read(), parse_constant=pytest.fail)
+    connection.close()
+    return result
+
+
+def body_of(parameters=None, **arrays):
+    """An inference request in JSON."""
+    inputs = [
+        {"name": n, "datatype": np_to_triton_dtype(a.dtype), "shape": a.shape, "data": a.tolist()}
+        for n, a in ((name, np.asarray(value)) for name, value in arrays.items())
+    ]
+    for entry in inputs:
+        entry["data"] = entry["data"] if entry["shape"] else [entry["data"]]
+    return {"inputs": inputs, "parameters": parameters or {}}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

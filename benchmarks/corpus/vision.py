@@ -173,7 +173,9 @@ class SpatialTransformer(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        grid = F.affine_grid(torch.eye(2, 3) + 0.1 * self.locate(x).view(-1, 2, 3), x.size(), align_corners=False)
+        grid = F.affine_grid(
+            torch.eye(2, 3) + 0.1 * self.locate(x).view(-1, 2, 3), x.size(), align_corners=False
+        )
         return F.grid_sample(x, grid, align_corners=False)
 
 

@@ -1,4 +1,5 @@
-// Reads a strip of digits with the model that `make demo` saves. No Python is involved.
+// Reads a strip of digits with the model that `make demo` saves, or with its export to ONNX.
+// No Python is involved.
 #include <ATen/ops/empty.h>
 #include <jitney/jitney.h>
 
@@ -29,7 +30,7 @@ at::Tensor read_ppm(const std::string& path) {
 
 int main(int argc, char** argv) {
   if (argc != 3) {
-    std::cerr << "usage: read_digits MODEL.pt IMAGE.ppm\n";
+    std::cerr << "usage: read_digits MODEL IMAGE.ppm\n";
     return 2;
   }
   try {

@@ -3,22 +3,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "gil.h"
 #include "specs.h"
 
 namespace jitney::python {
 namespace {
-
-// Runs `work` with the GIL. Of a Python exception only the message goes on.
-template <class F>
-auto in_python(const F& work) {
-  const py::gil_scoped_acquire gil;
-  try {
-    return work();
-  } catch (const py::error_already_set& error) {
-    const std::string message = py::str(error.value());
-    throw std::runtime_error(message.empty() ? error.what() : message);
-  }
-}
 
 py::object to_python(const c10::IValue& value) {
   if (value.isNone()) return py::none();
@@ -54,7 +43,8 @@ class HostedProgram : public Program {
           .metadata = program_.attr("metadata").cast<std::map<std::string, std::string>>(),
           .operators = program_.attr("operators").cast<Texts>(),
           .warnings = program_.attr("warnings").cast<Texts>(),
-          .weight_bytes = program_.attr("weight_bytes").cast<int64_t>()};
+          .weight_bytes = program_.attr("weight_bytes").cast<int64_t>(),
+          .data_branch = program_.attr("data_branch").cast<std::string>()};
     });
   }
 

@@ -3,21 +3,15 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "gil.h"
 #include "hosted.h"
 #include "jitney/jitney.h"
+#include "serving.h"
 #include "specs.h"
 #include "values.h"
 
 namespace jitney::python {
 namespace {
-
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-template <class F>
-auto without_gil(const F& work) {
-  const py::gil_scoped_release release;
-  return work();
-}
 
 // The runtime gets copies of the arguments, so that the last reference to an array is dropped
 // here, where the GIL is held anyway.
@@ -40,24 +34,12 @@ py::dict name_inputs(const Model& model, const py::tuple& args, const py::dict& 
                                             arguments.by_keyword(model.schema(), kwargs)));
 }
 
-// Messages may quote a path, whose bytes need not be UTF-8.
-void translate(const std::exception_ptr& thrown) {
-  const auto raise = [](const char* name, const std::string& message) {
-    const auto text = py::reinterpret_steal<py::object>(
-        PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
-    py::set_error(py::module_::import("jitney.errors").attr(name), text);
-  };
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const LoadError& error) {
-    raise("LoadError", error.what());
-  } catch (const InputError& error) {
-    raise("InputError", error.what());
-  } catch (const Overloaded& error) {
-    raise("Overloaded", error.what());
-  } catch (const Error& error) {
-    raise("Error", error.what());
-  }
+using AliasPairs = std::vector<std::pair<std::string, std::optional<std::vector<int64_t>>>>;
+
+std::vector<Alias> aliases_from(const AliasPairs& pairs) {
+  std::vector<Alias> aliases;
+  for (const auto& [target, shape] : pairs) aliases.push_back({target, shape});
+  return aliases;
 }
 
 void bind_model(py::module_& m) {
@@ -67,7 +49,8 @@ void bind_model(py::module_& m) {
       .def_readonly("operators", &ModelInfo::operators)
       .def_readonly("state", &ModelInfo::state)
       .def_readonly("warnings", &ModelInfo::warnings)
-      .def_readonly("weight_bytes", &ModelInfo::weight_bytes);
+      .def_readonly("weight_bytes", &ModelInfo::weight_bytes)
+      .def_readonly("data_branch", &ModelInfo::data_branch);
 
   py::class_<Model>(m, "Model")
       .def(py::init([](const std::filesystem::path& path, const std::string& device,
@@ -92,6 +75,12 @@ void bind_model(py::module_& m) {
              for (NamedValue& input : own) input.value = input.value.deepcopy();
              return self.with_signature(signature_from(signature), std::move(own));
            })
+      .def("with_aliases",
+           [](const Model& self, const py::handle& signature, const AliasPairs& inputs,
+              const AliasPairs& outputs) {
+             return self.with_aliases(signature_from(signature), aliases_from(inputs),
+                                      aliases_from(outputs));
+           })
       .def(
           "stream", [](const Model& self) -> Model { return self.stream(); }, WithoutGil())
       .def("reset", &Model::reset, WithoutGil());
@@ -107,34 +96,20 @@ void bind_model(py::module_& m) {
         });
 }
 
-void bind_server(py::module_& m) {
-  py::class_<Server>(m, "Server", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](const std::map<std::string, Model>& models, const std::string& host,
-                       int port, std::optional<int> workers, size_t max_queue_requests,
-                       size_t max_body_bytes, int64_t timeout_ms) {
-        const ServerOptions options{.host = host,
-                                    .port = port,
-                                    .workers = workers,
-                                    .max_queue_requests = max_queue_requests,
-                                    .max_body_bytes = max_body_bytes,
-                                    .io_timeout = std::chrono::milliseconds(timeout_ms)};
-        return without_gil([&] { return std::make_unique<Server>(models, options); });
-      }))
-      .def("port", &Server::port)
-      .def("url", &Server::url)
-      .def("stop", &Server::stop, WithoutGil());
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 sets the type.
-  py::register_local_exception_translator([](std::exception_ptr thrown) { translate(thrown); });
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    if (const py::object error = error_object(thrown))
+      return py::set_error(py::type::of(error), error);
+    std::rethrow_exception(thrown);
+  });
   m.def("cpu_capability", cpu_capability);
   m.def("thread_budget", thread_budget);
   m.def("set_thread_budget", set_thread_budget);
   bind_model(m);
-  bind_server(m);
+  bind_serving(m);
 }
 
 }  // namespace jitney::python

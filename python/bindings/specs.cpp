@@ -1,5 +1,7 @@
 #include "specs.h"
 
+#include <pybind11/stl.h>
+
 namespace jitney::python {
 
 using namespace py::literals;
@@ -18,7 +20,8 @@ py::list to_python(const std::vector<ValueSpec>& specs) {
       shape = py::tuple(dims);
     }
     all.append(py::dict("name"_a = spec.name, "type"_a = spec.type, "dtype"_a = dtype,
-                        "shape"_a = shape, "optional"_a = spec.optional));
+                        "shape"_a = shape, "optional"_a = spec.optional,
+                        "labels"_a = py::tuple(py::cast(spec.labels))));
   }
   return all;
 }
@@ -30,6 +33,7 @@ std::vector<ValueSpec> specs_from(const py::handle& objects) {
     spec.name = object.attr("name").cast<std::string>();
     spec.type = object.attr("type").cast<std::string>();
     spec.optional = object.attr("optional").cast<bool>();
+    spec.labels = object.attr("labels").cast<std::vector<std::string>>();
     if (!object.attr("dtype").is_none()) {
       spec.dtype = c10::getStringToDtypeMap().at(object.attr("dtype").cast<std::string>());
     }

@@ -3,6 +3,8 @@ from os import PathLike
 from typing import Any
 
 from jitney.engines import Program
+from jitney.model import Alias
+from jitney.serving.options import Options, QueueOptions
 from jitney.signature import Signature
 
 def cpu_capability() -> str: ...
@@ -19,6 +21,7 @@ class ModelInfo:
     state: list[str]
     warnings: list[str]
     weight_bytes: int
+    data_branch: str
 
 class Model:
     def __init__(
@@ -40,21 +43,64 @@ class Model:
     def example(self) -> dict[str, Any]: ...
     def method(self, name: str, /) -> Model: ...
     def with_signature(self, signature: Signature, example: dict[str, Any], /) -> Model: ...
+    def with_aliases(
+        self, signature: Signature, inputs: Sequence[Alias], outputs: Sequence[Alias], /
+    ) -> Model: ...
     def stream(self) -> Model: ...
     def reset(self) -> None: ...
 
-class Server:
-    def __init__(
+class Ticket:
+    def cancel(self) -> None: ...
+
+class Batcher:
+    def __init__(self, model: Model, queue: QueueOptions, workers: int | None, /) -> None: ...
+    def submit(
         self,
-        models: Mapping[str, Model],
-        host: str,
-        port: int,
-        workers: int | None,
-        max_queue_requests: int,
-        max_body_bytes: int,
-        timeout_ms: int,
+        model: Model,
+        inputs: dict[str, Any],
+        timeout: float | None,
+        sequence: str | None,
+        start: bool,
+        end: bool,
+        ticket: Ticket,
+        named: bool,
+        callback: Callable[[Any, BaseException | None], None],
         /,
     ) -> None: ...
+    def batches(self) -> bool: ...
+    def reason(self) -> str: ...
+    def close(self) -> None: ...
+
+class Service:
+    def __init__(
+        self,
+        options: Options,
+        decode_image: Callable[[bytes, dict[str, Any]], Any],
+        control: Callable[[bytes, bool], None] | None,
+        /,
+    ) -> None: ...
+    def deploy(
+        self, name: bytes, model: Model, version: int, queue: QueueOptions, config: str | None, /
+    ) -> tuple[bool, str]: ...
+    def retire(self, name: str, version: int | None, /) -> None: ...
+    def set_problem(self, name: str, problem: str | None, /) -> None: ...
+    def handle(
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str | bytes],
+        body: bytes,
+        ticket: Ticket,
+        callback: Callable[[int, dict[str, str], bytes], None],
+        /,
+    ) -> None: ...
+    def log(self, level: str, message: str, model: str, /) -> None: ...
+    def set_ready(self, ready: bool, /) -> None: ...
+    def threads_per_worker(self) -> int: ...
+    def stop(self) -> None: ...
+
+class Server:
+    def __init__(self, service: Service, /) -> None: ...
     def port(self) -> int: ...
     def url(self) -> str: ...
     def stop(self) -> None: ...

@@ -16,9 +16,10 @@ from jitney._native import (
 from jitney.errors import Error, ExportError, InputError, LoadError, ModelWarning, Overloaded
 from jitney.geometry import perspective_matrix
 from jitney.model import Model, load
+from jitney.preparing import prepare
 from jitney.quantization import quantize
 from jitney.saving import save
-from jitney.serving import Server
+from jitney.serving import Batcher, Server, Service
 from jitney.signature import Signature, ValueSpec
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = _version("jitney")
 
 __all__ = [
+    "Batcher",
     "Error",
     "ExportError",
     "InputError",
@@ -36,6 +38,7 @@ __all__ = [
     "ModelWarning",
     "Overloaded",
     "Server",
+    "Service",
     "Signature",
     "ValueSpec",
     "cmake_prefix_path",
@@ -47,6 +50,7 @@ __all__ = [
     "load",
     "nn",
     "perspective_matrix",
+    "prepare",
     "quantization",
     "quantize",
     "save",

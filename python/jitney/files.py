@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,3 +52,13 @@ def atomic_files(path: str | os.PathLike[str]) -> Iterator[Path]:
             if (target.parent / companion.name).exists():
                 target.unlink(missing_ok=True)
             companion.replace(target.parent / companion.name)
+
+
+def extra_files(path: str | os.PathLike[str]) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = {name: name.split("/", 2) for name in archive.namelist()}
+        return {
+            parts[2]: archive.read(name)
+            for name, parts in names.items()
+            if len(parts) == 3 and parts[1] == "extra" and parts[2]
+        }

@@ -3,9 +3,9 @@
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,14 @@ from jitney.errors import Error, InputError, ModelWarning
 from jitney.signature import Signature, ValueSpec
 
 StrPath = str | os.PathLike[str]
+
+
+class Alias(NamedTuple):
+    """Where an input or output under another name goes, or comes from."""
+
+    target: str
+    #: Its shape there, if that differs. Each -1 takes a free size, in order.
+    shape: tuple[int, ...] | None = None
 
 
 class Model:
@@ -74,6 +82,12 @@ class Model:
         """The same method and state, checked against another signature."""
         return Model(self._handle.with_signature(signature, dict(example or {})))
 
+    def with_aliases(
+        self, signature: Signature, inputs: Sequence[Alias], outputs: Sequence[Alias]
+    ) -> "Model":
+        """The same, with other names and shapes for :meth:`infer`: an alias for each entry."""
+        return Model(self._handle.with_aliases(signature, inputs, outputs))
+
     def stream(self) -> "Model":
         """The same weights with a state of its own, which begins as the saved one."""
         return Model(self._handle.stream())
@@ -124,3 +138,9 @@ def require_torchscript(model: Model, path: StrPath, action: str) -> None:
             f"cannot {action} '{os.fspath(path)}', whose format is {model.info.format}; "
             "pass the TorchScript file or the module that it was made from"
         )
+
+
+def require_model(model: Any, subject: str) -> Model:
+    if not isinstance(model, Model):
+        raise Error(f"{subject} is a {type(model).__name__}; pass what jitney.load returns")
+    return model

@@ -1,6 +1,6 @@
 """What a model takes and returns, as flat lists of named values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class ValueSpec:
     #: A string is a free dimension. Those of one name have one size in a call.
     shape: tuple[int | str, ...] | None = None
     optional: bool = False
+    #: For an output of scores, the name of each class.
+    labels: tuple[str, ...] = field(default=(), repr=False)
 
     def describe(self) -> str:
         """``float32[batch, 3]``"""

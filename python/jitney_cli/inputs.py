@@ -32,6 +32,11 @@ class Inputs:
     #: Whether every tensor's shape was spelled out, so that no other dimension is free.
     spelled_out: bool = True
 
+    @property
+    def declared(self) -> dict[Axis, str] | None:
+        """The free dimensions, or None if they are for probing to find."""
+        return self.free if self.free or self.spelled_out else None
+
 
 def read_inputs(specs: Sequence[str], model: jitney.Model) -> Inputs:
     """Inputs without a name take the model's next one."""
@@ -49,7 +54,7 @@ def with_inputs(model: jitney.Model, specs: Sequence[str]) -> jitney.Model:
         model.signature,
         lambda values: model.stream().infer(values),
         inputs.values,
-        inputs.free if inputs.free or inputs.spelled_out else None,
+        inputs.declared,
     )
     return model.with_signature(signature, inputs.values)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from jitney_cli.serve_options import serve_options
+
 Command = Callable[..., None]
 
 _SPEC_HELP = (
@@ -51,7 +53,7 @@ def _common(command: Command) -> Command:
 @click.version_option(package_name="jitney")
 @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
 def cli(debug: bool) -> None:
-    """Inspect, run, quantize, export and serve TorchScript models."""
+    """Inspect, run, prepare, quantize, export and serve TorchScript models."""
 
 
 @cli.command()
@@ -155,35 +157,54 @@ def export(**options: Any) -> None:
     export_model(**options)
 
 
+def _numbers(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("give one number, or three with commas between") from None
+
+
+@cli.command()
+@_model
+@click.argument("output", metavar="OUT.pt", type=click.Path(path_type=Path))
+@_inputs
+@click.option("--resize", type=click.IntRange(1, 2**14), help="Scale the shorter side to this.")
+@click.option("--crop", type=click.IntRange(1, 2**14), help="Then cut this square from the middle.")
+@click.option("--mean", metavar="R,G,B", callback=_numbers, help="Of values from 0 to 1.")
+@click.option("--std", metavar="R,G,B", callback=_numbers, help="Of values from 0 to 1.")
+@click.option(
+    "--labels",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="The classes' names: one to a line, or JSON.",
+)
+@_json
+@_common
+def prepare(**options: Any) -> None:
+    """Store a signature in a bare file, and the preprocessing of pictures in its graph.
+
+    With --resize, --crop, --mean or --std the new model takes pictures of any size, and needs no
+    --input. For ImageNet: --resize 256 --crop 224 --mean .485,.456,.406 --std .229,.224,.225
+    """
+    from jitney_cli.prepare import prepare_model
+
+    prepare_model(**options)
+
+
 @cli.command()
 @click.argument(
     "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port", default=8000, type=click.IntRange(0, 65535), show_default=True, help="0 picks one."
-)
 @_inputs
-@click.option(
-    "--threads", type=click.IntRange(1, 4096), help="Threads for all models.  [default: the cores]"
-)
-@click.option(
-    "--workers",
-    type=click.IntRange(1, 4096),
-    help="Requests that run at once.  [default: one per model]",
-)
-@click.option(
-    "--max-body-mb",
-    default=64,
-    type=click.IntRange(1, 2**20),
-    show_default=True,
-    help="Larger requests get 413.",
-)
+@serve_options
 @_common
 def serve(**options: Any) -> None:
-    """Serve models over HTTP, each under its file's name, until Ctrl-C or SIGTERM.
+    """Serve models over HTTP and gRPC, until Ctrl-C or SIGTERM.
 
-    For a file with no signature, --input supplies one.
+    A PATH is a model file, which is named after its stem, or a repository such as Triton's. Files
+    that change are loaded again. For a file with no signature, --input supplies one.
     """
     from jitney_cli.serve import serve_models
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jitney import InputError
+from jitney import InputError, images
 
 
 def read_file(path: Path) -> Any:
@@ -18,11 +18,11 @@ def read_file(path: Path) -> Any:
         if start.startswith((b"\x93NUMPY", b"PK")):
             return _read_numpy(path)
         data = path.read_bytes()
-        image = _read_image(data)
-        return _read_json(data) if image is None else image
+        image = images.decode(data)
+        return _read_json(data) if image is None else image[None].transpose(0, 3, 1, 2)
     except OSError as error:
         raise InputError(f"cannot read '{path}': {error.strerror}; check the path") from error
-    except ValueError as error:
+    except (ValueError, InputError) as error:
         raise InputError(f"cannot read '{path}': {error}") from error
 
 
@@ -40,15 +40,6 @@ def _read_numpy(path: Path) -> Any:
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise ValueError("it is an archive, but not of NumPy arrays; write it with np.savez")
     return arrays
-
-
-def _read_image(data: bytes) -> Any:
-    """RGB ``uint8`` ``[1, 3, H, W]``, turned as its EXIF tag says, or ``None``."""
-    import cv2  # Slow to import, and only needed here.
-
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
-    return None if image is None else image[None, :, :, ::-1].transpose(0, 3, 1, 2)
 
 
 def _read_json(data: bytes) -> Any:

@@ -15,6 +15,9 @@ from jitney.files import atomic_path
 
 from jitney_cli.inputs import read_inputs
 
+# How much is shown of an output that has labels.
+_MAX_ROWS, _BEST = 20, 5
+
 
 def run_model(
     path: Path,
@@ -40,7 +43,12 @@ def run_model(
         return
     for name, array in arrays.items():
         click.echo(f"{name}: {array.dtype}{list(array.shape)}")
-        if output is None:
+        labels = next((spec.labels for spec in model.signature.outputs if spec.name == name), ())
+        if labels and array.shape[-1:] == (len(labels),):
+            for row in array.reshape(-1, len(labels))[:_MAX_ROWS]:
+                best = np.argsort(-row, kind="stable")[:_BEST]
+                click.echo("  " + ", ".join(f"{labels[i]} ({row[i]:.3g})" for i in best))
+        elif output is None:
             click.echo(np.array2string(array, threshold=200, max_line_width=100))
 
 

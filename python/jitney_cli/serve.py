@@ -1,54 +1,132 @@
 """jitney serve"""
 
+import os
+import resource
 import signal
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 import click
 import jitney
 import torch
+from jitney.serving import Repository
+from jitney.serving.service import Deployed
 
+from jitney_cli.curl import curl_line
 from jitney_cli.inputs import with_inputs
+
+# Past the shutdown's timeout: for clients to read their replies.
+_LAST_SECONDS = 6
 
 
 def serve_models(
     paths: Sequence[Path],
-    host: str,
-    port: int,
     specs: Sequence[str],
     threads: int | None,
-    workers: int | None,
-    max_body_mb: int,
+    watch: float,
+    drain_delay: float,
     op_libraries: Sequence[str],
     method: str | None,
+    **options: Any,
 ) -> None:
-    if specs and len(paths) > 1:
-        raise click.UsageError("--input describes one model; serve it alone")
+    if specs and (len(paths) > 1 or paths[0].is_dir()):
+        raise click.UsageError("--input describes one model; serve its file alone")
+    stems = [path.stem for path in paths if not path.is_dir()]
+    if twice := [stem for stem in stems if stems.count(stem) > 1]:
+        raise click.UsageError(f"two models would be named '{twice[0]}'; rename one file")
     if threads is not None:
         jitney.set_thread_budget(threads)
         torch.set_num_threads(threads)
-    models: dict[str, jitney.Model] = {}
-    for path in paths:
-        if path.stem in models:
-            raise click.UsageError(f"two models would be named '{path.stem}'; rename one file")
-        model = jitney.load(path, op_libraries=op_libraries, method=method)
-        models[path.stem] = with_inputs(model, specs) if specs else model
+    _allow_descriptors(options["max_connections"])
+    for name in ("body", "tensor", "queue"):
+        options[f"max_{name}_bytes"] = options.pop(f"max_{name}_mb") << 20
+    options["batching"] = {"auto": None, "on": True, "off": False}[options["batching"]]
 
+    announcer = _Announcer()
+    repository = Repository(
+        paths,
+        adapt=lambda model: with_inputs(model, specs) if specs else model,
+        announce=announcer,
+        loading={"op_libraries": op_libraries, "method": method},
+        **options,
+    )
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
-    with jitney.Server(
-        models, host, port, workers=workers, max_body_bytes=max_body_mb << 20
-    ) as server:
-        for name, model in models.items():
-            click.echo(f"{name}{model.signature}", err=True)
-            click.echo(f"  POST {server.url}/v2/models/{quote(name)}/infer", err=True)
-        click.echo(f"Serving on {server.url} ({jitney.cpu_capability()} kernels)")
-        # A signal may land on any thread, and Python runs its handler only once this one wakes.
-        while not signals:
-            time.sleep(0.1)
-        for number in (signal.SIGINT, signal.SIGTERM):  # A second one ends it at once.
-            signal.signal(number, signal.SIG_DFL)
-        click.echo("Finishing the requests that were accepted", err=True)
+    server = jitney.Server(repository.service)
+    announcer.begin(server)
+    grpc = "" if server.grpc_port is None else f", and gRPC on port {server.grpc_port}"
+    click.echo(f"Serving on {server.url} ({jitney.cpu_capability()} kernels){grpc}")
+    if watch:
+        repository.watch(watch)
+    # A signal may land on any thread, and Python runs its handler only once this one wakes.
+    while not signals:
+        time.sleep(0.1)
+    for number in (signal.SIGINT, signal.SIGTERM):  # A second one ends it at once.
+        signal.signal(number, signal.SIG_DFL)
+    repository.close()
+    _shut_down(server, drain_delay)
+
+
+def _shut_down(server: jitney.Server, drain_delay: float) -> None:
+    service = server.service
+    service.set_ready(False)
+    service.log("info", "finishing the requests that were accepted")
+    time.sleep(drain_delay)
+    stopping = threading.Thread(target=server.stop, daemon=True)
+    stopping.start()
+    stopping.join(service.options.shutdown_timeout + _LAST_SECONDS)
+    if stopping.is_alive():
+        service.log("warning", "a call of a model has not ended; leaving without it")
+    # Neither a call nor a load can be interrupted, and the interpreter cannot end under one.
+    os._exit(0)
+
+
+def _allow_descriptors(connections: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + 1024
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
+
+
+class _Announcer:
+    """Those from before the port is open are kept until it is, for a curl line that works."""
+
+    def __init__(self) -> None:
+        self._server: jitney.Server | None = None
+        self._early: list[tuple[str, int, jitney.Model, Deployed]] = []
+
+    def __call__(self, name: str, version: int, model: jitney.Model, deployed: Deployed) -> None:
+        if self._server is None:
+            self._early.append((name, version, model, deployed))
+        else:
+            self._log(self._server, name, version, model, deployed)
+
+    def begin(self, server: jitney.Server) -> None:
+        self._server = server
+        while self._early:
+            name, version, model, deployed = self._early.pop(0)
+            if server.service.options.log_format == "json":
+                self._log(server, name, version, model, deployed)
+                continue
+            keyed = server.service.options.api_key is not None
+            shown = name if name.isprintable() else ascii(name)
+            click.echo(f"{shown}{model.signature}, version {version}", err=True)
+            click.echo(f"  {_batching(deployed)}", err=True)
+            click.echo(f"  {curl_line(server.url, name, model, keyed)}", err=True)
+
+    @staticmethod
+    def _log(
+        server: jitney.Server, name: str, version: int, model: jitney.Model, deployed: Deployed
+    ) -> None:
+        message = f"serving version {version}: {model.signature}. {_batching(deployed)}"
+        server.service.log("info", message, name)
+
+
+def _batching(deployed: Deployed) -> str:
+    return f"{'Batches' if deployed.batches else 'Does not batch'}: {deployed.reason}"

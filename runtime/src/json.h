@@ -9,10 +9,15 @@ namespace jitney {
 
 namespace json = boost::json;
 
-constexpr int kMaxJsonDepth = 32;
+struct JsonOptions {
+  int max_depth = 32;
+  // Without it a number may be off in a double's last bits, and is read four times as fast.
+  bool precise = true;
+};
 
 // Throws std::invalid_argument with the reason.
-json::value parse_json(std::string_view text, json::storage_ptr storage = {});
+json::value parse_json(std::string_view text, json::storage_ptr storage = {},
+                       JsonOptions settings = {});
 
 inline std::string text_of(const json::value& value) { return std::string(value.as_string()); }
 

@@ -34,6 +34,7 @@ json::array write_specs(const std::vector<ValueSpec>& specs) {
         shape.push_back(dim.size ? json::value(*dim.size) : json::value(dim.name));
       }
     }
+    if (!spec.labels.empty()) entry["labels"] = json::value_from(spec.labels);
     all.push_back(std::move(entry));
   }
   return all;
@@ -47,6 +48,9 @@ std::vector<ValueSpec> read_specs(const json::value& all) {
     spec.type = text_of(entry.at("type"));
     spec.optional = entry.at("optional").as_bool();
     if (const auto* dtype = entry.as_object().if_contains("dtype")) spec.dtype = dtype_of(*dtype);
+    if (const auto* labels = entry.as_object().if_contains("labels")) {
+      spec.labels = json::value_to<std::vector<std::string>>(*labels);
+    }
     if (const auto* shape = entry.as_object().if_contains("shape")) {
       spec.shape.emplace();
       for (const json::value& dim : shape->as_array()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "aliases.h"
 #include "arguments.h"
 #include "backends/open.h"
 #include "op_library.h"
@@ -16,6 +17,7 @@ struct Model::Entry {
   size_t method;
   Signature signature;
   NamedValues example;
+  std::optional<Aliases> aliases = std::nullopt;
 };
 
 struct Model::Loaded {
@@ -65,7 +67,7 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
 c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords) const {
   arguments = bind_arguments(schema(), std::move(arguments), std::move(keywords));
   const NamedValues inputs = flatten_arguments(schema(), arguments);
-  check_inputs(signature().inputs, inputs);
+  check_inputs(entry_->signature.inputs, inputs);
 
   std::unique_lock lock(state_->mutex, std::defer_lock);
   if (stateful()) lock.lock();
@@ -80,7 +82,17 @@ c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords
 }
 
 NamedValues Model::infer(NamedValues inputs) const {
-  return loaded_->backend->name_outputs(call(assemble_arguments(schema(), std::move(inputs))));
+  return outputs_of(call_flat(std::move(inputs)));
+}
+
+c10::IValue Model::call_flat(NamedValues inputs) const {
+  if (entry_->aliases) inputs = entry_->aliases->inward(std::move(inputs));
+  return call(assemble_arguments(schema(), std::move(inputs)));
+}
+
+NamedValues Model::outputs_of(const c10::IValue& result) const {
+  NamedValues outputs = loaded_->backend->name_outputs(result);
+  return entry_->aliases ? entry_->aliases->outward(outputs) : outputs;
 }
 
 std::vector<at::Tensor> Model::run(std::vector<at::Tensor> inputs) const {
@@ -118,7 +130,9 @@ NamedValues Model::name_inputs(std::vector<c10::IValue> arguments, NamedValues k
 
 NamedValues Model::name_outputs(const c10::IValue& result) { return flatten_result(result); }
 
-const Signature& Model::signature() const { return entry_->signature; }
+const Signature& Model::signature() const {
+  return entry_->aliases ? entry_->aliases->outer : entry_->signature;
+}
 
 const c10::FunctionSchema& Model::schema() const {
   return loaded_->backend->schema(entry_->method);
@@ -145,6 +159,21 @@ Model Model::method(const std::string& name) const {
 Model Model::with_signature(Signature signature, NamedValues example) const {
   return {loaded_,
           std::make_shared<Entry>(Entry{entry_->method, std::move(signature), std::move(example)}),
+          state_};
+}
+
+Model Model::with_aliases(Signature signature, std::vector<Alias> inputs,
+                          std::vector<Alias> outputs) const {
+  const auto shaped = [](const std::vector<ValueSpec>& specs, const std::vector<Alias>& aliases) {
+    return specs.size() == aliases.size() &&
+           std::ranges::all_of(specs, [](const auto& spec) { return spec.shape.has_value(); });
+  };
+  if (!shaped(signature.inputs, inputs) || !shaped(signature.outputs, outputs)) {
+    fail<Error>("each input and output needs a shape and an alias");
+  }
+  Aliases aliases{std::move(signature), std::move(inputs), std::move(outputs)};
+  return {loaded_,
+          std::make_shared<Entry>(Entry{entry_->method, entry_->signature, {}, std::move(aliases)}),
           state_};
 }
 

@@ -39,16 +39,22 @@ def test_the_command_line_reads_the_same_digits(demo):
     assert "".join(map(str, json.loads(result)["digits"]["data"])) == first_strip(printed)
 
 
-@pytest.mark.parametrize("installation", ["pip", "cmake"])
-def test_a_cpp_program_without_python_reads_the_same_digits(installation, demo, tmp_path):
+@pytest.mark.parametrize(
+    ("installation", "name"),
+    [
+        ("pip", "digit_reader.pt"),
+        ("cmake", "digit_reader.pt"),
+        pytest.param("cmake", "digit_reader.onnx", marks=pytest.mark.native_onnx),
+    ],
+)
+def test_a_cpp_program_without_python_reads_the_same_digits(
+    installation, name, demo, installed, tmp_path
+):
     out, printed = demo
-    prefix = jitney.cmake_prefix_path
-    if installation == "cmake":
-        prefix = tmp_path / "prefix"
-        run("cmake", "--install", ROOT / "build/cxx", "--prefix", prefix)
-    cmake_build(ROOT / "examples/embed_cpp", tmp_path / "build", prefix)
-    program = tmp_path / "build/read_digits"
-    assert run(program, out / "digit_reader.pt", out / "strip.ppm", env={}).strip() == first_strip(
-        printed
-    )
+    if name.endswith(".onnx"):
+        run(*JITNEY, "export", out / "digit_reader.pt", out / name)
+    prefix = installed if installation == "cmake" else jitney.cmake_prefix_path
+    cmake_build(ROOT / "examples/embed_cpp", tmp_path, prefix)
+    program = tmp_path / "read_digits"
+    assert run(program, out / name, out / "strip.ppm", env={}).strip() == first_strip(printed)
     assert not re.search(r"libpython|torch_python", run("ldd", program))

@@ -37,14 +37,11 @@ WRONG_FILES = {
     "web page": lambda path: path.write_text("<!DOCTYPE html>"),
     "gzip": lambda path: path.write_bytes(gzip.compress(b"model")),
     "safetensors": lambda path: path.write_bytes(b"\x80" + bytes(7) + b'{"weight":{}}'),
-    "not a TorchScript file": lambda path: path.write_text("hello"),
+    "not a TorchScript, ONNX or .pt2 file": lambda path: path.write_text("hello"),
     "not one that torch wrote": zipped,
     r"a state_dict.*jitney\.save": lambda path: torch.save(mlp().state_dict(), path),
     r"pickled Python module.*jitney\.save": lambda path: torch.save(mlp(), path),
     "pickled checkpoint": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
-    "torch.export program": lambda path: torch.export.save(
-        torch.export.export(mlp(), (torch.ones(1, 4),)), path
-    ),
 }
 
 

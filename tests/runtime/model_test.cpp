@@ -167,6 +167,20 @@ TEST(Threads, CallsAtOnceShareOneBudget) {
   at::set_num_threads(threads);
 }
 
+TEST(Batcher, AnswersEachRequestAndKeepsSequencesApart) {
+  const Model model = load_source("def forward(self, x):\n  self.total += x\n  return self.total\n");
+  jitney::Batcher batcher(model);
+  const auto add = [&](const char* sequence, bool start) {
+    return batcher.submit({{"x", at::ones({2})}}, {.sequence = sequence, .sequence_start = start});
+  };
+  add("a", true);
+  auto other = add("b", true);
+  EXPECT_EQ(add("a", false).get().at(0).value.toTensor()[0].item<float>(), 2);
+  EXPECT_EQ(other.get().at(0).value.toTensor()[0].item<float>(), 1);
+  EXPECT_THROW(batcher.submit({{"y", at::ones({2})}}).get(), jitney::InputError);
+  EXPECT_THROW(add("c", false), jitney::InputError);
+}
+
 TEST(Server, ReportsAPortThatIsTaken) {
   const Model model = load_source("def forward(self, x):\n  return x\n");
   jitney::ServerOptions options;

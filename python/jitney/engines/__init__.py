@@ -15,6 +15,7 @@ class Program(Protocol):
     operators: list[str]
     warnings: list[str]
     weight_bytes: int
+    data_branch: str
 
     def run(self, values: list[Any]) -> list[Any]: ...
 

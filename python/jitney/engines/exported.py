@@ -79,6 +79,11 @@ class ExportedProgram:
         self.metadata = self._interface.metadata(declared, example | self._interface.fixed)
         calls = [node for node in program.graph.nodes if hasattr(node.target, "_schema")]
         self.operators = sorted({node.target._schema.name for node in calls})
+        steering = ("cond", "while_loop", "item", "_local_scalar_dense", "nonzero", "masked_select")
+        names = (
+            getattr(node.target, "__name__", "").partition(".")[0] for node in program.graph.nodes
+        )
+        self.data_branch = next((name for name in names if name in steering), "")
         self.warnings = sorted(
             {
                 f"{node.target._schema.name} is fixed in training mode in the graph; call eval() "

@@ -41,7 +41,10 @@ def import_onnxruntime() -> Any:
 def time_limit(seconds: float) -> Iterator[Any]:
     """Calls on this thread fail once the time is up. Then ``terminate`` is set on what it yields."""
     options = import_onnxruntime().RunOptions()
-    timer, token = threading.Timer(seconds, setattr, (options, "terminate", True)), _run_options.set(options)
+    timer, token = (
+        threading.Timer(seconds, setattr, (options, "terminate", True)),
+        _run_options.set(options),
+    )
     timer.start()
     try:
         yield options
@@ -99,6 +102,9 @@ class OnnxProgram:
             {f"{node.domain or 'onnx'}::{node.op_type}" for part in graphs for node in part.node}
         )
         self.weight_bytes = sum(_bytes(tensor) for part in graphs for tensor in part.initializer)
+        self.data_branch = _find_data_branch(
+            graph, {x.name for x, s in zip(inputs, self.inputs, strict=True) if s.shape != ()}
+        )
         self._names = [spec.name for spec in self.inputs]
         self._text_shapes = {
             value.name: [dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim]
@@ -154,6 +160,27 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from _graphs(attribute.g)
+
+
+def _find_data_branch(graph: onnx.GraphProto, data: set[str]) -> str:
+    """The first node that the values of ``data``, and not just their sizes, may steer."""
+    for node in graph.node:
+        steering = {"If": 1, "Loop": 2, "NonZero": 1, "Compress": 2, "Unique": 1}.get(
+            node.op_type, 0
+        )
+        if not data.isdisjoint(node.input[:steering]):
+            return f"onnx::{node.op_type}"
+        reached = not data.isdisjoint(node.input)
+        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+            inner = data | {value.name for value in body.input[2 * (node.op_type == "Loop") :]}
+            if found := _find_data_branch(body, inner):
+                return found
+            if node.op_type == "Loop" and body.output[0].name in inner:
+                return "onnx::Loop"
+            reached |= any(value.name in inner for value in body.output)
+        if reached and node.op_type not in ("Shape", "Size", "SequenceLength"):
+            data.update(node.output)
+    return ""
 
 
 def _bytes(tensor: onnx.TensorProto) -> int:

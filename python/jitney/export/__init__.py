@@ -9,7 +9,7 @@ from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Value
 from jitney.export.lowerings import registry
 from jitney.export.report import Report
-from jitney.export.torch_onnx import translation_table
+from jitney.export.torch_onnx import register_symbolics, translation_table
 
 __all__ = [
     "Builder",
@@ -18,6 +18,7 @@ __all__ = [
     "export_onnx",
     "register_decomposition",
     "register_lowering",
+    "register_symbolics",
     "translation_table",
 ]
 

@@ -231,16 +231,18 @@ class Conversion:
         port = name or "output"
         while port in self._outputs or port in self.interface.inputs:
             port = f"output.{port}"
-        learned = next(
-            (spec.shape for spec in self._plan.signature.outputs if spec.name == name), None
-        )
-        shape = self._named(value, name, learned)
+        learned = next((s for s in self._plan.signature.outputs if s.name == name), ValueSpec(name))
+        shape = self._named(value, name, learned.shape)
         # ONNX wants a rank for every output. One that varies is declared as the example has it.
         rank = value.sample((0,)).dim() if value.shape is None else 0
         self._shapes[port] = [None] * rank if shape is None else shape
         self._outputs[port] = value
         dtype = str(value.dtype).removeprefix("torch.")
-        self._results.append(ValueSpec(name, kind, dtype, None if shape is None else tuple(shape)))
+        self._results.append(
+            ValueSpec(
+                name, kind, dtype, None if shape is None else tuple(shape), labels=learned.labels
+            )
+        )
         listed = kind.removeprefix("List[").removesuffix("]")
         return {"output": port, "type": kind if listed == kind else {"list": listed}}
 

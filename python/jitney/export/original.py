@@ -25,6 +25,7 @@ _CANNOT_FOLLOW = (Failed, Restart, Unsupported)
 class Original:
     def __init__(self, model: Model, source: Source, example: Values) -> None:
         self._model, self._source = model, source
+        self.signature = model.signature
         self._vm = source.interpreter()
         self._answers: dict[Case, list[Values]] = {}
         #: The seconds that the longest case has taken.
@@ -73,7 +74,9 @@ class Original:
             return None
         finally:
             vm.calls.noise = None
-        return vm.calls.tie and f"{vm.calls.tie} is given equal values, whose order torch leaves open"
+        return (
+            vm.calls.tie and f"{vm.calls.tie} is given equal values, whose order torch leaves open"
+        )
 
     def _ends(self, calls: Sequence[Values], always: bool = False) -> bool:
         """A `while` may never end on made-up values, and torch cannot be interrupted."""

@@ -30,8 +30,9 @@ def learn(
     original: Original, cases: Cases, example: Values, free: Mapping[Axis, str] | None
 ) -> Signature:
     """The shapes that the original takes."""
-    outputs = original.run(example)
-    declared = Signature(*(tuple(map(ValueSpec, side)) for side in (example, outputs)))
+    labels = {spec.name: spec.labels for spec in original.signature.outputs}
+    outputs = tuple(ValueSpec(name, labels=labels.get(name, ())) for name in original.run(example))
+    declared = Signature(tuple(map(ValueSpec, example)), outputs)
     signature = learn_signature(declared, original.run, example, free)
     if free is not None:
         return signature

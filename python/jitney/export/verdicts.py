@@ -27,7 +27,9 @@ class Verdict:
         return self.case.calls[: self.agreed + 1]
 
 
-def judge(exported: Model, case: Case, answers: list[Values], lossy: bool, seconds: float) -> Verdict:
+def judge(
+    exported: Model, case: Case, answers: list[Values], lossy: bool, seconds: float
+) -> Verdict:
     """A loop that waits for a value may end in the original and not here, so time is limited."""
     with time_limit(seconds) as limit:
         verdict = _compare(exported, case, answers, lossy)

@@ -3,7 +3,6 @@
 import statistics
 import tempfile
 import time
-import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch import nn
 from jitney._modules import copy_module, quiet_torchscript
 from jitney._nested import map_leaves
 from jitney.errors import Error, InputError
-from jitney.files import atomic_path
+from jitney.files import atomic_path, extra_files
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.quantization import modules
 from jitney.quantization.graphs import FrozenModel
@@ -92,7 +91,7 @@ def quantize_file(
             probe = load(temporary, method=method)
             tuned = tune(frozen.sites, lambda given: _infer_all(probe, given), inputs, settings)
         final = FrozenModel(source, original)
-        torch.jit.save(final.packed(tuned.layers), temporary, _extra_files(source))
+        torch.jit.save(final.packed(tuned.layers), temporary, extra_files(source))
         packed = load(temporary, method=method)
         speedup = _speedup(original, packed, inputs[0]) if inputs else None
     return replace(_report(frozen.sites, tuned, final.float_weights()), speedup=speedup)
@@ -154,16 +153,6 @@ def _infer_all(model: Model, samples: Sequence[Any]) -> list[Any]:
     stream = model.stream()
     with torch.jit.optimized_execution(False):  # Optimising would cost more than these few calls.
         return [stream.infer(sample) for sample in samples]
-
-
-def _extra_files(path: StrPath) -> dict[str, bytes]:
-    with zipfile.ZipFile(path) as archive:
-        names = {name: name.split("/", 2) for name in archive.namelist()}
-        return {
-            parts[2]: archive.read(name)
-            for name, parts in names.items()
-            if len(parts) == 3 and parts[1] == "extra" and parts[2]
-        }
 
 
 def _speedup(original: Model, packed: Model, sample: dict[str, Any]) -> float:

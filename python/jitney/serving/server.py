@@ -1,44 +1,57 @@
+"""Listens for HTTP and gRPC."""
+
+import weakref
 from collections.abc import Mapping
-from typing import Self
+from contextlib import ExitStack
+from typing import Any, Self
 
 from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model
+from jitney.serving.service import Service
 
 
 class Server:
-    """Serves from the moment it is made, on threads that never enter Python.
+    """Serves from the moment it is made. An HTTP request to a TorchScript model never enters Python.
 
     Args:
-        models: By the name that their routes use.
+        models: By the name that their routes use. Or a :class:`Service`, which has its own settings.
         port: 0 asks the system for a free one.
-        workers: Requests that run at once; they share the thread budget equally. By default one
-            per model, within that budget.
-        max_queue_requests: Waiting requests past this get 503.
-        max_body_bytes: Larger requests get 413.
-        timeout: Seconds for a request to arrive or a reply to leave. It also ends idle connections.
+        options: The other fields of :class:`Options`.
     """
 
     def __init__(
         self,
-        models: Mapping[str, Model],
+        models: Mapping[str, Model] | Service,
         host: str = "127.0.0.1",
         port: int = 8000,
-        *,
-        workers: int | None = None,
-        max_queue_requests: int = 1024,
-        max_body_bytes: int = 64 << 20,
-        timeout: float = 60.0,
+        **options: Any,
     ) -> None:
-        for name, model in models.items():
-            if not isinstance(model, Model):
-                raise Error(f"'{name}' is a {type(model).__name__}; pass what jitney.load returns")
-        if min(max_queue_requests, max_body_bytes, timeout) <= 0:
-            raise Error("max_queue_requests, max_body_bytes and timeout must be positive")
-        handles = {name: model._handle for name, model in models.items()}
-        self._server = native.Server(
-            handles, host, port, workers, max_queue_requests, max_body_bytes, int(timeout * 1000)
+        if isinstance(models, Service) and (options or (host, port) != ("127.0.0.1", 8000)):
+            raise Error(
+                "a Service has its own settings; give the host, the port and the rest to it"
+            )
+        if not isinstance(models, Service) and not models:
+            raise Error("there is no model to serve; give at least one")
+        #: For deploying models while it runs.
+        self.service = (
+            models
+            if isinstance(models, Service)
+            else Service(models, host=host, port=port, **options)
         )
+        self.grpc_port: int | None = None
+        with ExitStack() as stack:
+            if self.service.options.grpc_port is not None:
+                from jitney.serving.grpc_server import GrpcServer
+
+                grpc = GrpcServer(self.service)
+                stack.callback(grpc.stop)
+                self.grpc_port = grpc.port
+            self._server = native.Server(self.service._service)
+            stack.callback(self._server.stop)
+            if self.grpc_port is not None:
+                stack.callback(grpc.close)
+            self._stop = weakref.finalize(self, stack.pop_all().close)
 
     @property
     def port(self) -> int:
@@ -50,7 +63,7 @@ class Server:
 
     def stop(self) -> None:
         """Stops listening, answers the requests that were accepted, and closes every connection."""
-        self._server.stop()
+        self._stop()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,7 @@
 // Everything that jitney offers to C++. Link the CMake target jitney::jitney.
 #pragma once
 
+#include "jitney/batcher.h"
 #include "jitney/error.h"
 #include "jitney/model.h"
 #include "jitney/ops.h"

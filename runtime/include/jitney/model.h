@@ -33,6 +33,8 @@ struct ModelInfo {
   std::vector<std::string> state;      // Attributes that a call may write to.
   std::vector<std::string> warnings;
   int64_t weight_bytes = 0;
+  // An operator at which the inputs' values may steer the model, which rules batching out.
+  std::string data_branch;
 };
 
 class Stream;
@@ -54,6 +56,9 @@ class JITNEY_API Model {
   NamedValues infer(NamedValues inputs) const;
   // The method's own arguments and result.
   c10::IValue call(std::vector<c10::IValue> arguments, NamedValues keywords = {}) const;
+  // The two halves of infer().
+  [[nodiscard]] c10::IValue call_flat(NamedValues inputs) const;
+  [[nodiscard]] NamedValues outputs_of(const c10::IValue& result) const;
 
   // The method's arguments, and its result, under the signature's names.
   [[nodiscard]] NamedValues name_inputs(std::vector<c10::IValue> arguments,
@@ -71,6 +76,10 @@ class JITNEY_API Model {
   [[nodiscard]] Model method(const std::string& name) const;
   // The same method and state, checked against another signature.
   [[nodiscard]] Model with_signature(Signature signature, NamedValues example = {}) const;
+  // The same, with other names and shapes for run() and infer(): one alias for each entry of
+  // `signature`, whose shapes must be known.
+  [[nodiscard]] Model with_aliases(Signature signature, std::vector<Alias> inputs,
+                                   std::vector<Alias> outputs) const;
 
   [[nodiscard]] bool stateful() const { return !info().state.empty(); }
   // The same weights with a state of its own, which begins as the saved one.

@@ -17,6 +17,7 @@ struct ProgramInfo {
   std::map<std::string, std::string> metadata;
   std::vector<std::string> operators, warnings;
   int64_t weight_bytes = 0;
+  std::string data_branch = {};  // As in ModelInfo.
 };
 
 // A function from flat values to flat values, with no state of its own.

@@ -1,40 +1,27 @@
 #pragma once
 
-#include <chrono>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 
-#include "jitney/model.h"
+#include "jitney/service.h"
 
 namespace jitney {
 
-struct ServerOptions {
-  std::string host = "127.0.0.1";
-  int port = 8000;  // 0 asks the system for a free one.
-  // Requests that run at once; they share the thread budget equally. By default one per model,
-  // within that budget.
-  std::optional<int> workers;
-  // Waiting requests past either of these get 503.
-  size_t max_queue_requests = 1024;
-  size_t max_queue_bytes = size_t{1} << 30;
-  size_t max_body_bytes = size_t{64} << 20;
-  // For a request to arrive or a reply to leave; it also ends idle connections.
-  std::chrono::milliseconds io_timeout{60'000};
-};
-
-// Serves models over HTTP with the Open Inference Protocol, on threads of its own.
+// Serves over HTTP, on threads of its own.
 class JITNEY_API Server {
  public:
-  // Warms the models up, and returns once it is listening. Throws Error.
+  // Warms the models up, and returns once it is listening. Both throw Error.
   explicit Server(const std::map<std::string, Model>& models, const ServerOptions& options = {});
+  // For models with settings of their own, or that come and go.
+  explicit Server(std::shared_ptr<Service> service);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
 
   [[nodiscard]] int port() const;
   [[nodiscard]] std::string url() const;
+  [[nodiscard]] Service& service() const;
 
   // Stops listening, answers the requests that were accepted, and closes every connection.
   // May be called again, and from any thread.

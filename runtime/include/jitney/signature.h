@@ -31,12 +31,21 @@ struct ValueSpec {
   std::optional<at::ScalarType> dtype;
   std::optional<std::vector<Dim>> shape;
   bool optional = false;
+  // For an output of scores, the name of each class.
+  std::vector<std::string> labels = {};
 
   [[nodiscard]] bool is_text() const { return type == "str" || type == "List[str]"; }
 };
 
 struct Signature {
   std::vector<ValueSpec> inputs, outputs;
+};
+
+// Where an input or output under another name goes, or comes from.
+struct Alias {
+  std::string target;
+  // Its shape there, if that differs. Each -1 takes a free size, in order.
+  std::optional<std::vector<int64_t>> shape = std::nullopt;
 };
 
 struct NamedValue {

@@ -1,7 +1,6 @@
 #include "batching/worker_pool.h"
 
 #include "jitney/error.h"
-#include "thread_share.h"
 
 namespace jitney {
 
@@ -29,6 +28,7 @@ void WorkerPool::submit(size_t bytes, std::function<void()> job) {
 }
 
 void WorkerPool::drain() {
+  const std::scoped_lock once(drain_mutex_);
   {
     const std::scoped_lock lock(mutex_);
     draining_ = true;
@@ -38,7 +38,6 @@ void WorkerPool::drain() {
 }
 
 void WorkerPool::work() {
-  ThreadShare::cap_this_thread(options_.threads_each);
   while (true) {
     std::unique_lock lock(mutex_);
     wake_.wait(lock, [&] { return draining_ || !queue_.empty(); });

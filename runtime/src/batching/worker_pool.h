@@ -9,12 +9,11 @@
 
 namespace jitney {
 
-// Runs jobs in order of arrival, from a bounded queue.
+// Runs jobs in order of arrival, from a bounded queue. For work other than models'.
 class WorkerPool {
  public:
   struct Options {
     int workers;
-    int threads_each;  // Caps a worker's share of the thread budget.
     size_t max_jobs, max_bytes;
   };
 
@@ -38,7 +37,7 @@ class WorkerPool {
   void work();
 
   Options options_;
-  std::mutex mutex_;
+  std::mutex mutex_, drain_mutex_;
   std::condition_variable wake_;
   std::deque<Job> queue_;
   size_t bytes_ = 0;

@@ -1,33 +1,23 @@
-// HTTP/1.1 on one thread, in front of any handler.
+// HTTP/1.1 on one thread, in front of a service.
 #pragma once
 
-#include <chrono>
-#include <memory>
-
-#include "protocol/messages.h"
+#include "jitney/service.h"
 
 namespace jitney::http {
 
 class Listener {
  public:
-  using Handle = std::function<void(const protocol::Request&, const protocol::Reply&)>;
-
-  struct Options {
-    std::string host;
-    uint16_t port;
-    size_t max_body_bytes;
-    std::chrono::milliseconds timeout;
-  };
-
   // Listens from here on. Throws std::runtime_error with the system's reason.
-  Listener(const Options& options, Handle handle);
+  explicit Listener(const Service& service);
   ~Listener();
 
   [[nodiscard]] int port() const;
 
-  // Closes the port and the idle connections. Returns once the others have had their reply, or
-  // have left it unread for too long.
-  void stop();
+  // Closes the port and the idle connections. Once it returns, no new request is handed on.
+  void close();
+  // After close(): returns once the other connections have had their reply, or have left it unread
+  // for too long.
+  void wait();
 
  private:
   class Loop;

@@ -17,6 +17,7 @@ namespace jitney::protocol {
 namespace {
 
 constexpr size_t kMaxRank = 16;
+constexpr size_t kMaxIdentifier = 256;
 
 // One JSON object, under the name that messages give it.
 class Fields {
@@ -54,18 +55,37 @@ class Fields {
     return value == nullptr ? fallback : value->get_bool();
   }
 
-  // Refuses those that would change the answer and that this server lacks.
+  [[nodiscard]] std::optional<int64_t> count(const char* key) const {
+    const json::value* value = object_->if_contains(key);
+    if (value == nullptr || value->is_null()) return std::nullopt;
+    if (value->is_uint64()) return INT64_MAX;
+    if (!value->is_int64() || value->get_int64() < 0) {
+      refuse("has a '", key, "' that is not an integer from 0 up");
+    }
+    return value->get_int64();
+  }
+
+  // Zero and the empty string mean none.
+  [[nodiscard]] std::optional<std::string> identifier(const char* key) const {
+    const json::value* value = object_->if_contains(key);
+    if (value != nullptr && value->is_string()) {
+      if (value->get_string().size() > kMaxIdentifier) {
+        refuse("has a '", key, "' of more than ", kMaxIdentifier, " bytes");
+      }
+      return *value == "" ? std::nullopt : std::optional(text(key));
+    }
+    return count(key).value_or(0) == 0 ? std::nullopt : std::optional(json::serialize(*value));
+  }
+
   [[nodiscard]] Fields parameters() const {
     static const json::value none = json::object();
     const json::value* found = find("parameters", json::kind::object);
-    Fields result(found == nullptr ? none : *found, subject_);
-    for (const char* key : {"sequence_id", "classification", "shared_memory_region"}) {
-      const json::value* value = result.object_->if_contains(key);
-      if (value != nullptr && *value != 0 && *value != "") {
-        refuse("has the parameter '", key, "', which this server does not support; leave it out");
-      }
+    if (found != nullptr && found->get_object().contains("shared_memory_region")) {
+      refuse(
+          "has the parameter 'shared_memory_region', which this server does not support; "
+          "send the data itself");
     }
-    return result;
+    return {found == nullptr ? none : *found, subject_};
   }
 
  private:
@@ -149,6 +169,11 @@ class InputReader {
                      JITNEY_DATATYPES(JITNEY_NAME), kText);
 #undef JITNEY_NAME
     }
+  }
+
+  // Of a string, only what holds it: its text is in the body.
+  [[nodiscard]] size_t bytes() const {
+    return count_ * (dtype_ ? c10::elementSize(*dtype_) : sizeof(c10::ivalue::ConstantString));
   }
 
   // Takes what it needs from the front of `binary`.
@@ -240,18 +265,45 @@ class InputReader {
   int64_t count_ = 0;
 };
 
-size_t json_length(const Request& request) {
-  if (!request.json_length) return request.body.size();
-  const std::string& text = *request.json_length;
-  size_t length = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), length);
-  if (error != std::errc() || end != text.data() + text.size() || length == 0 ||
-      length > request.body.size()) {
-    fail<InputError>(kJsonLengthHeader, " is '", text.substr(0, 40),
-                     "'; it must count the JSON bytes at the start of the body, from 1 to ",
-                     request.body.size());
+// A body with no JSON is the data of the model's only input. This gives the JSON that it lacks.
+json::value describe_bare(size_t bytes, const Signature& signature) {
+  const ValueSpec* spec = signature.inputs.size() == 1 ? &signature.inputs.front() : nullptr;
+  const auto datatype =
+      spec != nullptr && spec->dtype && spec->shape ? datatype_of(*spec->dtype) : std::nullopt;
+  if (!datatype) {
+    fail<InputError>(kJsonLengthHeader,
+                     " is 0, which needs a model with one input of a known dtype and shape");
   }
-  return length;
+  json::array shape;
+  size_t each = c10::elementSize(*spec->dtype);
+  for (const Dim& dim : *spec->shape) each *= shape.emplace_back(dim.size.value_or(1)).get_int64();
+  // The last free dimension takes what is left.
+  for (size_t axis = shape.size(); axis-- > 0 && each > 0;) {
+    if ((*spec->shape)[axis].size) continue;
+    shape[axis] = bytes / each;
+    break;
+  }
+  json::object input{
+      {"name", spec->name}, {"datatype", std::string(*datatype)}, {"shape", std::move(shape)}};
+  input["parameters"].emplace_object()["binary_data_size"] = static_cast<int64_t>(bytes);
+  json::object root;
+  root["inputs"].emplace_array().push_back(std::move(input));
+  root["parameters"].emplace_object()["binary_data_output"] = true;
+  return root;
+}
+
+CallOptions read_call(const Fields& parameters) {
+  CallOptions call;
+  if (const int64_t timeout = parameters.count("timeout").value_or(0))
+    call.timeout = std::chrono::microseconds(timeout);
+  if (const int64_t priority = parameters.count("priority").value_or(0)) call.priority = priority;
+  call.sequence = parameters.identifier("sequence_id");
+  call.sequence_start = parameters.flag("sequence_start", false);
+  call.sequence_end = parameters.flag("sequence_end", false);
+  if (!call.sequence && (call.sequence_start || call.sequence_end)) {
+    parameters.refuse("starts or ends a sequence, and has no 'sequence_id'");
+  }
+  return call;
 }
 
 ReplyFormat read_format(const Fields& request) {
@@ -264,7 +316,9 @@ ReplyFormat read_format(const Fields& request) {
       const std::string name = Fields(output, "each output").text("name");
       const Fields fields(output, "output '" + name + "'");
       if (!seen.insert(name).second) fields.refuse("is asked for twice");
-      format.outputs.push_back({name, fields.parameters().flag("binary_data", format.binary)});
+      const Fields parameters = fields.parameters();
+      format.outputs.push_back({name, parameters.flag("binary_data", format.binary),
+                                parameters.count("classification").value_or(0)});
     }
   }
   return format;
@@ -272,14 +326,35 @@ ReplyFormat read_format(const Fields& request) {
 
 }  // namespace
 
-Inference decode_inference(const Request& request) {
-  const std::string_view body = request.body;
-  const size_t length = json_length(request);
-  unsigned char first_block[8192];
+std::optional<size_t> read_json_length(std::optional<std::string_view> header) {
+  if (!header) return std::nullopt;
+  size_t length = 0;
+  const auto [end, error] = std::from_chars(header->begin(), header->end(), length);
+  if (error != std::errc() || end != header->end()) {
+    fail<InputError>(kJsonLengthHeader, " is '", header->substr(0, 40),
+                     "'; it must count the JSON bytes at the start of the body");
+  }
+  return length;
+}
+
+Decoded decode_inference(std::string_view body, std::optional<size_t> json_length,
+                         const Signature& signature, const ServerOptions& limits) {
+  const size_t length = json_length.value_or(body.size());
+  if (length > body.size()) {
+    fail<InputError>(kJsonLengthHeader, " is ", length,
+                     "; it must count the JSON bytes at the start of the body, from 1 to ",
+                     body.size());
+  }
+  const std::string_view text = body.substr(0, length);
+  unsigned char first_block[32768];
   json::monotonic_resource memory(first_block);
   json::value root(&memory);
   try {
-    root = parse_json(body.substr(0, length), &memory);
+    // A datatype's name may be spelled with escapes.
+    const bool doubles =
+        text.find("FP64") != std::string_view::npos || text.find('\\') != std::string_view::npos;
+    root = json_length == 0 ? describe_bare(body.size(), signature)
+                            : parse_json(text, &memory, {limits.max_json_depth, doubles});
   } catch (const std::invalid_argument& error) {
     fail<InputError>("the request is not valid JSON (", error.what(),
                      R"(); send {"inputs": [{"name": ..., "datatype": ..., "shape": [...], )",
@@ -287,20 +362,27 @@ Inference decode_inference(const Request& request) {
   }
 
   const Fields fields(root, "the request");
-  Inference inference{.inputs = {}, .bytes = 0, .format = read_format(fields)};
+  Decoded decoded{.inputs = {},
+                  .bytes = 0,
+                  .format = read_format(fields),
+                  .call = read_call(fields.parameters())};
   std::string_view binary = body.substr(length);
   for (const json::value& input : fields.get("inputs", json::kind::array).get_array()) {
     std::string name = Fields(input, "each input").text("name");
-    c10::IValue value = InputReader(input, name).read(binary);
-    if (value.isTensor()) inference.bytes += value.toTensor().nbytes();
-    inference.inputs.push_back({std::move(name), std::move(value)});
+    const InputReader reader(input, name);
+    if ((decoded.bytes += reader.bytes()) > limits.max_tensor_bytes) {
+      throw Refusal(
+          413, c10::str("input '", name, "' takes the tensors over the limit of ",
+                        limits.max_tensor_bytes, " bytes; send less, or raise --max-tensor-mb"));
+    }
+    decoded.inputs.push_back({std::move(name), reader.read(binary)});
   }
   if (!binary.empty()) {
     fields.refuse("has ", binary.size(),
                   " bytes after its last input; check each binary_data_size");
   }
-  inference.bytes = std::max(inference.bytes, body.size());
-  return inference;
+  decoded.bytes = std::max(decoded.bytes, body.size());
+  return decoded;
 }
 
 }  // namespace jitney::protocol

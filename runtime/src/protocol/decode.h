@@ -9,6 +9,7 @@ namespace jitney::protocol {
 struct WantedOutput {
   std::string name;
   bool binary;
+  int64_t classes = 0;  // If set, the best so many, in place of the scores.
 };
 
 // What the response has to know of its request.
@@ -18,13 +19,18 @@ struct ReplyFormat {
   bool binary = false;                // For all of them.
 };
 
-struct Inference {
+struct Decoded {
   NamedValues inputs;
   size_t bytes = 0;  // That the inputs hold.
   ReplyFormat format;
+  CallOptions call;
 };
 
-// Never allocates more for a tensor than the body has data for. Throws InputError.
-Inference decode_inference(const Request& request);
+// From the header's text. Throws InputError.
+std::optional<size_t> read_json_length(std::optional<std::string_view> header);
+
+// Never allocates more for a tensor than the body has data for. Throws InputError and Refusal.
+Decoded decode_inference(std::string_view body, std::optional<size_t> json_length,
+                         const Signature& signature, const ServerOptions& limits);
 
 }  // namespace jitney::protocol

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <numeric>
+#include <span>
 
 #include "jitney/error.h"
 #include "json.h"
@@ -12,22 +14,6 @@
 
 namespace jitney::protocol {
 namespace {
-
-json::array describe_specs(const std::vector<ValueSpec>& specs) {
-  json::array all;
-  for (const ValueSpec& spec : specs) {
-    std::optional<std::string_view> datatype = spec.dtype ? datatype_of(*spec.dtype) : std::nullopt;
-    if (spec.is_text()) datatype = kText;
-    json::array shape;
-    for (const Dim& dim : spec.shape.value_or(std::vector<Dim>(1))) {
-      shape.emplace_back(dim.size.value_or(-1));
-    }
-    all.push_back(json::object{{"name", spec.name},
-                               {"datatype", std::string(datatype.value_or("UNKNOWN"))},
-                               {"shape", std::move(shape)}});
-  }
-  return all;
-}
 
 template <class T>
 void append_element(T value, std::string& out) {
@@ -85,10 +71,10 @@ void append_tensor(const NamedValue& output, const at::Tensor& tensor, std::stri
   });
 }
 
-void append_text(const NamedValue& output, at::ArrayRef<c10::IValue> texts, std::string& out,
-                 std::string* binary) {
+void append_text(const NamedValue& output, at::ArrayRef<c10::IValue> texts, at::IntArrayRef shape,
+                 std::string& out, std::string* binary) {
   const int64_t count = std::ssize(texts);
-  append_head(kText, output.value.isList() ? at::IntArrayRef(count) : at::IntArrayRef(), out);
+  append_head(kText, shape, out);
   if (binary != nullptr) {
     for (const c10::IValue& text : texts) {
       const auto length = static_cast<uint32_t>(text.toStringRef().size());
@@ -106,27 +92,44 @@ void append_text(const NamedValue& output, at::ArrayRef<c10::IValue> texts, std:
   });
 }
 
+// For each row, "score:index" or "score:index:label", from the best down.
+void append_classes(const NamedValue& output, const c10::IValue& array, int64_t classes,
+                    const Signature& signature, std::string& out, std::string* binary) {
+  if (!array.isTensor() || array.toTensor().dim() == 0 || array.toTensor().is_complex()) {
+    fail<InputError>("output '", output.name, "' is ", describe(output.value),
+                     ", which has no classes; leave 'classification' out");
+  }
+  const at::Tensor& scores = array.toTensor();
+  const at::Tensor rows = (scores.dim() == 1 ? scores.unsqueeze(0) : scores.flatten(1))
+                              .to(at::kCPU, at::kDouble)
+                              .contiguous();
+  const auto spec = std::ranges::find(signature.outputs, output.name, &ValueSpec::name);
+  const int64_t width = rows.size(1);
+  const int64_t count = std::min(classes, width);
+  std::vector<c10::IValue> texts;
+  std::vector<int64_t> order(width);
+  for (int64_t row = 0; row < rows.size(0); ++row) {
+    const double* values = rows.const_data_ptr<double>() + row * width;
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::partial_sort(order, order.begin() + count, {}, [&](int64_t i) {
+      return std::pair(std::isnan(values[i]) ? INFINITY : -values[i], i);
+    });
+    for (const int64_t index : std::span(order).first(count)) {
+      std::string text = std::to_string(values[index]) + ":" + std::to_string(index);
+      if (spec != signature.outputs.end() && index < std::ssize(spec->labels)) {
+        text.append(":").append(spec->labels[index]);
+      }
+      texts.emplace_back(std::move(text));
+    }
+  }
+  const int64_t shape[] = {rows.size(0), count};
+  append_text(output, texts, at::IntArrayRef(shape).slice(scores.dim() == 1 ? 1 : 0), out, binary);
+}
+
 }  // namespace
 
-Response error_response(int status, const std::string& message) {
-  return {.status = status, .body = R"({"error":)" + quote(message) + "}"};
-}
-
-Response encode_server_metadata() {
-  return {.body = R"({"name":"jitney","version":")" JITNEY_VERSION
-                  R"(","extensions":["binary_tensor_data"]})"};
-}
-
-Response encode_model_metadata(const std::string& model, const Signature& signature) {
-  json::object metadata{{"name", model}, {"platform", "pytorch_libtorch"}};
-  metadata["versions"].emplace_array().emplace_back(std::string(kModelVersion));
-  metadata["inputs"] = describe_specs(signature.inputs);
-  metadata["outputs"] = describe_specs(signature.outputs);
-  return {.body = json::serialize(metadata)};
-}
-
-Response encode_inference(const std::string& model, const ReplyFormat& format,
-                          const NamedValues& outputs) {
+Response encode_inference(std::string_view head, const ReplyFormat& format,
+                          const Signature& signature, const NamedValues& outputs) {
   std::vector<WantedOutput> wanted = format.outputs;
   if (wanted.empty()) {
     for (const NamedValue& output : outputs) wanted.push_back({output.name, format.binary});
@@ -135,8 +138,8 @@ Response encode_inference(const std::string& model, const ReplyFormat& format,
   Response response;
   std::string& out = response.body;
   std::string binary;
-  out.append(R"({"model_name":)").append(quote(model));
-  out.append(R"(,"model_version":")").append(kModelVersion).append("\"");
+  out.reserve(512);
+  out = head;
   if (format.id) out.append(R"(,"id":)").append(quote(*format.id));
   out += R"(,"outputs":)";
   append_array(std::ssize(wanted), out, [&](int64_t i) {
@@ -150,13 +153,19 @@ Response encode_inference(const std::string& model, const ReplyFormat& format,
     out.append(R"({"name":)").append(quote(output->name));
     const size_t before = binary.size();
     std::string* sink = wanted[i].binary ? &binary : nullptr;
-    if (const c10::IValue array = to_array(output->value); array.isTensor()) {
+    const c10::IValue array = to_array(output->value);
+    if (wanted[i].classes > 0) {
+      append_classes(*output, array, wanted[i].classes, signature, out, sink);
+    } else if (array.isTensor()) {
       append_tensor(*output, array.toTensor(), out, sink);
     } else {
-      append_text(*output, array.toListRef(), out, sink);
+      const int64_t count = std::ssize(array.toListRef());
+      append_text(*output, array.toListRef(),
+                  output->value.isList() ? at::IntArrayRef(count) : at::IntArrayRef(), out, sink);
     }
     if (sink != nullptr) {
-      out += c10::str(R"(,"parameters":{"binary_data_size":)", binary.size() - before, "}");
+      out.append(R"(,"parameters":{"binary_data_size":)")
+          .append(std::to_string(binary.size() - before)) += '}';
     }
     out += '}';
   });

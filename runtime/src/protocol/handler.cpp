@@ -3,19 +3,20 @@
 #include <charconv>
 
 #include "json.h"
-#include "protocol/encode.h"
+#include "protocol/describe.h"
+#include "protocol/messages.h"
 #include "text.h"
-#include "values.h"
 
 namespace jitney::protocol {
 namespace {
 
-using Path = std::vector<std::string>;
+using serving::Served;
 
 // The percent-decoded parts of a target's path.
-Path split_path(std::string_view target) {
+std::vector<std::string> split_path(std::string_view target) {
   target = target.substr(0, target.find('?'));
-  Path parts;
+  std::vector<std::string> parts;
+  parts.reserve(4);
   for (size_t i = 0; i < target.size(); ++i) {
     if (target[i] == '/') continue;
     if (i == 0 || target[i - 1] == '/') parts.emplace_back();
@@ -29,107 +30,192 @@ Path split_path(std::string_view target) {
   return parts;
 }
 
-// The one place where errors become statuses.
-template <class F>
-auto or_error_response(const F& respond) -> decltype(respond()) {
+bool is(const std::vector<std::string>& path, std::initializer_list<std::string_view> parts) {
+  return std::ranges::equal(path, parts);
+}
+
+void require_method(const Request& request, std::string_view right) {
+  if (request.method == right || (request.method == "HEAD" && right == "GET")) return;
+  throw Refusal(405, c10::str(request.method, " is not allowed here; use ", right));
+}
+
+[[noreturn]] void refuse_route(const Request& request) {
+  throw Refusal(404, c10::str("there is no route ", request.target.substr(0, 200),
+                              "; try GET /v2/models/NAME or POST /v2/models/NAME/infer"));
+}
+
+// In a time that does not tell how much of it was right.
+bool same_secret(std::string_view given, std::string_view secret) {
+  size_t differs = given.size() ^ secret.size();
+  for (size_t i = 0; i < given.size(); ++i) {
+    differs |= static_cast<unsigned char>(given[i] ^ secret[i % secret.size()]);
+  }
+  return differs == 0;
+}
+
+// The body of a repository call, which may be empty.
+json::object read_options(const Request& request) {
   try {
-    return respond();
-  } catch (const InputError& error) {
-    return error_response(400, error.what());
-  } catch (const Overloaded& error) {
-    return error_response(503, error.what());
-  } catch (const std::exception& error) {
-    return error_response(500, message_of(error));
+    return request.body.empty() ? json::object()
+                                : parse_json(request.body.substr(0, 65536)).as_object();
+  } catch (const std::exception&) {
+    fail<InputError>("the body must be empty, or a JSON object of at most 64 KiB");
   }
 }
 
-void check_servable(const std::string& name, const Model& model) {
-  if (name.empty() || !is_utf8(name)) {
-    fail<Error>("cannot serve a model named ", quote(name), "; give it a name in UTF-8");
+std::vector<const Served*> every_version(const serving::Catalog& catalog, const std::string* name) {
+  std::vector<const Served*> all;
+  for (const auto& [own, shelf] : catalog) {
+    if (name != nullptr && own != *name) continue;
+    for (const auto& [number, served] : shelf.versions) all.push_back(served.get());
   }
-  const auto check = [&](const c10::Argument& value, const std::string& subject) {
-    const c10::TypePtr type = find_unflattenable(value.type());
-    if (!type || value.default_value()) return;
-    fail<Error>("cannot serve '", name, "': ", subject, " holds a ", type->annotation_str(),
-                ", which the protocol cannot carry; use tensors, numbers and strings, or tuples, "
-                "lists and dicts of them");
-  };
-  for (const c10::Argument& argument : model.schema().arguments()) {
-    check(argument, "its input '" + argument.name() + "'");
-  }
-  check(model.schema().returns().at(0), "its result");
-}
-
-Response wrong_method(const Request& request, const char* right) {
-  return error_response(405, c10::str(request.method, " is not allowed here; use ", right));
-}
-
-Response no_route(const Request& request) {
-  return error_response(404, c10::str("there is no route ", request.target.substr(0, 200),
-                                      "; try GET /v2/models/NAME or POST /v2/models/NAME/infer"));
+  return all;
 }
 
 }  // namespace
 
-Handler::Handler(std::map<std::string, Model> models, WorkerPool& workers)
-    : models_(std::move(models)), workers_(workers) {
-  for (const auto& [name, model] : models_) check_servable(name, model);
+Handler::Handler(const ServerOptions& given)
+    : options(given),
+      log(given),
+      scheduler(batching::plan_workers(given.workers, given.max_queue_bytes)),
+      decoders_(
+          {.workers = 2, .max_jobs = given.max_queue_requests, .max_bytes = given.max_queue_bytes}),
+      controller_({.workers = 1, .max_jobs = 16, .max_bytes = SIZE_MAX}) {}
+
+void Handler::stop() {
+  const auto deadline = batching::Clock::now() + options.shutdown_timeout;
+  ready = false;
+  decoders_.drain();
+  scheduler.stop(deadline);
+  controller_.drain();
 }
 
-void Handler::handle(const Request& request, const Reply& reply) const {
-  if (auto response = or_error_response([&] { return route(request, reply); })) {
-    reply(std::move(*response));
+void Handler::handle(Request request, Reply reply) {
+  if (!request.header) request.header = [](std::string_view) { return std::nullopt; };
+  Exchange exchange(request, std::move(reply), log);
+  std::optional<Response> response;
+  try {
+    response = route(request, exchange);
+  } catch (const std::exception&) {
+    response = error_response(std::current_exception());
   }
+  if (response) exchange.answer(std::move(*response));
 }
 
-std::optional<Response> Handler::route(const Request& request, const Reply& reply) const {
-  const auto on_get = [&](Response response) {
-    const bool reads = request.method == "GET" || request.method == "HEAD";
-    return reads ? std::move(response) : wrong_method(request, "GET");
-  };
+bool Handler::has_key(const Request& request) const {
+  const std::string_view bearer = request.header("Authorization").value_or("");
+  const bool prefixed = bearer.starts_with("Bearer ") || bearer.starts_with("bearer ");
+  return (prefixed && same_secret(bearer.substr(7), *options.api_key)) ||
+         same_secret(request.header("X-API-Key").value_or(""), *options.api_key);
+}
+
+std::optional<Response> Handler::route(Request& request, Exchange& exchange) {
   Path path = split_path(request.target);
-  if (path.size() < 3 || path[0] != "v2" || path[1] != "models") {
-    if (path == Path{"v2"}) return on_get(encode_server_metadata());
-    if (path == Path{"v2", "health", "live"}) return on_get({.body = R"({"live":true})"});
-    if (path == Path{"v2", "health", "ready"}) {
-      return on_get({.body = R"({"live":true,"ready":true})"});
-    }
-    return no_route(request);
+  if (is(path, {"v2", "health", "live"}) || is(path, {"v2", "health", "ready"})) {
+    require_method(request, "GET");
+    if (path[2] == "live") return Response{.body = R"({"live":true})"};
+    if (ready) return Response{.body = R"({"live":true,"ready":true})"};
+    return Response{.status = 400, .body = R"({"live":true,"ready":false})"};
   }
+  if (options.api_key && !has_key(request)) {
+    throw Refusal(401, "this server needs its API key; send the header Authorization: Bearer KEY");
+  }
+  const auto get = [&](const auto& describe) {
+    require_method(request, "GET");
+    const auto models = catalog.read();
+    return describe(every_version(*models, nullptr));
+  };
+  if (is(path, {"v2"})) return get([](const auto&) { return describe_server(); });
+  if (is(path, {"metrics"})) return get(describe_metrics);
+  if (is(path, {"v2", "models", "stats"})) return get(describe_statistics);
+  if (path.size() < 3 || path[0] != "v2") refuse_route(request);
+  if (path[1] == "models") return route_model(std::move(path), request, exchange);
+  if (is(path, {"v2", "repository", "index"})) {
+    require_method(request, "POST");
+    return describe_repository(*catalog.read(), read_options(request)["ready"] == true);
+  }
+  if (path.size() == 5 && path[1] == "repository" && path[2] == "models") {
+    return route_control(path, request, exchange);
+  }
+  refuse_route(request);
+}
 
-  const auto found = models_.find(path[2]);
-  if (found == models_.end()) {
-    return error_response(404, c10::str("there is no model '", path[2], "'; the models are: ",
-                                        join(models_, [](const auto& m) { return m.first; })));
+std::optional<Response> Handler::route_model(Path path, Request& request, Exchange& exchange) {
+  const auto models = catalog.read();
+  const auto found = models->find(path[2]);
+  if (found == models->end()) {
+    const std::string names = join(*models, [](const auto& entry) { return entry.first; });
+    throw Refusal(404, c10::str("there is no model '", path[2], "'; the models are: ", names));
   }
-  const std::string& name = found->first;
+  const auto& [name, shelf] = *found;
+  if (shelf.versions.empty()) {
+    throw Refusal(400, c10::str("model '", name, "' is not loaded: ", shelf.problem.value_or("")));
+  }
   path.erase(path.begin(), path.begin() + 3);
-  if (path.size() >= 2 && path[0] == "versions") {
-    if (path[1] != kModelVersion) {
-      return error_response(404, c10::str("model '", name, "' has no version '", path[1],
-                                          "'; its version is ", kModelVersion));
+  std::shared_ptr<const Served> served = shelf.versions.rbegin()->second;
+  const bool versioned = path.size() >= 2 && path[0] == "versions";
+  if (versioned) {
+    const auto version = [](const auto& entry) { return entry.second->version; };
+    const auto chosen = std::ranges::find(shelf.versions, path[1], version);
+    if (chosen == shelf.versions.end()) {
+      throw Refusal(404, c10::str("model '", name, "' has no version '", path[1],
+                                  "'; its versions are: ", join(shelf.versions, version)));
     }
+    served = chosen->second;
     path.erase(path.begin(), path.begin() + 2);
   }
-  if (path.empty()) return on_get(encode_model_metadata(name, found->second.signature()));
-  if (path.size() == 1 && path[0] == "ready") {
-    return on_get({.body = R"({"name":)" + quote(name) + R"(,"ready":true})"});
+  if (is(path, {"infer"})) {
+    require_method(request, "POST");
+    Intake{options, scheduler, decoders_}.accept(std::move(served), std::move(request),
+                                                 std::move(exchange));
+    return std::nullopt;
   }
-  if (path.size() != 1 || path[0] != "infer") return no_route(request);
-  if (request.method != "POST") return wrong_method(request, "POST");
-  if (request.content_encoding.value_or("identity") != "identity") {
-    return error_response(415, "this server takes no compressed body; send it uncompressed");
+  if (!path.empty() && !is(path, {"ready"}) && !is(path, {"config"}) && !is(path, {"stats"})) {
+    refuse_route(request);
   }
+  require_method(request, "GET");
+  if (path.empty()) return describe_model(shelf, *served);
+  if (path[0] == "config") return describe_config(*served);
+  if (path[0] == "stats") {
+    return describe_statistics(versioned ? std::vector{served.get()}
+                                         : every_version(*models, &found->first));
+  }
+  const bool is_ready = ready;
+  return Response{
+      .status = is_ready ? 200 : 400,
+      .body = R"({"name":)" + quote(name) + R"(,"ready":)" + (is_ready ? "true}" : "false}")};
+}
 
-  Inference inference = decode_inference(request);
-  const size_t bytes = inference.bytes;
-  workers_.submit(bytes, [found, reply, inference = std::move(inference)]() mutable {
-    reply(or_error_response([&] {
-      // Each request starts from the saved state, so that no client sees another's.
-      const NamedValues outputs = found->second.stream().infer(std::move(inference.inputs));
-      return encode_inference(found->first, inference.format, outputs);
-    }));
-  });
+std::optional<Response> Handler::route_control(const Path& path, const Request& request,
+                                               Exchange& exchange) {
+  if (path[4] != "load" && path[4] != "unload") refuse_route(request);
+  require_method(request, "POST");
+  if (!options.control) {
+    throw Refusal(
+        403, "loading and unloading are turned off; start the server with --allow-model-control");
+  }
+  json::object given = read_options(request);
+  if (const json::object* parameters = given["parameters"].if_object()) {
+    for (const auto& parameter : *parameters) {
+      if (parameter.key() == "unload_dependents") continue;
+      fail<InputError>("a model is loaded only from the repository, so the parameter '",
+                       std::string(parameter.key()), "' is refused; put the files there");
+    }
+  }
+  const auto own = std::make_shared<Exchange>(std::move(exchange));
+  try {
+    controller_.submit(0, [this, own, name = path[3], load = path[4] == "load"] {
+      Response response{.body = "{}"};
+      try {
+        options.control(name, load);
+      } catch (const std::exception&) {
+        response = error_response(std::current_exception());
+      }
+      own->answer(std::move(response));
+    });
+  } catch (const Overloaded&) {
+    own->answer(error_response(std::current_exception()));
+  }
   return std::nullopt;
 }
 

@@ -1,28 +1,35 @@
-// The Open Inference Protocol's routes: request in, response out.
+// The Open Inference Protocol's routes.
 #pragma once
 
-#include <map>
-
-#include "batching/worker_pool.h"
-#include "jitney/model.h"
-#include "protocol/messages.h"
+#include "protocol/inference.h"
+#include "serving/snapshot.h"
 
 namespace jitney::protocol {
 
 class Handler {
  public:
-  // Throws Error if a model takes or returns what the protocol cannot carry.
-  Handler(std::map<std::string, Model> models, WorkerPool& workers);
+  explicit Handler(const ServerOptions& given);
 
-  // Decodes on this thread, and runs a model on a worker. Never throws.
-  void handle(const Request& request, const Reply& reply) const;
+  void handle(Request request, Reply reply);
+  void stop();
+
+  const ServerOptions options;
+  const serving::Log log;
+  serving::Snapshot<serving::Catalog> catalog;
+  batching::Scheduler scheduler;
+  std::atomic<bool> ready = true;
 
  private:
-  // Nothing if a worker will reply.
-  std::optional<Response> route(const Request& request, const Reply& reply) const;
+  using Path = std::vector<std::string>;
 
-  std::map<std::string, Model> models_;
-  WorkerPool& workers_;
+  // These give nothing if they have handed the exchange on.
+  std::optional<Response> route(Request& request, Exchange& exchange);
+  std::optional<Response> route_model(Path path, Request& request, Exchange& exchange);
+  std::optional<Response> route_control(const Path& path, const Request& request,
+                                        Exchange& exchange);
+  [[nodiscard]] bool has_key(const Request& request) const;
+
+  WorkerPool decoders_, controller_;
 };
 
 }  // namespace jitney::protocol

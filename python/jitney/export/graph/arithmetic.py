@@ -25,8 +25,8 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = _COMPARISONS | {
 
 
 class Arithmetic(Emitter):
-    def __init__(self, opset: int) -> None:
-        super().__init__(opset)
+    def __init__(self, opset: int, prefix: str) -> None:
+        super().__init__(opset, prefix)
         #: The runs of the original that reach this point.
         self.worlds: list[World] = []
         #: While set, values stand for their samples in this world, and no node is needed.

@@ -30,8 +30,8 @@ class Refusal:
 
 
 class Builder(Arithmetic):
-    def __init__(self, opset: int, target: str = "standard") -> None:
-        super().__init__(opset)
+    def __init__(self, opset: int, target: str = "standard", prefix: str = "") -> None:
+        super().__init__(opset, prefix)
         #: ``onnxruntime`` allows that runtime's own operators.
         self.target = target
         #: What the operator that is being lowered gave on the example.

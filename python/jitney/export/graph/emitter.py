@@ -23,7 +23,7 @@ _SMALL = 64  # Constants up to this many elements are shared by content.
 
 
 class Emitter:
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, prefix: str) -> None:
         self.opset = opset
         self.scope = self.main = Scope()
         #: The constants that some node uses.
@@ -31,7 +31,10 @@ class Emitter:
         #: Readable names for weights, by the address of their storage.
         self.weight_names: dict[int, str] = {}
         self._constant_names: dict[Any, str] = {}
-        self._serials = itertools.count()
+        self._suffixes = (f"{prefix}_{serial}" for serial in itertools.count())
+
+    def new_name(self) -> str:
+        return next(self._suffixes)
 
     def static(self, value: Any) -> Any:
         raise NotImplementedError
@@ -54,7 +57,7 @@ class Emitter:
         """A new value, for an input or for the output of a node that the caller adds."""
         to_onnx(dtype)
         dims = None if shape is None else tuple(shape) if sequence else sizes.settle(shape)
-        name = name or f"_{next(self._serials)}"
+        name = name or self.new_name()
         return Value(cast("Builder", self), name, dtype, dims, sequence)
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
@@ -86,7 +89,7 @@ class Emitter:
         if key not in self._constant_names:
             name = self.weight_names.get(tensor.untyped_storage().data_ptr(), "")
             if not name or name in self.constants:
-                name = f"{name}_{next(self._serials)}"
+                name = name + self.new_name()
             self._constant_names[key] = name
             self.constants[name] = tensor
         return self._constant_names[key]

@@ -1,6 +1,5 @@
 """Turns a built graph into ONNX's messages, without the nodes that nothing needs."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,10 +33,7 @@ class Serializer:
     ) -> None:
         self._g = g
         self._shapes = shapes or {}
-        self._serials = itertools.count()
         self._domains = {"": g.opset}
-        #: The names of the nodes that were kept, of those that have one.
-        self.named: list[str] = []
         main = replace(g.main, outputs=list(outputs.values()))
         if g.main.checks:
             first = main.outputs[0]
@@ -86,7 +82,7 @@ class Serializer:
     ) -> tuple[onnx.GraphProto, set[str]]:
         """The graph, and the names that it takes from outside."""
         sources = [self._g.name_of(value) for value in scope.outputs]
-        names = names or [f"_out{next(self._serials)}" for _ in sources]
+        names = names or [self._g.new_name() for _ in sources]
         needed = set(sources)
         nodes = [
             onnx.NodeProto(op_type="Identity", input=[source], output=[name])
@@ -96,7 +92,7 @@ class Serializer:
             if not needed.isdisjoint(node.outputs):
                 nodes.append(self._convert_node(node, needed))
         graph = onnx.GraphProto(
-            name=f"graph{next(self._serials)}",
+            name=f"graph{self._g.new_name()}",
             node=reversed(nodes),
             input=[self._declare(value.name, value) for value in scope.inputs],
             output=map(self._declare, names, scope.outputs),
@@ -120,8 +116,6 @@ class Serializer:
                 needed |= inner
         needed.update(node.inputs)
         self._domains.setdefault(node.domain, 1)
-        if node.name:
-            self.named.append(node.name)
         return onnx.NodeProto(
             op_type=node.op,
             domain=node.domain,

@@ -72,7 +72,13 @@ def _by_parts(real: Direct, g: Builder, positional: list[Any], keywords: dict[st
             return parts(g, x, dtype)[index] if data or involved(x) else x
 
         g.result = tree_map(torch.real, whole)
-        halves.append(real(g, tree_map(half, positional), keywords | {"dtype": None} if "dtype" in keywords else keywords))
+        halves.append(
+            real(
+                g,
+                tree_map(half, positional),
+                keywords | {"dtype": None} if "dtype" in keywords else keywords,
+            )
+        )
     return tree_map(functools.partial(joined, g), *halves)
 
 
@@ -156,7 +162,9 @@ _lowers("add")(_sum(1))
 _lowers("sub")(_sum(-1))
 for _names, _times in {"mul": operator.mul, "matmul mm bmm": operator.matmul}.items():
     _lowers(_names)(
-        lambda g, a, b, times=_times: joined(g, *_product(parts(g, a, g.dtype), parts(g, b, g.dtype), times))
+        lambda g, a, b, times=_times: joined(
+            g, *_product(parts(g, a, g.dtype), parts(g, b, g.dtype), times)
+        )
     )
 
 
@@ -182,7 +190,9 @@ def _fitted(g: Builder, x: Value, axis: int, length: Int) -> Value:
     return g.proven(g.op("Pad", x, amounts), axis, length)
 
 
-def _transform(g: Builder, pair: Pair, axis: int, length: Int, inverse: bool, norm: str | None) -> Pair:
+def _transform(
+    g: Builder, pair: Pair, axis: int, length: Int, inverse: bool, norm: str | None
+) -> Pair:
     moved = [g.move(_fitted(g, part, axis, length), axis, -1) for part in pair]
     rows = g.reshape(_stacked(g, (moved[0], moved[1])), [-1, length, 2])
     done = g.reshape(g.op("DFT", rows, axis=1, inverse=inverse), [*g.sizes(moved[0]), 2])
@@ -198,14 +208,22 @@ def _mirrored(g: Builder, pair: Pair, axis: int, length: Int) -> Pair:
     """The whole spectrum of a real signal, from its first half."""
     at = g.arange(length)
     order, late = g.op("Min", at, length - at), at > length // 2
-    signs = g.unsqueeze(1 - 2 * g.cast(late, pair[0].dtype), *range(1, pair[0].rank - axis % pair[0].rank))
-    real, imaginary = (g.op("Gather", _fitted(g, p, axis, length // 2 + 1), order, axis=axis) for p in pair)
+    signs = g.unsqueeze(
+        1 - 2 * g.cast(late, pair[0].dtype), *range(1, pair[0].rank - axis % pair[0].rank)
+    )
+    real, imaginary = (
+        g.op("Gather", _fitted(g, p, axis, length // 2 + 1), order, axis=axis) for p in pair
+    )
     return real, imaginary * signs
 
 
 def _fourier(inverse: bool, half: bool) -> Callable[..., Value]:
     def lower(
-        g: Builder, x: Value, lengths: Int | list[Int] | None, axes: int | list[int] | None, norm: str | None
+        g: Builder,
+        x: Value,
+        lengths: Int | list[Int] | None,
+        axes: int | list[int] | None,
+        norm: str | None,
     ) -> Value:
         given = lengths if isinstance(lengths, list) or lengths is None else [lengths]
         axes = [axes] if isinstance(axes, int) else axes or list(range(-len(given or x.dims), 0))
@@ -217,7 +235,10 @@ def _fourier(inverse: bool, half: bool) -> Callable[..., Value]:
             pair = _mirrored(g, pair, axis, length) if last and inverse else pair
             pair = _transform(g, pair, axis, length, inverse, norm)
             if last and not inverse:
-                pair = _fitted(g, pair[0], axis, length // 2 + 1), _fitted(g, pair[1], axis, length // 2 + 1)
+                pair = (
+                    _fitted(g, pair[0], axis, length // 2 + 1),
+                    _fitted(g, pair[1], axis, length // 2 + 1),
+                )
         return pair[0] if half and inverse else joined(g, *pair)
 
     return lower
@@ -273,7 +294,9 @@ def _istft(
     total = size + hop * (steps - 1)
 
     def overlapped(columns: Value) -> Value:
-        sums = g.op("Col2Im", g.reshape(columns, [-1, size, steps]), [1, total], [1, size], strides=[1, hop])
+        sums = g.op(
+            "Col2Im", g.reshape(columns, [-1, size, steps]), [1, total], [1, size], strides=[1, hop]
+        )
         return g.reshape(sums, [*g.sizes(columns)[:-2], total])
 
     start = size // 2 * centred

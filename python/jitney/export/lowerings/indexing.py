@@ -31,6 +31,8 @@ def _index_select(g: Builder, x: Value, axis: int, index: Value) -> Value:
 
 @lowers("gather")
 def _gather(g: Builder, x: Value, axis: int, index: Value) -> Value:
+    if 0 in index.dims:
+        return g.full(g.sizes(index), 0, x.dtype)
     return g.op("GatherElements", x, _from_zero(g, index), axis=axis)
 
 
@@ -235,11 +237,15 @@ def _embedding_bag(
     padding: int | None = None,
 ) -> tuple[Value | None, ...]:
     offsets, total = g.cast(offsets, torch.int64), g.size(index, 0)
+    steps = g.vector([offsets, total]) - g.vector([0, offsets])
+    g.require(g.op("ReduceMin", steps, keepdims=0) >= 0, f"{g.place()}: the offsets must not fall")
     bags = _runs(g, offsets, total)
     # What belongs to no bag goes to one more, which is cut off.
     count = g.size(offsets, 0) - int(with_end)
     if padding is not None:
-        bags = g.op("Where", g.equal(index, padding % g.size(weight, 0)), g.cast(count, torch.int64), bags)
+        bags = g.op(
+            "Where", g.equal(index, padding % g.size(weight, 0)), g.cast(count, torch.int64), bags
+        )
     rows = _embedding(g, weight, index)
     rows = rows if factors is None else rows * g.unsqueeze(factors, 1)
     places = g.expand(g.unsqueeze(bags, 1), g.sizes(rows))

@@ -170,8 +170,12 @@ def _rms_norm(
 def _pool(rank: int, op: str) -> Any:
     """onnxscript has the pools whose window is a constant."""
 
-    def lower(g: Builder, x: Value, window: list[Int], stride: list[Int], padding: list[int], *rest: Any) -> Value:
-        plain = not any(padding) and all(value in (None, False, [1], [1] * rank) for value in rest[:1] + rest[1:][op == "Mean" :])
+    def lower(
+        g: Builder, x: Value, window: list[Int], stride: list[Int], padding: list[int], *rest: Any
+    ) -> Value:
+        plain = not any(padding) and all(
+            value in (None, False, [1], [1] * rank) for value in rest[:1] + rest[1:][op == "Mean" :]
+        )
         if not plain or not any(isinstance(size, Value) for size in [*window, *stride]):
             raise Declined
         pairs = zip(_per_axis(window, rank), _per_axis(stride or window, rank), strict=True)
@@ -183,6 +187,37 @@ def _pool(rank: int, op: str) -> Any:
         return x
 
     return lower
+
+
+def _divided_pool(rank: int) -> Any:
+    """ONNX has no ``divisor_override``, and onnxscript leaves it out in silence."""
+
+    def lower(g: Builder, x: Value, *arguments: Any) -> Value:
+        if arguments[-1] is None:
+            raise Declined
+        window, stride, padding, ceil = g.static(arguments[:4])
+        if ceil:
+            raise Unsupported("ONNX has no divisor_override with ceil_mode")
+        window, single = _per_axis(window, rank), x.rank == rank + 1
+        settings = {
+            "strides": _per_axis(stride or window, rank),
+            "pads": 2 * _per_axis(padding, rank),
+        }
+        means = g.op(
+            "AveragePool",
+            g.unsqueeze(x, *[0] * single),
+            kernel_shape=window,
+            count_include_pad=1,
+            **settings,
+        )
+        sums = means * (math.prod(window) / g.static(arguments[-1]))
+        return g.op("Squeeze", sums, [0]) if single else sums
+
+    return lower
+
+
+lowers("avg_pool2d")(_divided_pool(2))
+lowers("avg_pool3d")(_divided_pool(3))
 
 
 def _adaptive(rank: int, op: str) -> Any:

@@ -85,6 +85,8 @@ def _plain_meshgrid(axes: list[Tensor]) -> list[Tensor]:
 def _searchsorted(
     edges: Tensor, x: Tensor, narrow: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
+    if sorter is not None:
+        edges = edges.gather(-1, sorter)
     rows, values = edges.unsqueeze(-2) if edges.dim() > 1 else edges, x.unsqueeze(-1)
     if side is not None:
         right = side == "right"
@@ -158,3 +160,82 @@ def _affine_grid(theta: Tensor, size: list[int], corners: bool) -> Tensor:
     axes = _meshgrid(steps, "ij")
     points = torch.stack(axes[::-1] + [torch.ones_like(axes[0])], -1)  # noqa: RUF005
     return (points.flatten(0, -2) @ theta.transpose(1, 2)).unflatten(1, size[2:])
+
+
+@recipe("take_along_dim")
+def _take_along(x: Tensor, index: Tensor, axis: int | None) -> Tensor:
+    if axis is None:
+        return x.flatten()[index.flatten()]
+    rows, wanted = x.movedim(axis, -1), index.movedim(axis, -1)
+    shared = torch.broadcast_tensors(rows[..., :1], wanted[..., :1])[0].shape[:-1]
+    rows, wanted = rows.expand(shared + [-1]), wanted.expand(shared + [-1])  # noqa: RUF005
+    return rows.gather(-1, wanted % rows.size(-1)).movedim(-1, axis)
+
+
+@recipe("isin.Tensor_Tensor")
+def _isin(x: Tensor, members: Tensor, unique: bool, invert: bool) -> Tensor:
+    return (x.unsqueeze(-1) == members.flatten()).any(-1) != invert
+
+
+@recipe("hypot")
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double() ** 2 + b.double() ** 2).sqrt().to(torch.result_type(a, b))
+
+
+@recipe("copysign.Tensor")
+def _copysign(size: Tensor, sign: Tensor) -> Tensor:
+    return torch.where((sign < 0) | (1 / sign < 0), -size.abs(), size.abs())
+
+
+@recipe("fmax")
+def _fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a >= b) | (b != b), a, b)
+
+
+@recipe("fmin")
+def _fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a <= b) | (b != b), a, b)
+
+
+def _running_best(x: Tensor, axis: int, sign: int) -> tuple[Tensor, Tensor]:
+    rows = x.movedim(axis, 0)
+    best, place = rows[0], torch.zeros_like(rows[0], dtype=torch.int64)
+    values: list[Tensor] = []
+    places: list[Tensor] = []
+    for index in range(rows.size(0)):
+        better = rows[index] >= best if sign > 0 else rows[index] <= best
+        best, place = torch.where(better, rows[index], best), torch.where(better, index, place)
+        values.append(best)
+        places.append(place)
+    return torch.stack(values, axis), torch.stack(places, axis)
+
+
+@recipe("cummax.default")
+def _cummax(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    return _running_best(x, axis, 1)
+
+
+@recipe("cummin.default")
+def _cummin(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    return _running_best(x, axis, -1)
+
+
+@recipe("index_reduce")
+def _index_reduce(
+    x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, own: bool
+) -> Tensor:
+    places = index.view([-1] + [1] * (x.dim() - 1)).movedim(0, axis).expand_as(source)
+    return x.scatter_reduce(axis, places, source, reduce, include_self=own)
+
+
+@recipe("bincount")
+def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
+    count = int(torch.cat([x.long() + 1, torch.full([1], least)]).max())
+    amounts = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    return amounts.new_zeros([count]).index_add(0, x.long(), amounts)
+
+
+@recipe("max_unpool2d")
+def _max_unpool(x: Tensor, places: Tensor, size: list[int]) -> Tensor:
+    flat = x.new_zeros(x.shape[:-2] + [size[0] * size[1]])  # noqa: RUF005
+    return flat.scatter(-1, places.flatten(-2), x.flatten(-2)).unflatten(-1, size)

@@ -34,7 +34,11 @@ def _weight(g: Builder, weight: torch.Tensor) -> Value:
     if not weight.is_quantized:
         return g.constant(weight)
     if weight.qscheme() == torch.per_tensor_affine:
-        scales, zeros, axis = torch.tensor(weight.q_scale()), torch.tensor(weight.q_zero_point()), None
+        scales, zeros, axis = (
+            torch.tensor(weight.q_scale()),
+            torch.tensor(weight.q_zero_point()),
+            None,
+        )
     else:
         scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
         axis = weight.q_per_channel_axis()
@@ -56,7 +60,16 @@ def _convolution(g: Builder, x: Value, packed: Any, *_: float) -> Value:
     shift = None if bias is None else g.constant(bias)
     stride, padding, dilation, extra = settings
     return layers.convolution(
-        g, x, _weight(g, weight), shift, stride, padding, dilation, packed.transpose(), extra, packed.groups()
+        g,
+        x,
+        _weight(g, weight),
+        shift,
+        stride,
+        padding,
+        dilation,
+        packed.transpose(),
+        extra,
+        packed.groups(),
     )
 
 
@@ -66,7 +79,9 @@ def _dynamic_linear(g: Builder, x: Value, packed: Any, narrow: bool) -> Value:
     low, high = (g.op(op, g.op(f"Reduce{op}", x, keepdims=0), 0) for op in ("Min", "Max"))
     scale = g.op("Where", high > low, g.op("Max", (high - low) / top, 6.1e-5), 0.1)
     zero = g.op("Round", -low / scale)
-    return _linear(g, (g.op("Clip", g.op("Round", x / scale) + zero, 0, 255) - zero) * scale, packed)
+    return _linear(
+        g, (g.op("Clip", g.op("Round", x / scale) + zero, 0, 255) - zero) * scale, packed
+    )
 
 
 def _register(name: str, lowering: Any) -> None:

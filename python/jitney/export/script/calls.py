@@ -120,7 +120,9 @@ class Calls:
                 (result,) = self.sample(run, arguments).values()
                 g.worlds = worlds
             if self.noise is not None:
-                self.tie = g.place() if about.has_ties(sample_of(arguments, worlds[0])) else self.tie
+                self.tie = (
+                    g.place() if about.has_ties(sample_of(arguments, worlds[0])) else self.tie
+                )
                 result = tree_map(lambda x: self._rounded_otherwise(x, values), result)
             if g.rehearsal is not None or _worth_folding(result, values, about):
                 return tree_map(lambda x: g.constant(x) if torch.is_tensor(x) else x, result)

@@ -60,7 +60,8 @@ def replay(
         supply = iter(fakes)
         given = [next(supply) if tensor else x for x, tensor in zip(flat, is_tensor, strict=True)]
         args, kwargs = tree_unflatten(given, tree)
-        return (_definition(about.op) or about.op)(*args, **kwargs)
+        result = (_definition(about.op) or about.op)(*args, **kwargs)
+        return tuple(result) if isinstance(result, tuple) else result
 
     # Tracing takes a size of 0 or 1 for fixed.
     world = max(g.worlds, key=lambda w: sum(n > 1 for x in tensors for n in x.sample(w).shape))
@@ -137,6 +138,8 @@ def _evaluate(g: Builder, expression: Any, symbols: dict[Any, Any]) -> Any:
         return kind(expression)
     name = type(expression).__name__
     parts = [_evaluate(g, part, symbols) for part in expression.args]
+    if name == "Not":
+        return g.negate(parts[0])
     if name == "ToFloat":
         return g.known(g.cast(parts[0], torch.float64))
     if name in ("TruncToInt", "FloorToInt", "CeilToInt"):

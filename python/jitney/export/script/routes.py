@@ -100,7 +100,7 @@ class Routes:
         pure = about.pure and operators.about(about.pure)
         entries = registry.find(about.pure_name, (pure or about).schema.overload_name)
         library = pure and torchlib.find(pure.op)
-        if complex_numbers.involved(arguments, result):
+        if complex_numbers.involved(arguments, result) or about.name.startswith("aten::fft_i"):
             real = next((x for x in entries if isinstance(x, registry.Lowering)), library)
             if (lowering := complex_numbers.find(about.pure_name, real)) is not None:
                 yield "jitney", functools.partial(self._direct, about, lowering, None)

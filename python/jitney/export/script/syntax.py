@@ -57,7 +57,9 @@ class Node:
         # A trace records the whole stack, innermost first.
         if frames := re.findall(r"^(.*)\((\d+)\): \S+$", text, re.MULTILINE):
             own = [frame for frame in frames if "/torch/" not in frame[0]]
-            file, line = own[0] if own and "/torch/jit/" in text.partition(own[0][0])[2] else frames[0]
+            file, line = (
+                own[0] if own and "/torch/jit/" in text.partition(own[0][0])[2] else frames[0]
+            )
             return file, int(line), ""
         match = re.search(r'File "(.*)", line (\d+)', text)
         marked = re.search(r"(.*)\n.*<--- HERE", text)

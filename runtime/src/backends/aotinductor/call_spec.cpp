@@ -119,6 +119,7 @@ ProgramInfo describe_call(const Wrapper& wrapper, const std::string& arguments,
 
   ProgramInfo info;
   info.weight_bytes = wrapper.weight_bytes;
+  info.data_branch = wrapper.reads_values ? "aten::item" : "";
   json::object& bindings = interface["inputs"].emplace_object();
   for (size_t i = 0; i < inputs.size(); ++i) {
     bindings[inputs[i]] = inputs[i];

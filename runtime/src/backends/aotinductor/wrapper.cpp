@@ -158,6 +158,7 @@ Wrapper read_wrapper(Text source) {
   const auto body = between(source, "AOTInductorModel::run_impl(", "// AOTInductorModel::run_impl");
   if (!body) refuse("what it takes");
   Wrapper wrapper;
+  wrapper.reads_values = body->find("aoti_torch_item_") != Text::npos;
   const auto field = [&](const char* table, size_t index, const char* name) {
     return between(source, c10::str(table, "_info_[", index, "].", name, " = "), ";");
   };

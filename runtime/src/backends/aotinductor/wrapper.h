@@ -51,6 +51,7 @@ struct Wrapper {
   size_t outputs = 0;
   std::vector<std::string> written;  // The buffers that a call may write to.
   int64_t weight_bytes = 0;
+  bool reads_values = false;  // Into numbers, as a branch on data does.
 };
 
 // Throws LoadError.

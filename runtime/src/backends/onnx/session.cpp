@@ -3,6 +3,7 @@
 #include <onnxruntime_cxx_api.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "backends/onnx/plugin.h"
 #include "jitney/error.h"
@@ -127,6 +128,23 @@ c10::IValue from_value(const Ort::Value& value) {
   return tensor;
 }
 
+// ONNX Runtime does not show its graph, so this looks for the bytes of an `op_type` field. It
+// cannot tell a branch on sizes from one on data, and errs towards finding one.
+std::string find_control_flow(const char* path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string block(size_t{1} << 20, '\0');
+  constexpr size_t kOverlap = 16;
+  while (
+      file.read(block.data() + kOverlap, std::ssize(block) - std::streamsize{kOverlap}).gcount() >
+      0) {
+    const std::string_view read(block.data(), kOverlap + file.gcount());
+    if (read.find("\x0Bthen_branch") != std::string_view::npos) return "onnx::If";
+    if (read.find("\x22\x04Loop") != std::string_view::npos) return "onnx::Loop";
+    std::memmove(block.data(), read.end() - kOverlap, kOverlap);
+  }
+  return "";
+}
+
 class Session : public Program {
  public:
   Session(const char* path, const std::string& device, int threads)
@@ -160,6 +178,7 @@ class Session : public Program {
       info_.inputs.back().optional = true;
     }
     info_.weight_bytes = static_cast<int64_t>(std::filesystem::file_size(path));
+    info_.data_branch = find_control_flow(path);
   }
 
   [[nodiscard]] ProgramInfo describe() const override { return info_; }

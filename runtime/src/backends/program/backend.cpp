@@ -39,6 +39,7 @@ class ProgramBackend : public Backend {
     info_.operators = flat_.operators;
     info_.warnings = flat_.warnings;
     info_.weight_bytes = flat_.weight_bytes;
+    info_.data_branch = flat_.data_branch;
     for (const StateSlot& slot : interface_.state) info_.state.push_back(slot.name);
   }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "backends/torchscript/data_flow.h"
 #include "backends/torchscript/effects.h"
 #include "backends/torchscript/graphs.h"
 #include "backends/torchscript/guards.h"
@@ -95,6 +96,7 @@ class TorchScriptBackend : public Backend {
            schema.cloneWithArguments({schema.arguments().begin() + 1, schema.arguments().end()}),
            effects.methods[i]});
       info_.methods.push_back(functions[i]->name());
+      if (info_.data_branch.empty()) info_.data_branch = find_data_branch(graphs.of(*functions[i]));
     }
     guard_unchecked_operators(module_);
   }

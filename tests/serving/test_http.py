@@ -1,6 +1,5 @@
 """The HTTP server, through real clients."""
 
-import http.client
 import json
 import random
 import socket
@@ -12,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.http as triton
-from support import Accumulator, Identity, Mixed, mixed_arguments, mlp
+from support import Accumulator, Identity, Mixed, mixed_arguments, mlp, request
 from torch import Tensor, nn
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype
 
 torch.manual_seed(0)
 MLP = mlp()
@@ -65,16 +64,6 @@ def tensors(binary=True, **arrays):
         triton.InferInput(name, a.shape, np_to_triton_dtype(a.dtype)).set_data_from_numpy(a, binary)
         for name, a in arrays.items()
     ]
-
-
-def request(server, path, body=None, headers=None):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, data, headers or {})
-    response = connection.getresponse()
-    result = response.status, json.loads(response.read(), parse_constant=pytest.fail)
-    connection.close()
-    return result
 
 
 def one_input(**fields):
@@ -141,8 +130,6 @@ def test_each_request_starts_from_the_saved_state(client):
     x = np.ones(2, np.float32)
     for _ in range(2):
         assert client.infer("total", tensors(x=x)).as_numpy("output").tolist() == [1, 1]
-    with pytest.raises(InferenceServerException, match="'sequence_id', which this server does not"):
-        client.infer("total", tensors(x=x), sequence_id=7, sequence_start=True)
 
 
 def test_nested_data_and_non_finite_numbers_are_strict_json(server):
@@ -189,7 +176,7 @@ def test_a_bad_request_is_a_400_that_names_the_cause(body, message, server):
         ("/v2/models/%ff%00", None, {}, 404, "there is no model"),
         ("/v2/models/mlp/versions/2", None, {}, 404, "has no version '2'"),
         ("/v2/models/mlp/infer", None, {}, 405, "use POST"),
-        ("/v2/models/mlp/infer", b"{}", {"Content-Encoding": "gzip"}, 415, "uncompressed"),
+        ("/v2/models/mlp/infer", b"{}", {"Content-Encoding": "br"}, 415, "uncompressed"),
         (
             "/v2/models/mlp/infer",
             b"{}",
@@ -270,7 +257,7 @@ def test_a_stalled_client_is_dropped(models):
         socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection,
     ):
         connection.sendall(b"POST /v2 HTTP/1.1\r\nContent-Length: 9\r\n\r\n")
-        assert connection.recv(1) == b""
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 408 ")
 
 
 def test_what_cannot_be_served_is_refused_at_the_start(loaded, models):

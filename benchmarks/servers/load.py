@@ -1,0 +1,98 @@
+"""Starts servers, and loads them with wrk."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_SCRIPT = """
+wrk.method, wrk.body = "POST", io.open("body", "rb"):read("*a")
+for name, value in pairs(%s) do wrk.headers[name] = value end
+function done(run, latency)
+  io.write(string.format("\\n[%%d, %%d, %%d, %%d]", run.requests - run.errors.status,
+    run.errors.status, run.duration, latency:percentile(50)))
+end
+"""
+JSON = {"Content-Type": "application/json"}
+
+
+@dataclass(frozen=True)
+class Result:
+    rate: float  # Answers with 200, a second.
+    refused: int
+    median_ms: float
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen[bytes]
+    url: str
+    body: bytes
+    headers: dict[str, str]
+
+    def ask(self) -> bytes:
+        with urllib.request.urlopen(
+            urllib.request.Request(self.url, self.body, self.headers), timeout=30
+        ) as reply:
+            return bytes(reply.read())
+
+    def load(self, connections: int, seconds: int) -> Result:
+        with tempfile.TemporaryDirectory() as folder:
+            table = "{" + ", ".join(f'["{k}"] = "{v}"' for k, v in self.headers.items()) + "}"
+            Path(folder, "body").write_bytes(self.body)
+            Path(folder, "post.lua").write_text(_SCRIPT % table)
+            command = f"wrk -t1 -c{connections} -d{seconds} --timeout 30 -s post.lua {self.url}"
+            output = subprocess.check_output(command.split(), cwd=folder, text=True)
+        good, bad, microseconds, median = json.loads(output.splitlines()[-1])
+        return Result(good / microseconds * 1e6, bad, median / 1e3)
+
+    def mebibytes(self) -> float:
+        """The proportional set size of all its processes."""
+        total = 0
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError, IndexError):
+                if os.getsid(int(folder.name)) == self.process.pid:
+                    total += int((folder / "smaps_rollup").read_text().split("Pss:")[1].split()[0])
+        return total / 1024
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[object], url: str, body: bytes, headers: dict[str, str] = JSON
+) -> Iterator[Running]:
+    """Yields once it answers."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
+        words = list(map(str, command))
+        process = subprocess.Popen(
+            words, cwd=folder, stdout=log, stderr=log, start_new_session=True
+        )
+        server, deadline = Running(process, url, body, headers), time.monotonic() + 90
+        try:
+            while True:
+                with contextlib.suppress(urllib.error.URLError, ConnectionError):
+                    server.ask()
+                    break
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f"{' '.join(words)} did not start:\n{Path(log.name).read_text()[-1500:]}"
+                    )
+                time.sleep(0.2)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

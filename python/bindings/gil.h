@@ -1,0 +1,40 @@
+// Crossings between Python and the runtime's threads, and the errors that cross with them.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+namespace jitney::python {
+
+namespace py = pybind11;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class F>
+auto without_gil(const F& work) {
+  const py::gil_scoped_release release;
+  return work();
+}
+
+// The Python exception for one of jitney's, or null for any other. Needs the GIL.
+py::object error_object(const std::exception_ptr& thrown);
+
+// Throws the message of a Python exception: as InputError if it is one, else as Error.
+[[noreturn]] void rethrow(const py::error_already_set& error);
+
+// Runs `work` with the GIL, from any thread.
+template <class F>
+auto in_python(const F& work) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return work();
+  } catch (const py::error_already_set& error) {
+    rethrow(error);
+  }
+}
+
+// A reference that any thread may copy and drop.
+std::shared_ptr<py::object> share(py::object object);
+
+}  // namespace jitney::python

@@ -1,0 +1,193 @@
+#include "serving.h"
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "gil.h"
+#include "jitney/server.h"
+#include "specs.h"
+#include "values.h"
+
+namespace jitney::python {
+namespace {
+
+// Lets Python drop a request that is waiting.
+struct Ticket {
+  std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);
+
+  [[nodiscard]] std::function<bool()> watch() const {
+    return [flag = cancelled] { return flag->load(); };
+  }
+};
+
+// Nobody is there to catch what a callback raises.
+template <class F>
+void call_back(const F& work) {
+  const py::gil_scoped_acquire gil;
+  try {
+    work();
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("a callback of jitney's");
+  }
+}
+
+QueueOptions queue_options(const py::handle& given) {
+  const auto batching = given.attr("batching").cast<std::optional<bool>>();
+  return {.batching = !batching   ? Batching::automatic
+                      : *batching ? Batching::always
+                                  : Batching::never,
+          .max_batch_size = given.attr("max_batch_size").cast<int64_t>(),
+          .max_requests = given.attr("max_queue_requests").cast<size_t>(),
+          .timeout = given.attr("queue_timeout").cast<std::chrono::microseconds>(),
+          .max_sequences = given.attr("max_sequences").cast<size_t>(),
+          .sequence_idle = given.attr("sequence_idle").cast<std::chrono::microseconds>()};
+}
+
+ServerOptions server_options(const py::handle& given, const py::object& decode,
+                             const py::object& control) {
+  const auto log = given.attr("log_requests").cast<std::string>();
+  ServerOptions options{
+      .host = given.attr("host").cast<std::string>(),
+      .port = given.attr("port").cast<int>(),
+      .workers = given.attr("workers").cast<std::optional<int>>(),
+      .max_queue_requests = given.attr("max_queue_requests").cast<size_t>(),
+      .max_queue_bytes = given.attr("max_queue_bytes").cast<size_t>(),
+      .max_body_bytes = given.attr("max_body_bytes").cast<size_t>(),
+      .io_timeout = given.attr("timeout").cast<std::chrono::milliseconds>(),
+      .max_tensor_bytes = given.attr("max_tensor_bytes").cast<size_t>(),
+      .max_json_depth = given.attr("max_json_depth").cast<int>(),
+      .max_connections = given.attr("max_connections").cast<size_t>(),
+      .shutdown_timeout = given.attr("shutdown_timeout").cast<std::chrono::milliseconds>(),
+      .api_key = given.attr("api_key").cast<std::optional<std::string>>(),
+      .request_log = log == "all"        ? RequestLog::all
+                     : log == "failures" ? RequestLog::failures
+                                         : RequestLog::none,
+      .log_format = given.attr("log_format").cast<std::string>() == "json" ? LogFormat::json
+                                                                           : LogFormat::text};
+  options.decode_image = [decode = share(decode)](std::string_view bytes, const ValueSpec& spec) {
+    return in_python(
+        [&] { return (*decode)(py::bytes(bytes), to_python({spec})[0]).cast<at::Tensor>(); });
+  };
+  if (control.is_none()) return options;
+  options.control = [control = share(control)](const std::string& name, bool load) {
+    in_python([&] { (*control)(py::bytes(name), load); });
+  };
+  return options;
+}
+
+void submit(Batcher& batcher, const Model& model, const py::dict& inputs, CallOptions options,
+            const Ticket& ticket, bool named, const py::object& callback) {
+  // It knows which inputs are read-only arrays, which a result must not lie in.
+  const auto arguments = std::make_shared<Arguments>();
+  NamedValues values = arguments->flat(inputs);
+  options.abandoned = ticket.watch();
+  const Batcher::Done done = [=, callback = share(callback)](const c10::IValue& result,
+                                                             const std::exception_ptr& error) {
+    call_back([&] {
+      py::object answer = py::none();
+      py::object failure = py::none();
+      try {
+        if (error) std::rethrow_exception(error);
+        answer = named ? arguments->result(model.outputs_of(result)) : arguments->result(result);
+      } catch (const Error&) {
+        failure = error_object(std::current_exception());
+      } catch (const std::exception& other) {
+        failure = error_object(std::make_exception_ptr(Error(other.what())));
+      }
+      (*callback)(answer, failure);
+    });
+  };
+  without_gil([&] { batcher.submit(std::move(values), std::move(options), done); });
+}
+
+// The headers' names are in lower case.
+void handle(const Service& service, std::string method, std::string target,
+            const std::map<std::string, std::string>& headers, std::string body,
+            const Ticket& ticket, const py::object& callback) {
+  Request request{.method = std::move(method),
+                  .target = std::move(target),
+                  .body = std::move(body),
+                  .header = [&](std::string_view name) -> std::optional<std::string_view> {
+                    std::string lower(name);
+                    std::ranges::transform(lower, lower.begin(),
+                                           [](unsigned char c) { return std::tolower(c); });
+                    const auto found = headers.find(lower);
+                    if (found == headers.end()) return std::nullopt;
+                    return found->second;
+                  },
+                  .abandoned = ticket.watch()};
+  Reply reply = [callback = share(callback)](const Response& response) {
+    call_back([&] {
+      py::dict fields;
+      response.for_each_header([&](std::string_view name, std::string_view value) {
+        fields[py::str(name.data(), name.size())] = value;
+      });
+      (*callback)(response.status, fields, py::bytes(response.body));
+    });
+  };
+  without_gil([&] { service.handle(std::move(request), std::move(reply)); });
+}
+
+}  // namespace
+
+void bind_serving(py::module_& m) {
+  py::class_<Ticket>(m, "Ticket").def(py::init()).def("cancel", [](const Ticket& self) {
+    *self.cancelled = true;
+  });
+
+  py::class_<Batcher>(m, "Batcher", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](const Model& model, const py::handle& queue, std::optional<int> workers) {
+        const QueueOptions options = queue_options(queue);
+        return without_gil([&] { return std::make_unique<Batcher>(model, options, workers); });
+      }))
+      .def("submit",
+           [](Batcher& self, const Model& model, const py::dict& inputs,
+              std::optional<std::chrono::microseconds> timeout, std::optional<std::string> sequence,
+              bool start, bool end, const Ticket& ticket, bool named, const py::object& callback) {
+             const CallOptions options{.timeout = timeout,
+                                       .sequence = std::move(sequence),
+                                       .sequence_start = start,
+                                       .sequence_end = end};
+             submit(self, model, inputs, options, ticket, named, callback);
+           })
+      .def("batches", &Batcher::batches)
+      .def("reason", &Batcher::reason)
+      .def("close", &Batcher::close, WithoutGil());
+
+  py::class_<Service, std::shared_ptr<Service>>(m, "Service",
+                                                py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(
+          [](const py::handle& options, const py::object& decode, const py::object& control) {
+            return std::make_shared<Service>(server_options(options, decode, control));
+          }))
+      .def("deploy",
+           [](Service& self, const py::bytes& name, const Model& model, int64_t version,
+              const py::handle& queue, std::optional<std::string> config) {
+             const Deployment deployment{version, queue_options(queue), std::move(config)};
+             const std::string text = name;
+             const Deployed deployed =
+                 without_gil([&] { return self.deploy(text, model, deployment); });
+             return std::pair(deployed.batches, deployed.reason);
+           })
+      .def("retire", &Service::retire, WithoutGil())
+      .def("set_problem", &Service::set_problem, WithoutGil())
+      .def("handle", handle)
+      .def("log", &Service::log, WithoutGil())
+      .def("set_ready", &Service::set_ready)
+      .def("threads_per_worker", &Service::threads_per_worker)
+      .def("stop", &Service::stop, WithoutGil());
+
+  py::class_<Server>(m, "Server", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](const std::shared_ptr<Service>& service) {
+        return without_gil([&] { return std::make_unique<Server>(service); });
+      }))
+      .def("port", &Server::port)
+      .def("url", &Server::url)
+      .def("stop", &Server::stop, WithoutGil());
+}
+
+}  // namespace jitney::python

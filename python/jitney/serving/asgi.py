@@ -1,0 +1,58 @@
+"""Between ASGI's events and a function from requests to responses."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, MutableMapping
+from concurrent.futures import Future
+from typing import Any
+from urllib.parse import quote
+
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Scope]]
+Send = Callable[[Scope], Awaitable[None]]
+
+
+async def live(receive: Receive, send: Send, stop: Callable[[], Awaitable[None]]) -> None:
+    await receive()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await stop()
+    await send({"type": "lifespan.shutdown.complete"})
+
+
+async def answer(
+    scope: Scope, receive: Receive, send: Send, handle: Callable[..., Future[Any]], max_bytes: int
+) -> None:
+    body, more = bytearray(), True
+    while more:
+        event = await receive()
+        if event["type"] != "http.request":
+            return
+        body += event.get("body", b"")
+        more = event.get("more_body", False)
+        if len(body) > max_bytes:
+            error = {"error": f"the body is over the limit of {max_bytes} bytes; send less"}
+            await _reply(
+                send, 413, {"Content-Type": "application/json"}, json.dumps(error).encode()
+            )
+            return
+
+    # The path holds the place where the application is mounted.
+    target = quote(scope["path"].removeprefix(scope.get("root_path", "")), errors="replace")
+    headers = {name.decode("latin-1"): value for name, value in scope["headers"]}
+    response = asyncio.wrap_future(handle(scope["method"], target, headers, bytes(body)))
+    gone = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([response, gone], return_when=asyncio.FIRST_COMPLETED)
+        if response.done() or gone.result()["type"] != "http.disconnect":
+            await _reply(send, *await response)
+    finally:
+        gone.cancel()
+        response.cancel()
+
+
+async def _reply(send: Send, status: int, headers: dict[str, str], body: bytes) -> None:
+    fields = headers | {"Content-Length": str(len(body))}
+    encoded = [(name.lower().encode(), value.encode()) for name, value in fields.items()]
+    await send({"type": "http.response.start", "status": status, "headers": encoded})
+    await send({"type": "http.response.body", "body": body})

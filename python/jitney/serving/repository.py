@@ -1,0 +1,194 @@
+"""Keeps a service's models in step with their files."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jitney.errors import Error, InputError, LoadError
+from jitney.model import Model, StrPath, load
+from jitney.serving import layout
+from jitney.serving.layout import Fingerprint
+from jitney.serving.service import Deployed, Service
+
+# A model whose files have gone is retired after this many looks, so that they may be replaced.
+_GRACE = 3
+
+
+@dataclass
+class _Entry:
+    path: Path
+    #: Its files when it was last loaded or failed to be, and when they were last looked at.
+    tried: Fingerprint | None = None
+    seen: Fingerprint | None = None
+    #: What each version that is served was made from.
+    versions: dict[int, Fingerprint] = field(default_factory=dict)
+    missing: int = 0
+    unloaded: bool = False
+
+
+class Repository:
+    """A :class:`Service` for the models under some paths.
+
+    Args:
+        paths: Model files, each named after its stem; Triton's model folders; or folders of either.
+        allow_control: Whether clients may load and unload the models that are there.
+        allow_native_code: Whether ``.pt2`` files in folders are loaded.
+        adapt: Is applied to each model that has been loaded.
+        announce: Is told of each version that begins to be served.
+        loading: Arguments for :func:`jitney.load`.
+        options: The fields of :class:`Options`.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[StrPath],
+        *,
+        allow_control: bool = False,
+        allow_native_code: bool = False,
+        adapt: Callable[[Model], Model] = lambda model: model,
+        announce: Callable[[str, int, Model, Deployed], None] = lambda *_: None,
+        loading: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._paths = [Path(path) for path in paths]
+        self._allow_native_code, self._adapt, self._announce = allow_native_code, adapt, announce
+        self._loading = loading or {}
+        self._entries: dict[str, _Entry] = {}
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self.service = Service(control=self._control if allow_control else None, **options)
+
+        problems = []
+        for name, path in layout.find_models(self._paths):
+            if name in self._entries:
+                raise Error(f"two models would be named '{name}'; rename '{path}'")
+            self._entries[name] = _Entry(path)
+            if problem := self._load(name, fatal=path in self._paths):
+                problems.append(f"\n  {name}: {problem}")
+        if not allow_control and not any(entry.versions for entry in self._entries.values()):
+            raise LoadError(
+                f"there is no model to serve in {', '.join(map(str, self._paths))}"
+                + ("".join(problems) or "; a repository has NAME.pt or NAME/1/model.pt")
+            )
+
+    def watch(self, interval: float = 1.0) -> None:
+        """Calls :meth:`refresh` from a thread, every ``interval`` seconds until :meth:`close`."""
+
+        def run() -> None:
+            while not self._stopping.wait(interval):
+                try:
+                    self.refresh()
+                except OSError as error:
+                    self.service.log("warning", f"cannot read the repository: {error}")
+
+        threading.Thread(target=run, name="jitney-repository", daemon=True).start()
+
+    def close(self) -> None:
+        """Stops watching."""
+        self._stopping.set()
+
+    def refresh(self) -> None:
+        """Loads each model whose files have changed, and have stayed the same since the last look."""
+        with self._lock:
+            present = self._discover()
+            for name, entry in list(self._entries.items()):
+                files, before = layout.fingerprint(entry.path), entry.seen
+                entry.seen = files
+                entry.missing = 0 if name in present else entry.missing + 1
+                if entry.missing >= _GRACE:
+                    self._retire(name, None, "its files have gone")
+                    del self._entries[name]
+                elif files and files == before != entry.tried and not entry.unloaded:
+                    self._load(name)
+
+    def _discover(self) -> set[str]:
+        found = dict(reversed(list(layout.find_models(self._paths))))
+        for name, path in found.items():
+            self._entries.setdefault(name, _Entry(path)).path = path
+        return set(found)
+
+    def _control(self, name: str, load: bool) -> None:
+        """The name is only ever looked up among those that were found, never made into a path."""
+        with self._lock:
+            self._discover()
+            if name not in self._entries:
+                raise InputError(f"there is no model '{name}' in the repository")
+            self._entries[name].unloaded = not load
+            if not load:
+                self._retire(name, "it was unloaded", "it was unloaded")
+            elif problem := self._load(name):
+                raise InputError(problem)
+
+    def _retire(self, name: str, problem: str | None, why: str) -> None:
+        self.service.set_problem(name, problem)
+        if self._entries[name].versions:
+            self.service.retire(name)
+        self._entries[name].versions.clear()
+        self.service.log("info", f"no longer served: {why}", name)
+        _release_memory()
+
+    def _load(self, name: str, fatal: bool = False) -> str | None:
+        """Gives the problem, if there is one. Then whatever was served stays."""
+        entry = self._entries[name]
+        entry.tried = entry.seen = layout.fingerprint(entry.path)
+        problem = None
+        try:
+            wanted = self._deploy_versions(name, entry)
+            for version in set(entry.versions).difference(wanted):
+                self.service.retire(name, version)
+                del entry.versions[version]
+        except Exception as error:  # No file may end the server.
+            if fatal:
+                raise
+            problem = str(error)
+            kept = "; the version before it is still served" if entry.versions else ""
+            self.service.log("error", f"not loaded: {problem}{kept}", name)
+        self.service.set_problem(name, problem)
+        _release_memory()
+        return problem
+
+    def _deploy_versions(self, name: str, entry: _Entry) -> list[int]:
+        path, files = entry.path, entry.tried or frozenset()
+        if not path.is_dir():
+            self._deploy(name, 1, path, files, None)
+            return [1]
+        config, present = None, layout.versions_in(path)
+        if (path / layout.CONFIG).exists():
+            from jitney.serving.triton_config import Config
+
+            config = Config(path / layout.CONFIG)
+        wanted = config.choose(present) if config else present[-1:]
+        if not wanted:
+            raise LoadError(f"'{path}' has no version to serve; put the model in its folder 1/")
+        for version in wanted:
+            others = tuple(f"{path / str(other)}/" for other in present if other != version)
+            own = frozenset(mark for mark in files if not mark[0].startswith(others))
+            file = layout.model_file(path / str(version), config and config.filename)
+            self._deploy(name, version, file, own, config)
+        return wanted
+
+    def _deploy(self, name: str, version: int, file: Path, files: Fingerprint, config: Any) -> None:
+        entry, service = self._entries[name], self.service
+        if entry.versions.get(version) == files:
+            return
+        if not self._allow_native_code and file not in self._paths:
+            layout.refuse_native_code(file)
+        model = self._adapt(load(file, threads=service.threads_per_worker, **self._loading))
+        if config is None:
+            deployed = service.deploy(name, model, version)
+        else:
+            model = config.apply(model)
+            deployed = service.deploy(
+                name, model, version, config.queue(service.options), config.as_json()
+            )
+        entry.versions[version] = files
+        self._announce(name, version, model, deployed)
+
+
+def _release_memory() -> None:
+    """glibc keeps what a load has freed, and a server that reloads would seem to grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,129 @@
+"""The protocol with no socket: request in, response out. It is also an ASGI application."""
+
+import asyncio
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from jitney._native import native
+from jitney.errors import Error
+from jitney.images import decode_for
+from jitney.model import Model, require_model
+from jitney.serving import asgi
+from jitney.serving.options import Options, QueueOptions
+from jitney.signature import ValueSpec
+
+
+class Response(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Deployed(NamedTuple):
+    batches: bool
+    #: Why, or why not.
+    reason: str
+
+
+class Service:
+    """Models by name and version, and the workers that they share.
+
+    To serve it from FastAPI or Starlette, mount it: ``app.mount("/", Service({"m": model}))``.
+
+    Args:
+        control: Loads (``True``) or unloads a model by name. Without it, clients cannot.
+        options: The fields of :class:`Options`.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, Model] | None = None,
+        *,
+        control: Callable[[str, bool], None] | None = None,
+        **options: Any,
+    ) -> None:
+        self.options = Options.of(options)
+        decode = functools.partial(_decode, self.options.max_image_pixels)
+        by_bytes = control and (lambda name, load: control(name.decode(errors="replace"), load))
+        self._service = native.Service(self.options, decode, by_bytes)
+        # Its workers may call into Python, so they must end before the interpreter does.
+        self._stop = weakref.finalize(self, self._service.stop)
+        for name, model in (models or {}).items():
+            self.deploy(name, model)
+
+    def deploy(
+        self,
+        name: str,
+        model: Model,
+        version: int = 1,
+        queue: QueueOptions | None = None,
+        config: str | None = None,
+    ) -> Deployed:
+        """Warms the model up, and then swaps it in for any of that name and version. Requests and
+        sequences under way finish on the old one. If this raises, nothing has changed.
+
+        Args:
+            queue: In place of the service's own settings.
+            config: JSON for the config route. By default it is made from the signature.
+        """
+        handle = require_model(model, f"'{name}'")._handle
+        if not isinstance(name, str) or not 0 <= version < 2**63:
+            raise Error(f"cannot serve {name!r} as version {version}; give a string and a number")
+        text = name.encode(errors="surrogateescape")
+        return Deployed(*self._service.deploy(text, handle, version, queue or self.options, config))
+
+    def retire(self, name: str, version: int | None = None) -> None:
+        """Without a version, all of them."""
+        self._service.retire(name, version)
+
+    def set_problem(self, name: str, problem: str | None) -> None:
+        """Why a model's file is not served, for the repository's index."""
+        self._service.set_problem(_printable(name), problem and _printable(problem))
+
+    def set_ready(self, ready: bool) -> None:
+        """Only the readiness routes change."""
+        self._service.set_ready(ready)
+
+    def log(self, level: str, message: str, model: str = "") -> None:
+        self._service.log(level, _printable(message), _printable(model))
+
+    @property
+    def threads_per_worker(self) -> int:
+        return self._service.threads_per_worker()
+
+    def handle(
+        self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes = b""
+    ) -> Future[Response]:
+        """The headers' names are in lower case. Cancelling drops a request that is waiting."""
+        future: Future[Response] = Future()
+        ticket = native.Ticket()
+        future.add_done_callback(lambda _: ticket.cancel())
+
+        def finish(*response: Any) -> None:
+            if future.set_running_or_notify_cancel():
+                future.set_result(Response(*response))
+
+        self._service.handle(method, target, headers, body, ticket, finish)
+        return future
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["type"] == "lifespan":
+            await asgi.live(receive, send, lambda: asyncio.to_thread(self.stop))
+        elif scope["type"] == "http":
+            await asgi.answer(scope, receive, send, self.handle, self.options.max_body_bytes)
+
+    def stop(self) -> None:
+        """Turns readiness off, refuses new requests, and returns when the others are answered."""
+        self._stop()
+
+
+def _decode(max_pixels: int, data: bytes, spec: dict[str, Any]) -> Any:
+    return decode_for(data, ValueSpec(**spec), max_pixels)
+
+
+def _printable(text: str) -> str:
+    """A path's bytes need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

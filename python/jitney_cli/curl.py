@@ -1,0 +1,69 @@
+"""A command that calls a served model."""
+
+import json
+import math
+import shlex
+from typing import Any
+from urllib.parse import quote
+
+import jitney
+import torch
+from jitney.images import image_layout
+
+_DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
+# More values than this are written by the shell.
+_MAX_SPELLED = 16
+_FREE_SIZE = 32
+
+
+def curl_line(url: str, name: str, model: jitney.Model, keyed: bool) -> str:
+    host = url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+    curl = "curl" + (' -H "Authorization: Bearer $JITNEY_API_KEY"' if keyed else "")
+    route = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}")
+    infer = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}/infer")
+    needed = [spec for spec in model.signature.inputs if not spec.optional]
+    if len(needed) == 1 and image_layout(needed[0]):
+        return f"{curl} {infer} --data-binary @photo.jpg"
+    if any(spec.shape is None for spec in needed):
+        return f"{curl} {route}  # Its inputs are not known; --input describes them."
+
+    example = model.example
+    inputs = [_input(spec, example.get(spec.name)) for spec in needed]
+    counts = [entry["data"] for entry in inputs if isinstance(entry["data"], int)]
+    marked = [
+        entry | {"data": "\0"} if isinstance(entry["data"], int) else entry for entry in inputs
+    ]
+    first, *rest = json.dumps({"inputs": marked}, separators=(",", ":")).split('"\\u0000"')
+    if not counts:
+        return f"{curl} {infer} -d {shlex.quote(first)}"
+    parts = [shlex.quote(first)]
+    for count, text in zip(counts, rest, strict=True):
+        parts.append(f'"[$(yes 1 | head -n {count} | paste -sd, -)]"{shlex.quote(text)}')
+    return f"printf %s {''.join(parts)} | {curl} {infer} -d @-"
+
+
+def _input(spec: jitney.ValueSpec, example: Any) -> dict[str, Any]:
+    """Its data is the example's, or a count of ones."""
+    if example is None:
+        dims = enumerate(spec.shape or ())
+        shape = [dim if isinstance(dim, int) else _FREE_SIZE if axis else 1 for axis, dim in dims]
+        data: Any = ["text"] * math.prod(shape) if spec.dtype is None else math.prod(shape)
+    elif spec.dtype is None:
+        shape, data = [len(example)], list(example)
+    else:
+        tensor = torch.as_tensor(example)
+        shape = list(tensor.shape)
+        spelled = (
+            tensor.numel() <= _MAX_SPELLED
+            or not tensor.is_floating_point()
+            and tensor.numel() <= 256
+        )
+        data = (
+            [round(x, 3) if isinstance(x, float) else x for x in tensor.flatten().tolist()]
+            if spelled
+            else tensor.numel()
+        )
+    if isinstance(data, int) and data <= _MAX_SPELLED:
+        data = [1] * data
+    datatype = "BYTES" if spec.dtype is None else _DATATYPES.get(spec.dtype, spec.dtype.upper())
+    return {"name": spec.name, "datatype": datatype, "shape": shape, "data": data}

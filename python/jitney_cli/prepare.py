@@ -1,0 +1,39 @@
+"""jitney prepare"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import jitney
+from jitney.preparing import read_labels
+
+from jitney_cli.inputs import read_inputs
+
+
+def prepare_model(
+    path: Path,
+    output: Path,
+    specs: Sequence[str],
+    labels: Path | None,
+    op_libraries: Sequence[str],
+    method: str | None,
+    as_json: bool,
+    **steps: Any,
+) -> None:
+    inputs = read_inputs(specs, jitney.load(path, op_libraries=op_libraries, method=method))
+    signature = jitney.prepare(
+        path,
+        output,
+        inputs.values,
+        free=inputs.declared if specs else None,
+        labels=labels and read_labels(labels),
+        op_libraries=op_libraries,
+        method=method,
+        **steps,
+    )
+    click.echo(
+        json.dumps(asdict(signature), indent=2) if as_json else f"Wrote {output}: {signature}"
+    )

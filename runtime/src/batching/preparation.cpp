@@ -1,0 +1,190 @@
+#include "batching/preparation.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/isclose.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+
+#include "batching/merging.h"
+#include "text.h"
+#include "values.h"
+
+namespace jitney::batching {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// TorchScript profiles a graph's first call and optimises it on the second.
+constexpr int kWarmUpCalls = 3;
+// Larger batches are tried while the next is likely to take less than this.
+constexpr auto kMaxTrial = 1s;
+constexpr int64_t kMaxGenerated = int64_t{1} << 26;
+
+std::optional<c10::IValue> try_call(const Model& model, NamedValues inputs) {
+  try {
+    return model.stream().call_flat(std::move(inputs));
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// Inputs that fit the signature, with `size` for each free dimension but the first.
+std::optional<NamedValues> generate(const Signature& signature, int64_t size) {
+  const at::Generator random = at::detail::createCPUGenerator(0);
+  NamedValues inputs;
+  for (const ValueSpec& spec : signature.inputs) {
+    if (spec.optional) continue;
+    if (spec.type != "Tensor" || !spec.dtype || !spec.shape) return std::nullopt;
+    std::vector<int64_t> shape;
+    double volume = 1;
+    for (const Dim& dim : *spec.shape) {
+      volume *=
+          static_cast<double>(shape.emplace_back(dim.size.value_or(shape.empty() ? 1 : size)));
+    }
+    if (volume > kMaxGenerated) return std::nullopt;
+    // Zeros and ones are valid as token ids and as masks alike.
+    const at::Tensor data = c10::isFloatingType(*spec.dtype)
+                                ? at::randn(shape, random)
+                                : at::randint(*spec.dtype == at::kByte ? 256 : 2, shape, random);
+    inputs.push_back({spec.name, data.to(*spec.dtype)});
+  }
+  return inputs;
+}
+
+// The stored example, or else generated inputs that the model takes.
+std::optional<NamedValues> find_example(const Model& model) {
+  if (NamedValues example = model.example(); !example.empty()) {
+    try {
+      (void)model.stream().call_flat(example);
+    } catch (const Error& error) {
+      fail<Error>("it fails on its example: ", error.what());
+    }
+    return example;
+  }
+  for (const int64_t size : {8, 64, 224}) {
+    auto inputs = generate(model.signature(), size);
+    if (inputs && try_call(model, *inputs)) return inputs;
+  }
+  return std::nullopt;
+}
+
+// What the signature or the graph has against batching.
+std::optional<std::string> objection(const Model& model, const Merger& merger) {
+  const ModelInfo& info = model.info();
+  bool rows = false;
+  for (const ValueSpec& spec : model.signature().inputs) {
+    if (!merger.has_rows({spec.name, at::Tensor()}) || (spec.optional && !spec.shape)) continue;
+    if (!spec.shape) return c10::str("the shape of '", spec.name, "' is not known; see --input");
+    if (spec.shape->front().size) return c10::str("'", spec.name, "' has a fixed leading size");
+    rows = true;
+  }
+  if (!rows) return "it has no input with a leading dimension";
+  if (!info.data_branch.empty())
+    return "it may branch on its inputs' values, at " + info.data_branch;
+  return std::nullopt;
+}
+
+// Requests of one row each, far apart in their values.
+std::vector<NamedValues> single_rows(const NamedValues& example, const Merger& merger) {
+  using Change = at::Tensor (*)(const at::Tensor&);
+  static constexpr Change kChanges[] = {
+      [](const at::Tensor& x) { return x.slice(0, 0, 1); },
+      [](const at::Tensor& x) { return x.slice(0, -1).flip(-1); },
+      [](const at::Tensor& x) {
+        const at::Tensor row = x.slice(0, 0, 1);
+        return x.is_floating_point() ? row.abs().add(1).mul(1000) : at::zeros_like(row).fill_(1);
+      },
+      [](const at::Tensor& x) {
+        const at::Tensor row = x.slice(0, 0, 1);
+        return x.is_floating_point() ? row.mul(-3).sub(1) : row.roll(1);
+      },
+      [](const at::Tensor& x) { return at::zeros_like(x.slice(0, 0, 1)); }};
+  std::vector<NamedValues> rows;
+  for (const Change change : kChanges) {
+    for (NamedValue& input : rows.emplace_back(example)) {
+      if (merger.has_rows(input)) input.value = change(input.value.toTensor()).contiguous();
+    }
+  }
+  return rows;
+}
+
+// The tolerances are those of docs/models.md.
+bool same_values(const at::Tensor& actual, const at::Tensor& expected) {
+  if (actual.dtype() != expected.dtype() || actual.sizes() != expected.sizes()) return false;
+  if (!expected.is_floating_point()) return actual.equal(expected);
+  const at::ScalarType dtype = expected.scalar_type();
+  const double tolerance = dtype == at::kDouble  ? 1e-9
+                           : dtype == at::kFloat ? 1e-4
+                           : dtype == at::kHalf  ? 1e-2
+                                                 : 5e-2;
+  const at::Tensor wide = expected.to(at::kDouble);
+  const double typical = wide.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item<double>();
+  return at::isclose(actual.to(at::kDouble), wide, tolerance, tolerance * typical, true)
+      .all()
+      .item<bool>();
+}
+
+bool same_result(const c10::IValue& actual, const c10::IValue& expected) {
+  return std::ranges::equal(
+      flatten_result(actual), flatten_result(expected), [](const auto& a, const auto& e) {
+        return a.name == e.name && same_values(a.value.toTensor(), e.value.toTensor());
+      });
+}
+
+// Runs batches of growing size. Says what is wrong with them, if anything.
+std::optional<std::string> try_batches(const Model& model, const Merger& merger,
+                                       const NamedValues& example, int64_t max_rows) {
+  if (!merger.rows_of(example)) return "its inputs differ in their leading size";
+  std::vector<std::pair<NamedValues, c10::IValue>> solo;
+  for (NamedValues& row : single_rows(example, merger)) {
+    const auto result = try_call(model, row);
+    if (result && !splits_into(*result, 1))
+      return "its outputs do not all have a row for each input row";
+    if (result) solo.emplace_back(std::move(row), *result);
+  }
+  if (solo.size() < 2) return "it fails on single rows, so batches cannot be checked";
+
+  for (int64_t rows = 2;; rows = std::min(max_rows, rows == 2 ? int64_t{5} : 4 * rows)) {
+    std::vector<const NamedValues*> requests;
+    for (int64_t i = 0; i < rows; ++i) requests.push_back(&solo[(i + rows) % solo.size()].first);
+    const auto start = Clock::now();
+    const auto result = try_call(model, merger.merge(requests));
+    const auto took = Clock::now() - start;
+    if (!result || !splits_into(*result, rows)) return c10::str("it does not take ", rows, " rows");
+    for (int64_t i = 0; i < rows; ++i) {
+      if (!same_result(take_rows(*result, i, 1), solo[(i + rows) % solo.size()].second)) {
+        return "a row's answer depends on the others in its batch";
+      }
+    }
+    if (rows >= max_rows || (rows > 2 && 4 * took > kMaxTrial)) return std::nullopt;
+  }
+}
+
+}  // namespace
+
+Deployed prepare(const Model& model, const QueueOptions& options) {
+  if (options.max_batch_size < 1 || options.max_requests < 1 || options.max_sequences < 1) {
+    fail<Error>("max_batch_size and the limits on requests and sequences must be at least 1");
+  }
+  const std::optional<NamedValues> example = find_example(model);
+  for (int i = 1; i < kWarmUpCalls && example; ++i) try_call(model, *example);
+
+  if (model.stateful()) return {false, "it has state, so each request or sequence runs by itself"};
+  if (options.batching == Batching::never || options.max_batch_size == 1) {
+    return {false, "batching is turned off"};
+  }
+  const Merger merger(model.signature());
+  const bool forced = options.batching == Batching::always;
+  std::optional<std::string> problem = forced ? std::nullopt : objection(model, merger);
+  if (!problem && example) problem = try_batches(model, merger, *example, options.max_batch_size);
+  if (!problem && !example) problem = "it has no example to check batches with; see --input";
+  if (forced) return {true, "batching is forced" + (problem ? ", although " + *problem : "")};
+  if (problem) return {false, *problem};
+  return {true, "each row's answer is the same alone and in a batch"};
+}
+
+}  // namespace jitney::batching

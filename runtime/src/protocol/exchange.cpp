@@ -1,0 +1,56 @@
+#include "protocol/exchange.h"
+
+#include <algorithm>
+#include <charconv>
+#include <random>
+
+#include "json.h"
+
+namespace jitney::protocol {
+namespace {
+
+// The client's own, if it is safe in a header.
+std::string request_id(std::optional<std::string_view> given) {
+  if (given && !given->empty() && given->size() <= 128 &&
+      std::ranges::all_of(*given, [](char c) { return c > ' ' && c <= '~'; })) {
+    return std::string(*given);
+  }
+  static std::atomic<uint64_t> next = (uint64_t{std::random_device()()} | 1U << 31) << 24;
+  char digits[16];
+  return {digits, std::to_chars(digits, std::end(digits), next++, 16).ptr};
+}
+
+}  // namespace
+
+Exchange::Exchange(const Request& request, Reply reply, const serving::Log& log)
+    : reply_(std::move(reply)),
+      log_(&log),
+      id_(request_id(request.header("X-Request-ID"))),
+      encoding_(response_encoding(request.header("Accept-Encoding"))) {
+  if (log.has_requests()) line_.append(request.method).append(" ").append(request.target, 0, 200);
+}
+
+void Exchange::prepare(Response response) {
+  if (log_->wants(response.status)) {
+    const std::chrono::duration<double, std::milli> took =
+        std::chrono::steady_clock::now() - arrived_;
+    std::string error;
+    if (response.body.starts_with(R"({"error":)"))
+      error = text_of(parse_json(response.body).at("error"));
+    log_->write(response.status < 400    ? "info"
+                : response.status == 500 ? "error"
+                                         : "warning",
+                "request",
+                {{"request_id", id_},
+                 {"id", inference_id},
+                 {"route", line_},
+                 {"status", std::to_string(response.status)},
+                 {"ms", c10::str(std::round(took.count() * 1000) / 1000)},
+                 {"error", error}});
+  }
+  response_ = std::move(response);
+  response_.request_id = std::move(id_);
+  compress(response_, encoding_);
+}
+
+}  // namespace jitney::protocol

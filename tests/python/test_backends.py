@@ -1,0 +1,147 @@
+"""ONNX files of any producer, torch.export programs and AOTInductor packages."""
+
+import json
+
+import jitney
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import torch
+from support import JITNEY, mlp, run
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+@pytest.fixture
+def onnx_file(tmp_path):
+    def write(graph):
+        model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {graph}')
+        onnx.save(model, tmp_path / "model.bin")
+        return tmp_path / "model.bin"
+
+    return write
+
+
+SUM = "(float[n,2] a, float[n,2] b) => (float[n,2] sum, float[n,2] gap) {sum=Add(a,b) gap=Sub(a,b)}"
+
+
+def test_a_foreign_file_has_the_same_signature_checks_and_errors(onnx_file):
+    model, x = jitney.load(onnx_file(SUM)), torch.ones(3, 2, requires_grad=True)
+    assert str(model.signature).startswith("(a: float32[n, 2], b: float32[n, 2]) -> (sum: float32")
+    assert (model.info.format, model.info.operators) == ("onnx", ["onnx::Add", "onnx::Sub"])
+    assert [part[0, 0] for part in model(x, b=np.full((2, 3), 3, "f").T)] == [4, -2]
+    assert list(model.infer({"a": x, "b": x})) == ["sum", "gap"]
+    for inputs, message in [
+        ((x, x.double()), "convert it to float32"),
+        ((x, x[:1]), "n is 3 in input 'a'"),
+        ((x,), "input 'b' is missing"),
+    ]:
+        with pytest.raises(jitney.InputError, match=message):
+            model(*inputs)
+
+
+def test_text_and_a_name_for_unequal_dimensions(onnx_file):
+    graph = (
+        "(string[n,1] t, float[d,d] x) => (string[n,1] u, float[d,d] y) {u=Identity(t) y=Neg(x)}"
+    )
+    assert jitney.load(onnx_file(graph))(["é", "b"], torch.ones(2, 3))[0] == ["é", "b"]
+
+
+def test_what_cannot_run_is_refused(onnx_file):
+    path = onnx_file(SUM)
+    with pytest.raises(jitney.LoadError, match="onnxruntime-gpu"):
+        jitney.load(path, device="cuda")
+    with pytest.raises(jitney.Error, match="whose format is onnx"):
+        jitney.quantize(path, 8)
+    path.write_bytes(path.read_bytes()[:60])
+    with pytest.raises(jitney.LoadError, match="damaged"):
+        jitney.load(path)
+    with pytest.raises(jitney.LoadError, match="'s' is not a tensor"):
+        jitney.load(onnx_file("(float[1] x) => (seq(float[1]) s) {s=SequenceConstruct(x)}"))
+
+
+def test_a_newer_interface_is_refused_by_name(tmp_path):
+    jitney.export_onnx(mlp(), tmp_path / "m.onnx", torch.ones(1, 4))
+    model = onnx.load(tmp_path / "m.onnx")
+    entry = next(entry for entry in model.metadata_props if entry.key == "jitney.interface")
+    entry.value = json.dumps(json.loads(entry.value) | {"version": 2})
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(jitney.LoadError, match="format version 2"):
+        jitney.load(tmp_path / "m.onnx")
+
+
+class Busy(nn.Module):
+    """Writes to an input and to a buffer, and wants one input channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.total = nn.Linear(4, 3), nn.Buffer(torch.zeros(3))
+        self.gain = nn.Buffer(torch.full((3,), 2.0))
+
+    def forward(self, x, pair, *, scale):
+        y = self.layer(x.mul_(2)) * scale * self.gain + pair[0] + pair[1].sum((0, 2, 3))
+        self.total += y.sum(0)
+        return {"y": y, "total": self.total * 1}
+
+
+def busy_inputs(rows):
+    return torch.randn(rows, 4), (torch.randn(rows, 3), torch.randn(2, 3, 4, 5))
+
+
+@pytest.fixture(scope="module", params=["torch.export", "aotinductor"])
+def pt2(request, tmp_path_factory):
+    torch.manual_seed(0)
+    path, module = tmp_path_factory.mktemp("pt2") / "m.pt2", Busy().requires_grad_(False)
+    x, (y, image) = busy_inputs(2)
+    rows = {0: torch.export.Dim("rows", max=50)}
+    program = torch.export.export(
+        module,
+        (x, (y, image.contiguous(memory_format=torch.channels_last))),
+        {"scale": torch.tensor(2.0)},
+        dynamic_shapes={"x": rows, "pair": (rows, None), "scale": None},
+    )
+    if request.param == "aotinductor":
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+    else:
+        torch.export.save(program, path)
+    return request.param, path, module
+
+
+def test_a_pt2_file_gives_the_modules_answers_and_keeps_its_state(pt2):
+    kind, path, module = pt2
+    model, scale = jitney.load(path), torch.tensor(3.0)
+    assert (model.info.format, model.info.state) == (kind, ["total"])
+    for stream in (model, model.stream()):
+        module.total.zero_()
+        for rows in (5, 1):
+            x, pair = busy_inputs(rows)
+            before = x.clone()
+            actual = stream(x, pair, scale=scale)
+            assert torch.equal(x, before)
+            torch.testing.assert_close(actual, module(x, pair, scale=scale))
+
+
+def test_a_pt2_file_refuses_what_it_was_not_made_for(pt2):
+    model, (x, pair) = jitney.load(pt2[1]), busy_inputs(3)
+    for args, message in [
+        ((x.double(), pair), "convert it to float32"),
+        ((x[:, :2], pair), "dimension 1 must be 4"),
+        ((x[:2], pair), "must be the same here"),
+        (busy_inputs(51), "50"),
+    ]:
+        with pytest.raises(jitney.InputError, match=message):
+            model(*args, scale=torch.tensor(1.0))
+    assert json.loads(run(*JITNEY, "inspect", pt2[1], "--json"))["outputs"][0]["name"] == "y"
+
+
+def test_a_traced_lstm_refuses_a_state_that_torch_would_write_past(loaded):
+    x, h = torch.ones(3, 2, 4), torch.zeros(1, 2, 5)
+    model = loaded(torch.jit.trace(nn.LSTM(4, 5), (x, (h, h))))
+    with pytest.raises(
+        jitney.InputError, match=r"state has shape \[1, 2, 5\], expected \[1, 64, 5\]"
+    ):
+        model(torch.ones(3, 64, 4), (h, h))
+    with pytest.raises(jitney.InputError, match=r"failed: the LSTM's input has shape \[3, 2, 9\]"):
+        model(torch.ones(3, 2, 9), (h, h))
