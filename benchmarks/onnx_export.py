@@ -52,7 +52,8 @@ def by_default(source: Path, target: Path, calls: list[Call]) -> None:
 
 def by_legacy(source: Path, target: Path, calls: list[Call]) -> None:
     axes = {f"input{index}": dims for index, dims in enumerate(varying(calls))}
-    module, example = torch.jit.load(source), (*calls[0], {})
+    module = torch.jit.load(source)
+    example: Call = (*calls[0], {})  # A last dict would be taken for keywords.
     torch.onnx.export(
         module,
         example,
@@ -161,9 +162,9 @@ def coverage(folder: Path, real: bool) -> None:
     torch.set_num_threads(1)  # A team of threads does not survive a fork.
     logging.disable(logging.ERROR)
     corpus.ENTRIES[0].save(folder / "m.pt", True)
-    for route in (by_jitney, by_converter):  # So that each child has the libraries loaded.
+    for export in (by_jitney, by_converter):  # So that each child has the libraries loaded.
         with contextlib.suppress(Exception):
-            route(folder / "m.pt", folder / "m.onnx", [corpus.ENTRIES[0].inputs(2, 6)])
+            export(folder / "m.pt", folder / "m.onnx", [corpus.ENTRIES[0].inputs(2, 6)])
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for name, source, calls in files(folder, real):
         outcomes = {route: attempt(route, source, folder / "m.onnx", calls) for route in ROUTES}

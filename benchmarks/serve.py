@@ -54,7 +54,7 @@ def isolate() -> None:
 def save_mlp(path: Path, sizes: tuple[int, ...]) -> torch.Tensor:
     layers = [
         m for pair in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(*pair), nn.ReLU())
-    ]  # noqa: RUF007
+    ]
     row = torch.randn(1, sizes[0])
     jitney.save(nn.Sequential(*layers[:-1]), path, row)
     return row
@@ -100,9 +100,13 @@ def compare(size: str, folder: Path, peers: dict[str, str], seconds: int) -> Non
         unbatched = [(1, 1, 2)] if name == "fastapi" else BATCHED
         for connections, settings in [(64, s) for s in unbatched] + [(1, s) for s in LONE]:
             start = peer(python, name, path, row, settings)
-            with start() as server:
-                server.load(connections, 1)
-                result, memory = server.load(connections, 2), server.mebibytes()
+            try:
+                with start() as server:
+                    server.load(connections, 1)
+                    result, memory = server.load(connections, 2), server.mebibytes()
+            except RuntimeError as error:
+                print(f"{name} is left out: {error}", file=sys.stderr)
+                break
             label = f"{name} (batch {settings[0]}, wait {settings[1]} ms, workers {settings[2]})"
             print(
                 f"{size}, {connections}: {label}: {result.rate:.0f}/s, {result.median_ms:.2f} ms, {memory:.0f} MiB",

@@ -17,7 +17,8 @@ endfunction()
 
 set(float_kernels
   warp/forward_kernel.cpp warp/backward_kernel.cpp
-  lltm/forward_kernel.cpp lltm/backward_kernel.cpp)
+  lltm/forward_kernel.cpp lltm/backward_kernel.cpp
+  linear/kernel.cpp)
 set(integer_kernels quantized/kernel.cpp)
 
 jitney_add_kernels(generic SOURCES ${float_kernels} ${integer_kernels})
@@ -47,7 +48,7 @@ add_library(jitney_ops SHARED
   library.cpp cpu/torch_executor.cpp
   warp/op.cpp warp/autograd.cpp
   lltm/op.cpp lltm/autograd.cpp
-  quantized/op.cpp)
+  linear/op.cpp quantized/op.cpp)
 add_library(jitney::ops ALIAS jitney_ops)
 set_target_properties(jitney_ops PROPERTIES EXPORT_NAME ops)
 target_include_directories(jitney_ops PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -23,6 +23,7 @@ add_library(jitney SHARED
   src/backends/torchscript/backend.cpp src/backends/torchscript/graphs.cpp
   src/backends/torchscript/effects.cpp src/backends/torchscript/state.cpp
   src/backends/torchscript/guards.cpp src/backends/torchscript/data_flow.cpp
+  src/backends/torchscript/faster.cpp
   src/batching/scheduler.cpp src/batching/worker_pool.cpp src/batching/merging.cpp
   src/batching/preparation.cpp src/batching/sequences.cpp src/batching/endpoint.cpp
   src/batching/batcher.cpp

@@ -126,7 +126,7 @@ class Experts(nn.Module):
         return y.view_as(x)
 
 
-@model(rows)
+@model(rows, traceable=False)
 class MaskedRouting(nn.Module):
     def __init__(self) -> None:
         super().__init__()

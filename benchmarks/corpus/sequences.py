@@ -194,7 +194,7 @@ class BothWays(nn.Module):
         return outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = x.unbind(1)
+        inputs = list(x.unbind(1))
         return torch.stack(self.run(inputs), 1) + torch.stack(self.run(inputs[::-1])[::-1], 1)
 
 

@@ -174,7 +174,9 @@ class SpatialTransformer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         grid = F.affine_grid(
-            torch.eye(2, 3) + 0.1 * self.locate(x).view(-1, 2, 3), x.size(), align_corners=False
+            torch.eye(2, 3) + 0.1 * self.locate(x).view(-1, 2, 3),
+            list(x.size()),
+            align_corners=False,
         )
         return F.grid_sample(x, grid, align_corners=False)
 

@@ -56,13 +56,16 @@ class Running:
         return Result(good / microseconds * 1e6, bad, median / 1e3)
 
     def mebibytes(self) -> float:
-        """The proportional set size of all its processes."""
-        total = 0
+        """Resident, with what its processes share counted once."""
+        shares, largest = 0, 0
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError, IndexError):
                 if os.getsid(int(folder.name)) == self.process.pid:
-                    total += int((folder / "smaps_rollup").read_text().split("Pss:")[1].split()[0])
-        return total / 1024
+                    text = (folder / "smaps_rollup").read_text()
+                    shares += int(text.split("Pss:")[1].split()[0])
+                    largest = max(largest, int(text.split("Rss:")[1].split()[0]))
+        # This process shares torch's pages with jitney's, whose proportional size is thus too small.
+        return max(shares, largest) / 1024
 
 
 def free_port() -> int:
@@ -78,9 +81,14 @@ def started(
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
         words = list(map(str, command))
         process = subprocess.Popen(
-            words, cwd=folder, stdout=log, stderr=log, start_new_session=True
+            words,
+            cwd=folder,
+            env=os.environ | {"PATH": f"{Path(words[0]).parent}:{os.environ['PATH']}"},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
-        server, deadline = Running(process, url, body, headers), time.monotonic() + 90
+        server, deadline = Running(process, url, body, headers), time.monotonic() + 45
         try:
             while True:
                 with contextlib.suppress(urllib.error.URLError, ConnectionError):

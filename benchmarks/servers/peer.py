@@ -116,7 +116,7 @@ def run_triton() -> None:
             [Tensor(name=name, dtype=np.float32, shape=(-1,))] for name in ("input", "output")
         )
         config = ModelConfig(max_batch_size=BATCH, batcher=DynamicBatcher(WAIT_MS * 1000))
-        triton.bind("m", [instance() for _ in range(WORKERS)], *tensors, config)
+        triton.bind("m", [instance() for _ in range(WORKERS)], *tensors, config=config)
         triton.serve()
 
 

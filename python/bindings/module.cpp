@@ -55,9 +55,12 @@ void bind_model(py::module_& m) {
   py::class_<Model>(m, "Model")
       .def(py::init([](const std::filesystem::path& path, const std::string& device,
                        const std::vector<std::filesystem::path>& libraries,
-                       const std::string& method, const py::function& open) {
-        const LoadOptions options{
-            .device = device, .op_libraries = libraries, .method = method, .host = host_of(open)};
+                       const std::string& method, const py::function& open, bool optimize) {
+        const LoadOptions options{.device = device,
+                                  .op_libraries = libraries,
+                                  .method = method,
+                                  .host = host_of(open),
+                                  .optimize = optimize};
         return without_gil([&] { return Model::load(path, options); });
       }))
       .def("call", call)

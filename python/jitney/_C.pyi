@@ -31,6 +31,7 @@ class Model:
         op_libraries: Sequence[str | PathLike[str]],
         method: str,
         host: Callable[[str], Program],
+        optimize: bool,
         /,
     ) -> None: ...
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...

@@ -115,6 +115,7 @@ def load(
     method: str | None = None,
     *,
     threads: int | None = None,
+    optimize: bool = True,
 ) -> Model:
     """Loads TorchScript, ONNX or a ``.pt2`` file, whatever its name. Raises :class:`LoadError`.
 
@@ -123,10 +124,12 @@ def load(
         method: What calling the model calls. By default ``forward``.
         threads: For ONNX Runtime, which fixes its team on loading. By default torch's, within
             the budget.
+        optimize: Off, TorchScript runs its graph as it is: without its optimiser, and on torch's
+            own kernels.
     """
     host = functools.partial(open_program, Path(path), str(device), threads)
     libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries
-    model = Model(native.Model(path, str(device), list(libraries), method or "", host))
+    model = Model(native.Model(path, str(device), list(libraries), method or "", host, optimize))
     for warning in model.info.warnings:
         warnings.warn(f"{os.fspath(path)}: {warning}", ModelWarning, stacklevel=2)
     return model

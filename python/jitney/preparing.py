@@ -16,7 +16,7 @@ from jitney.errors import Error, InputError
 from jitney.files import atomic_path, extra_files
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Axis, learn_signature
-from jitney.signature import Signature
+from jitney.signature import Signature, ValueSpec
 
 _SIGNATURE = "jitney.json"
 _USUAL_SIDE = 224
@@ -91,6 +91,8 @@ def prepare(
             files = {name: data for name, data in files.items() if not name.startswith("jitney")}
             _save(module, temporary, {})
             model, free = load(temporary), None
+            rgb = ValueSpec("image", dtype="uint8", shape=("batch", 3, "height", "width"))
+            model = model.with_signature(replace(model.signature, inputs=(rgb,)))
         if not inputs and original.signature.inputs:
             raise Error(f"'{source}' stores no example; give one with --input")
         signature = learn_signature(

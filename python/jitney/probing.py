@@ -141,6 +141,11 @@ def resized(example: Values, group: Sequence[Axis], size: int) -> Values:
         tensor = inputs[name]
         repeats = -(-size // tensor.shape[index])
         inputs[name] = torch.cat([tensor] * repeats, index).narrow(index, 0, size).contiguous()
+        # Offsets and lengths are often in order, and must stay so.
+        if tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64):
+            for falling in (True, False):
+                if torch.equal(tensor, tensor.sort(descending=falling)[0]):
+                    inputs[name] = inputs[name].sort(descending=falling)[0]
     return inputs
 
 

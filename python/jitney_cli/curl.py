@@ -53,10 +53,8 @@ def _input(spec: jitney.ValueSpec, example: Any) -> dict[str, Any]:
     else:
         tensor = torch.as_tensor(example)
         shape = list(tensor.shape)
-        spelled = (
-            tensor.numel() <= _MAX_SPELLED
-            or not tensor.is_floating_point()
-            and tensor.numel() <= 256
+        spelled = tensor.numel() <= _MAX_SPELLED or (
+            not tensor.is_floating_point() and tensor.numel() <= 256
         )
         data = (
             [round(x, 3) if isinstance(x, float) else x for x in tensor.flatten().tolist()]

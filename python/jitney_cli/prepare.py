@@ -29,7 +29,7 @@ def prepare_model(
         output,
         inputs.values,
         free=inputs.declared if specs else None,
-        labels=labels and read_labels(labels),
+        labels=read_labels(labels) if labels else None,
         op_libraries=op_libraries,
         method=method,
         **steps,

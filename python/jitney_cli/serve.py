@@ -28,6 +28,7 @@ def serve_models(
     threads: int | None,
     watch: float,
     drain_delay: float,
+    optimize: bool,
     op_libraries: Sequence[str],
     method: str | None,
     **options: Any,
@@ -50,7 +51,7 @@ def serve_models(
         paths,
         adapt=lambda model: with_inputs(model, specs) if specs else model,
         announce=announcer,
-        loading={"op_libraries": op_libraries, "method": method},
+        loading={"op_libraries": op_libraries, "method": method, "optimize": optimize},
         **options,
     )
     signals: list[int] = []

@@ -52,6 +52,11 @@ _OPTIONS = [
     ),
     click.option("--allow-native-code", is_flag=True, help="Load .pt2 files from repositories."),
     _option("--watch", _DELAY, 1.0, "How often to look for changed files; 0 for never."),
+    click.option(
+        "--optimize/--no-optimize",
+        default=True,
+        help="Off, TorchScript runs its graph as it is.  [default: on]",
+    ),
     _option("--threads", _THREADS, None, "For all models.  [default: the cores]"),
     _option(
         "--workers", _THREADS, None, "Batches that run at once.  [default: threads / 4, at least 2]"

@@ -175,3 +175,19 @@ def test_sequences_are_bounded_and_expire(saved):
         eventually(makes_room)
         with pytest.raises(jitney.InputError, match="lost its state"):
             batcher.infer(x, sequence="a")
+
+
+def test_a_callback_may_close_its_batcher(gated, gate):
+    batcher = jitney.Batcher(gated)
+    future = gate.hold(lambda: batcher.submit(row(1)))
+    future.add_done_callback(lambda _: batcher.close())
+    gate.shut = False
+
+    def closed():
+        try:
+            batcher.submit(row(1)).result()
+        except jitney.Overloaded:
+            return True
+        return False
+
+    eventually(closed)

@@ -115,7 +115,9 @@ def test_classification(client):
     classes = client.infer("mlp", client.inputs(input=X[:3]), outputs=wanted).as_numpy("output")
     scores, best = MLP(torch.from_numpy(X[:3])).topk(2)
     assert classes.shape == (3, 2)
-    for text, score, index in zip(classes.ravel(), scores.numpy().flat, best.numpy().flat, strict=True):
+    for text, score, index in zip(
+        classes.ravel(), scores.numpy().flat, best.numpy().flat, strict=True
+    ):
         value, rest = text.decode().split(":", 1)
         assert (float(value), rest) == (
             pytest.approx(score, abs=1e-5),
@@ -217,7 +219,9 @@ def test_the_asyncio_clients_and_kserves(server):
         return answers
 
     addresses = server.url, f"127.0.0.1:{server.grpc_port}"
-    printed = run(sys.executable, ROOT / "tests/serving/kserve_client.py", *addresses, X[:2].tolist())
+    printed = run(
+        sys.executable, ROOT / "tests/serving/kserve_client.py", *addresses, X[:2].tolist()
+    )
     for answer in [*asyncio.run(ask()), *json.loads(printed)]:
         np.testing.assert_allclose(answer, MLP(torch.from_numpy(X[:2])), atol=1e-6)
 

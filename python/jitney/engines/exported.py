@@ -263,7 +263,7 @@ def _written(graph: torch.fx.Graph) -> set[Any]:
             sources[node] |= reached
             # Subgraphs, such as a `with torch.no_grad()` block, are not followed.
             for inner in node.all_input_nodes:
-                body = getattr(graph.owning_module, str(inner.target), None)
+                body: Any = getattr(graph.owning_module, str(inner.target), None)
                 if inner.op == "get_attr" and hasattr(body, "graph") and _written(body.graph):
                     written |= reached
     return written

@@ -74,8 +74,8 @@ class Cases:
                 around = [int(t) + step for t in near for step in (-1, 0, 1)]
                 others = [value + 1, value - 1, 2 * value, value // 2, 0, 1, -1, *around]
             elif isinstance(value, float):
-                around = [t * factor for t in near for factor in (0.75, 1.0, 1.25)]
-                others = [value / 2, 2 * value + 0.25, -value, 0.0, 1.0, *around]
+                nearby = [t * factor for t in near for factor in (0.75, 1.0, 1.25)]
+                others = [value / 2, 2 * value + 0.25, -value, 0.0, 1.0, *nearby]
             elif isinstance(value, list) and value and not isinstance(value[0], str):
                 others = [value[::-1], value + value[-1:], value[:-1] or value]
                 others += [] if isinstance(value[0], bool) else [[item + 1 for item in value]]

@@ -12,10 +12,10 @@ from jitney.export.graph import sizes
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import dtype_of
 from jitney.export.graph.serializing import Dims, Serializer
-from jitney.export.graph.value import Value
+from jitney.export.graph.value import Value, World
 from jitney.export.script import containers
 from jitney.export.script.heap import Cell, Columns, Dict, List, Tensor
-from jitney.export.script.interpreter import Advice, Failed, Failure, Interpreter
+from jitney.export.script.interpreter import Advice, Failed, Failure, Interpreter, Step
 from jitney.export.script.primitives import OpenText
 from jitney.export.signals import Restart, Stop, Unsupported
 from jitney.export.source import Source, field_names, is_flat, tuple_json
@@ -54,9 +54,9 @@ def convert(plan: Plan) -> "Conversion":
             if restart.node is not None and restart.node not in plan.advice.apart:
                 plan.advice.apart.add(restart.node)
                 continue
-            conversion.vm.failures += (
-                [Failure(conversion.vm.node, _ALIASED)] if conversion.vm.node else []
-            )
+            raise ExportError(
+                f"cannot export the model: {conversion.g.place()} {_ALIASED}"
+            ) from None
         except (Stop, Unsupported) as error:
             if not conversion.vm.failures:
                 raise ExportError(f"cannot export the model: {error}") from None
@@ -68,7 +68,7 @@ def convert(plan: Plan) -> "Conversion":
         raise ExportError(_explain(conversion.vm.failures))
 
 
-_ALIASED = "it reads a tensor that an earlier write may or may not have changed; clone() it first"
+_ALIASED = "reads a tensor that an earlier write may or may not have changed; clone() it first"
 
 
 def _explain(failures: list[Failure]) -> str:
@@ -96,7 +96,7 @@ class Conversion:
         self.g = Builder(plan.opset, plan.target)
         self.vm = Interpreter(self.g, plan.advice)
         self.interface = Interface(plan.source.name, list(plan.source.describe_arguments()))
-        self._calls = {(index,): calls for index, calls in enumerate(plan.worlds)}
+        self._calls: dict[World, Sequence[Values]] = {(i,): c for i, c in enumerate(plan.worlds)}
         self._dimensions: dict[Any, str] = {}
         self._shapes: dict[str, Dims] = {}
         self._inputs: list[ValueSpec] = []
@@ -118,7 +118,7 @@ class Conversion:
         histories = {world: calls[:-1] for world, calls in self._calls.items()}
         state = State(vm, source, plan.layout, histories)
         vm.variables.update(zip(source.block.inputs, source.arguments(vm, flat), strict=True))
-        steps = [state.begin, *source.block.nodes]
+        steps: list[Step] = [state.begin, *source.block.nodes]
         (result,) = vm.run(steps, source.block.outputs, last_resort=True, any_rank=True)
         if vm.failures:
             return
@@ -227,7 +227,7 @@ class Conversion:
         )
         return literal(texts) if many else value
 
-    def _output(self, name: str, value: Value, kind: str) -> dict[str, str]:
+    def _output(self, name: str, value: Value, kind: str) -> dict[str, Any]:
         port = name or "output"
         while port in self._outputs or port in self.interface.inputs:
             port = f"output.{port}"

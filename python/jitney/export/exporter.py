@@ -69,10 +69,8 @@ def export_onnx(
 
     with ExitStack() as stack:
         folder = stack.enter_context(atomic_files(path))
-        # The profiling executor would compile again for each new size.
-        for context in (quiet_torchscript(), torch.no_grad(), torch.jit.optimized_execution(False)):
+        for context in (quiet_torchscript(), torch.no_grad(), torch.random.fork_rng([])):
             stack.enter_context(context)
-        stack.enter_context(torch.random.fork_rng([]))
         progress("Loading")
         if isinstance(model, torch.nn.Module):
             saved = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.pt"
@@ -80,7 +78,7 @@ def export_onnx(
             model = saved
         elif Path(path).exists() and Path(model).exists() and Path(path).samefile(model):
             raise ExportError(f"'{path}' is the model itself; give the ONNX file another name")
-        loaded = load(model, op_libraries=op_libraries, method=method)
+        loaded = load(model, op_libraries=op_libraries, method=method, optimize=False)
         require_torchscript(loaded, model, "export")
         source = Source(Path(model), loaded)
         given = dict(example or _example(loaded, example_inputs, example_kwargs))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import onnx_ir as ir
@@ -64,7 +64,7 @@ def _translation(name: str) -> Callable[..., Any]:
                 value, FROM_ONNX[value.dtype or ir.DataType.INT64], list(value.shape or ())
             )
 
-        graph = ir.from_proto(fragment.lower(name, *tree_map(inward, (args, kwargs))))
+        graph = ir.serde.deserialize_graph(fragment.lower(name, *tree_map(inward, (args, kwargs))))
         for value in graph.inputs:
             value.replace_all_uses_with(fragment.sources[value.name or ""])
         for value in graph.initializers.values():
@@ -140,11 +140,11 @@ def _replay(context: Any, graph: onnx.GraphProto, values: dict[str, Any]) -> lis
             made, (inner,), loop = jit_utils.add_op_with_blocks(
                 context, "Loop", *inputs, outputs=len(node.output), n_blocks=1
             )
-            body = node.attribute[0].g
+            body, block = node.attribute[0].g, cast(Any, inner.block)
             for declared, source in zip(body.input, inputs, strict=True):
-                values[declared.name] = inner.block.addInputToBlock().setType(source.type())
+                values[declared.name] = block.addInputToBlock().setType(source.type())
             for result in _replay(inner, body, values):
-                inner.block.registerOutput(result)
+                block.registerOutput(result)
             torch._C._jit_pass_onnx_node_shape_type_inference(
                 loop, context.params_dict, context.opset
             )

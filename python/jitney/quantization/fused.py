@@ -1,6 +1,9 @@
 """What torch's fused attention operators compute, in TorchScript with plain linear layers.
 The arguments are those of the operators."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -88,7 +91,7 @@ def encoder_layer(
     return x
 
 
-DECOMPOSITIONS = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::_native_multi_head_attention": multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": encoder_layer,
 }

@@ -1,13 +1,13 @@
 """Merges calls from many threads or tasks into batches."""
 
 import asyncio
-import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
 from jitney._native import native
 from jitney.model import Model, require_model
+from jitney.serving.closing import closer
 from jitney.serving.options import QueueOptions
 
 
@@ -29,8 +29,7 @@ class Batcher:
         self._model = require_model(model, "the model")
         queue = QueueOptions.of(options | {"max_batch_size": max_batch_size})
         self._batcher = native.Batcher(model._handle, queue, workers)
-        # Its workers call into Python, so they must end before the interpreter does.
-        self._close = weakref.finalize(self, self._batcher.close)
+        self._close = closer(self, self._batcher.close)
 
     @property
     def batches(self) -> bool:

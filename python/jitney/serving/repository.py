@@ -166,7 +166,7 @@ class Repository:
         for version in wanted:
             others = tuple(f"{path / str(other)}/" for other in present if other != version)
             own = frozenset(mark for mark in files if not mark[0].startswith(others))
-            file = layout.model_file(path / str(version), config and config.filename)
+            file = layout.model_file(path / str(version), config.filename if config else None)
             self._deploy(name, version, file, own, config)
         return wanted
 

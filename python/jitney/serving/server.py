@@ -1,6 +1,5 @@
 """Listens for HTTP and gRPC."""
 
-import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Self
@@ -8,6 +7,7 @@ from typing import Any, Self
 from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model
+from jitney.serving.closing import closer
 from jitney.serving.service import Service
 
 
@@ -51,7 +51,7 @@ class Server:
             stack.callback(self._server.stop)
             if self.grpc_port is not None:
                 stack.callback(grpc.close)
-            self._stop = weakref.finalize(self, stack.pop_all().close)
+            self._stop = closer(self, stack.pop_all().close)
 
     @property
     def port(self) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from jitney.errors import Error
 from jitney.images import decode_for
 from jitney.model import Model, require_model
 from jitney.serving import asgi
+from jitney.serving.closing import closer
 from jitney.serving.options import Options, QueueOptions
 from jitney.signature import ValueSpec
 
@@ -47,10 +47,9 @@ class Service:
     ) -> None:
         self.options = Options.of(options)
         decode = functools.partial(_decode, self.options.max_image_pixels)
-        by_bytes = control and (lambda name, load: control(name.decode(errors="replace"), load))
+        by_bytes = None if control is None else functools.partial(_control, control)
         self._service = native.Service(self.options, decode, by_bytes)
-        # Its workers may call into Python, so they must end before the interpreter does.
-        self._stop = weakref.finalize(self, self._service.stop)
+        self._stop = closer(self, self._service.stop)
         for name, model in (models or {}).items():
             self.deploy(name, model)
 
@@ -122,6 +121,10 @@ class Service:
 
 def _decode(max_pixels: int, data: bytes, spec: dict[str, Any]) -> Any:
     return decode_for(data, ValueSpec(**spec), max_pixels)
+
+
+def _control(control: Callable[[str, bool], None], name: bytes, load: bool) -> None:
+    control(name.decode(errors="replace"), load)
 
 
 def _printable(text: str) -> str:

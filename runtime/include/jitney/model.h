@@ -24,6 +24,8 @@ struct LoadOptions {
   std::optional<int> threads = std::nullopt;
   // Runs ONNX files and torch.export programs, in place of the engines that are built in.
   ProgramHost host = nullptr;
+  // Off, TorchScript runs its graph as it is: without its optimiser, and on torch's own kernels.
+  bool optimize = true;
 };
 
 struct ModelInfo {

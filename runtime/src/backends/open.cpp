@@ -36,7 +36,8 @@ std::unique_ptr<Backend> open_backend(const std::filesystem::path& path,
   if (is_onnx(path)) return program::wrap(open_onnx(path, options), "onnx");
   const c10::Device device = usable_device(options.device);
   const Archive archive(path);
-  if (archive.kind() == Archive::Kind::torchscript) return torchscript::load(archive, device);
+  if (archive.kind() == Archive::Kind::torchscript)
+    return torchscript::load(archive, device, options.optimize);
   if (archive.kind() == Archive::Kind::compiled_package) {
     return program::wrap(aotinductor::open(path, archive, device), "aotinductor");
   }

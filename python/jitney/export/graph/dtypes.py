@@ -46,7 +46,7 @@ def dtype_of(value: Any) -> torch.dtype:
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     dense = tensor.detach().resolve_neg().contiguous().view(-1)
-    return memoryview(dense.view(torch.uint8).numpy() if dense.numel() else b"")
+    return dense.view(torch.uint8).numpy().data if dense.numel() else memoryview(b"")
 
 
 def tensor_proto(name: str, tensor: torch.Tensor) -> TensorProto:

@@ -36,7 +36,9 @@ def infer(
             continue
         shape = None if value.shape is None else sizes.settle(value.shape)
         known |= {str(dim): dim for dim in shape or ()}
-        dims = shape and [dim if isinstance(dim, int) else str(dim) for dim in shape]
+        dims = (
+            None if shape is None else [dim if isinstance(dim, int) else str(dim) for dim in shape]
+        )
         types[f"i{index}"] = type_proto(value, None if value.sequence else dims)
         if value.constant is not None and value.constant.numel() <= MAX_ENTRIES:
             data[f"i{index}"] = tensor_proto(f"i{index}", value.constant)

@@ -3,6 +3,7 @@ that ONNX Runtime computes in."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -50,7 +51,7 @@ def schema_of(op: str, opset: int) -> onnx.defs.OpSchema:
         raise Unsupported(f"opset {opset} has no {op}") from None
 
 
-def type_variable(formals: list[Any], index: int) -> str:
+def type_variable(formals: Sequence[Any], index: int) -> str:
     return str(formals[min(index, len(formals) - 1)].type_str)
 
 

@@ -264,10 +264,9 @@ for _rank in (1, 2, 3):
 
 def _resize(rank: int, mode: str, antialias: bool = False) -> Any:
     def lower(g: Builder, x: Value, size: list[Int] | None, *rest: Any) -> Value:
-        corners, factors = (
-            (False, rest) if mode.startswith("nearest") else (g.static(rest[0]), rest[1:])
-        )
-        factors = g.static(factors[0] if isinstance(factors[0], list) else factors)
+        nearest = mode.startswith("nearest")
+        corners, scales = not nearest and g.static(rest[0]), rest[not nearest :]
+        factors = g.static(scales[0] if isinstance(scales[0], list) else scales)
         factors = None if any(factor is None for factor in factors) else factors
         given = g.sizes(x)[2:]
         if size is None:

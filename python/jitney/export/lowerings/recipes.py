@@ -167,7 +167,7 @@ def _take_along(x: Tensor, index: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         return x.flatten()[index.flatten()]
     rows, wanted = x.movedim(axis, -1), index.movedim(axis, -1)
-    shared = torch.broadcast_tensors(rows[..., :1], wanted[..., :1])[0].shape[:-1]
+    shared = list(torch.broadcast_tensors(rows[..., :1], wanted[..., :1])[0].shape[:-1])
     rows, wanted = rows.expand(shared + [-1]), wanted.expand(shared + [-1])  # noqa: RUF005
     return rows.gather(-1, wanted % rows.size(-1)).movedim(-1, axis)
 
@@ -237,5 +237,5 @@ def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
 
 @recipe("max_unpool2d")
 def _max_unpool(x: Tensor, places: Tensor, size: list[int]) -> Tensor:
-    flat = x.new_zeros(x.shape[:-2] + [size[0] * size[1]])  # noqa: RUF005
+    flat = x.new_zeros(list(x.shape[:-2]) + [size[0] * size[1]])  # noqa: RUF005
     return flat.scatter(-1, places.flatten(-2), x.flatten(-2)).unflatten(-1, size)

@@ -156,7 +156,13 @@ def _split(g: Builder, x: Value, length: Int | list[Int], axis: int) -> Tensors:
 def _chunk(g: Builder, x: Value, count: Int, axis: int) -> Tensors:
     size = g.size(x, axis)
     exact = sizes.quotient(g.dim(size), g.dim(count)) is not None
-    return _split(g, x, g.known(size // count if exact else (size + count - 1) // count), axis)
+    length = g.known(size // count if exact else (size + count - 1) // count)
+    if exact or not isinstance(length, Value) or isinstance(count, Value):
+        return _split(g, x, length, axis)
+    # A small tensor gives fewer chunks, which is a path of its own.
+    whole = len(g.result) - 1
+    g.decide((size > length * whole) & (size <= length * (whole + 1)))
+    return _pieces(g, x, axis % x.rank, [*[length] * whole, size - length * whole])
 
 
 @lowers("unbind")

@@ -29,11 +29,11 @@ class Operand(ir.Value):
 
     def __init__(self, inner: Value) -> None:
         tensor = ir.TensorType(ir.DataType(to_onnx(inner.dtype)))
-        dims = inner.shape and [dim if isinstance(dim, int) else str(dim) for dim in inner.shape]
+        dims = [dim if isinstance(dim, int) else str(dim) for dim in inner.shape or ()]
         super().__init__(
             name=inner.name,
             type=ir.SequenceType(tensor) if inner.sequence else tensor,
-            shape=None if dims is None or inner.sequence else ir.Shape(dims),
+            shape=None if inner.shape is None or inner.sequence else ir.Shape(dims),
         )
         self.inner = inner
 

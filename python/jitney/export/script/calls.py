@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # A constant that is larger than this, and than what it was made from, is computed in the graph.
 _MAX_FOLDED = 2**14
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Calls:
@@ -48,6 +49,11 @@ class Calls:
         if about.writes:
             return self._call_writing(about, given)
         arguments = [self.unwrap(argument, about.takes_sequences) for argument in given]
+        if vm.node in vm.advice.apart and "dim" in about.names and about.splits:
+            # Its parts are written to, which only those of a list of known length can be.
+            self._g.static(
+                self._g.size(arguments[0], self._g.static(arguments[about.names.index("dim")]))
+            )
         if about.describes:
             return vm.saved.lift(about.run(*sample_of(arguments, self._g.worlds[0])))
         result = self.compute(about, arguments)
@@ -133,7 +139,7 @@ class Calls:
     def _rounded_otherwise(self, result: Any, inputs: list[Value]) -> Any:
         if not torch.is_tensor(result) or not result.is_floating_point():
             return result
-        if any(torch._C._is_alias_of(result, value.constant) for value in inputs):
+        if any(_share_memory(result, value.constant) for value in inputs):
             return result
         error = torch.randn(result.shape, generator=self.noise) * torch.finfo(result.dtype).eps
         return torch.where(result == result.round(), result, result * (1 + 4 * error).to(result))
@@ -216,7 +222,7 @@ class Calls:
             pairs = [(result.sample(w), arguments[index].sample(w)) for w in worlds]
             if about.may_return_itself and all(a is b for a, b in pairs):
                 return cell
-            if all(torch._C._is_alias_of(a, b) for a, b in pairs):
+            if all(_share_memory(a, b) for a, b in pairs):
                 cell.viewed = True
                 window = ViewWindow(self._vm, about, arguments, index, where)
                 return Tensor(View(cell, window, arguments[index], result))

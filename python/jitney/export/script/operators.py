@@ -48,6 +48,7 @@ class Operator:
         self.describes = self.name in _DESCRIBING
         self.may_return_itself = self.name in _RETURNING_THEMSELVES
         self.inflates = self.name in _INFLATING
+        self.splits = self.name in ("aten::split", "aten::unbind", "aten::chunk")
         self.reshapes = torch.Tag.inplace_view in op.tags
         self._seeded = torch.Tag.nondeterministic_seeded in op.tags
 

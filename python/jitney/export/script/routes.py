@@ -97,9 +97,9 @@ class Routes:
     def _routes(
         self, about: Operator, arguments: list[Any], result: Any
     ) -> Iterator[tuple[str, Callable[[list[Any], Samples], Any]]]:
-        pure = about.pure and operators.about(about.pure)
+        pure = None if about.pure is None else operators.about(about.pure)
         entries = registry.find(about.pure_name, (pure or about).schema.overload_name)
-        library = pure and torchlib.find(pure.op)
+        library = None if pure is None else torchlib.find(pure.op)
         if complex_numbers.involved(arguments, result) or about.name.startswith("aten::fft_i"):
             real = next((x for x in entries if isinstance(x, registry.Lowering)), library)
             if (lowering := complex_numbers.find(about.pure_name, real)) is not None:

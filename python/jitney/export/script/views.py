@@ -46,7 +46,9 @@ class ViewWindow:
         where: tuple[int, ...],
     ) -> None:
         self._vm, self._about, self._index, self._where = vm, about, index, where
-        self._others = [None if i == index else argument for i, argument in enumerate(arguments)]
+        self._others: list[Any] = [
+            None if i == index else argument for i, argument in enumerate(arguments)
+        ]
 
     def _arguments(self, parent: Any) -> list[Any]:
         """A rehearsal needs constants, also for what was kept from before it."""

@@ -1,5 +1,6 @@
 #include "backends/torchscript/backend.h"
 
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/version.h>
 
@@ -8,6 +9,7 @@
 
 #include "backends/torchscript/data_flow.h"
 #include "backends/torchscript/effects.h"
+#include "backends/torchscript/faster.h"
 #include "backends/torchscript/graphs.h"
 #include "backends/torchscript/guards.h"
 #include "backends/torchscript/state.h"
@@ -16,6 +18,9 @@
 
 namespace jitney::torchscript {
 namespace {
+
+// No layer of a smaller model gains from jitney's kernels.
+constexpr int64_t kLargeWeights = int64_t{1} << 19;
 
 // The name that follows `marker` in a message of torch's, or nothing.
 std::string name_after(const std::string& message, const std::string& marker) {
@@ -68,9 +73,9 @@ std::string cause_of(const std::exception& error) {
 
 class TorchScriptBackend : public Backend {
  public:
-  TorchScriptBackend(const torch::jit::Module& module, c10::Device device,
+  TorchScriptBackend(const torch::jit::Module& module, c10::Device device, bool optimize,
                      std::map<std::string, StoredMethod> stored)
-      : module_(module), device_(device), stored_(std::move(stored)) {
+      : module_(module), device_(device), optimize_(optimize), stored_(std::move(stored)) {
     module_.eval();
     follow_device(module_, device);
     std::vector<torch::jit::Function*> functions;
@@ -99,6 +104,7 @@ class TorchScriptBackend : public Backend {
       if (info_.data_branch.empty()) info_.data_branch = find_data_branch(graphs.of(*functions[i]));
     }
     guard_unchecked_operators(module_);
+    if (optimize && info_.weight_bytes >= kLargeWeights) use_faster_operators(module_);
   }
 
   [[nodiscard]] const ModelInfo& info() const override { return info_; }
@@ -133,6 +139,8 @@ class TorchScriptBackend : public Backend {
       const Method& method = backend_.methods_[index];
       const c10::Device device = backend_.device_;
       const c10::AutoGradMode no_grad(false);
+      const torch::jit::GraphOptimizerEnabledGuard optimizer(
+          backend_.optimize_ && torch::jit::getGraphExecutorOptimize());
       try {
         for (c10::IValue& argument : stack) {
           const bool copy = method.effects.needs_own_inputs;
@@ -157,6 +165,7 @@ class TorchScriptBackend : public Backend {
 
   torch::jit::Module module_;  // Keeps the saved state: only copies run.
   c10::Device device_;
+  bool optimize_;
   std::map<std::string, StoredMethod> stored_;
   Attributes written_;
   std::vector<Method> methods_;
@@ -165,10 +174,10 @@ class TorchScriptBackend : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> load(const Archive& archive, c10::Device device) {
+std::unique_ptr<Backend> load(const Archive& archive, c10::Device device, bool optimize) {
   auto stored =
       read_metadata([&](const std::string& name) { return archive.record("extra/" + name); });
-  return std::make_unique<TorchScriptBackend>(read_module(archive, device), device,
+  return std::make_unique<TorchScriptBackend>(read_module(archive, device), device, optimize,
                                               std::move(stored));
 }
 

@@ -6,6 +6,6 @@
 namespace jitney::torchscript {
 
 // Throws LoadError.
-std::unique_ptr<Backend> load(const Archive& archive, c10::Device device);
+std::unique_ptr<Backend> load(const Archive& archive, c10::Device device, bool optimize);
 
 }  // namespace jitney::torchscript
