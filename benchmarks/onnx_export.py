@@ -195,9 +195,12 @@ def timings(folder: Path) -> None:
     options.intra_op_num_threads = 1
     session, feed = onnxruntime.InferenceSession(folder / "m.onnx", options), {"input": x.numpy()}
     model = jitney.load(folder / "m.onnx", threads=1)
-    times = measure({"bare": lambda: session.run(None, feed), "jitney": lambda: model(x)})
+    calls = {"bare": lambda: session.run(None, feed), "jitney": lambda: model(x)}
+    rounds = [measure(calls) for _ in range(5)]
+    times = sorted(rounds, key=lambda each: each["jitney"] / each["bare"])[2]
     print(
-        f"A call takes {times['jitney'] * 1e3:.3f} ms, and a bare session {times['bare'] * 1e3:.3f} ms"
+        f"A call takes {times['jitney'] * 1e3:.3f} ms, "
+        f"and a bare session {times['bare'] * 1e3:.3f} ms"
     )
 
 

@@ -18,6 +18,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,7 @@ def isolate() -> None:
 
 
 def save_mlp(path: Path, sizes: tuple[int, ...]) -> torch.Tensor:
-    layers = [
-        m for pair in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(*pair), nn.ReLU())
-    ]
+    layers = [m for pair in pairwise(sizes) for m in (nn.Linear(*pair), nn.ReLU())]
     row = torch.randn(1, sizes[0])
     jitney.save(nn.Sequential(*layers[:-1]), path, row)
     return row
@@ -109,7 +108,8 @@ def compare(size: str, folder: Path, peers: dict[str, str], seconds: int) -> Non
                 break
             label = f"{name} (batch {settings[0]}, wait {settings[1]} ms, workers {settings[2]})"
             print(
-                f"{size}, {connections}: {label}: {result.rate:.0f}/s, {result.median_ms:.2f} ms, {memory:.0f} MiB",
+                f"{size}, {connections}: {label}: {result.rate:.0f}/s, "
+                f"{result.median_ms:.2f} ms, {memory:.0f} MiB",
                 file=sys.stderr,
             )
             score = result.rate if connections > 1 else -result.median_ms
@@ -130,7 +130,8 @@ def compare(size: str, folder: Path, peers: dict[str, str], seconds: int) -> Non
             )
             unit = "{:,.0f} a second" if connections > 1 else "{:.3f} ms"
             ratio = "".join(
-                f"{unit.format(t)}, {best[connections][1]} | {(ours / t) ** (1 if connections > 1 else -1):.2f}"
+                f"{unit.format(t)}, {best[connections][1]} | "
+                f"{(ours / t) ** (1 if connections > 1 else -1):.2f}"
                 for t in theirs
             )
             print(
@@ -146,7 +147,8 @@ def compare(size: str, folder: Path, peers: dict[str, str], seconds: int) -> Non
                     for s, peak in zip(servers, peaks, strict=True)
                 )
                 print(
-                    f"| Large, {4 * QUEUE} connections | {' | '.join(f'{x:.0%} of peak' for x in shares)} |"
+                    f"| Large, {4 * QUEUE} connections | "
+                    f"{' | '.join(f'{x:.0%} of peak' for x in shares)} |"
                 )
 
 
@@ -176,7 +178,8 @@ def over_grpc(folder: Path, seconds: int) -> None:
     with serve(folder / "m.pt", protocol_body(row), "--grpc-port", port):
         many, one = asyncio.run(times(64)), asyncio.run(times(1))
     print(
-        f"| Small, gRPC | {len(many) / seconds:,.0f} a second; {statistics.median(one) * 1e3:.2f} ms alone |"
+        f"| Small, gRPC | {len(many) / seconds:,.0f} a second; "
+        f"{statistics.median(one) * 1e3:.2f} ms alone |"
     )
 
 
@@ -205,7 +208,8 @@ def resnet(folder: Path, source: Path, seconds: int) -> None:
         server.load(8, 2)
         served, direct = server.load(8, 3 * seconds).rate, max(map(in_process, (1, 8)))
     print(
-        f"| ResNet-18, binary, 8 connections | {served:.1f} a second | {direct:.1f} in process | {served / direct:.2f} |"
+        f"| ResNet-18, binary, 8 connections | {served:.1f} a second | "
+        f"{direct:.1f} in process | {served / direct:.2f} |"
     )
 
 

@@ -1,4 +1,4 @@
-"""Serves under load, reloads and bad requests. Fails if an answer is lost or wrong, or memory grows."""
+"""Load, reloads and bad requests. Fails if an answer is lost or wrong, or if memory grows."""
 
 import argparse
 import contextlib

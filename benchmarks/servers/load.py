@@ -64,7 +64,7 @@ class Running:
                     text = (folder / "smaps_rollup").read_text()
                     shares += int(text.split("Pss:")[1].split()[0])
                     largest = max(largest, int(text.split("Rss:")[1].split()[0]))
-        # This process shares torch's pages with jitney's, whose proportional size is thus too small.
+        # This process shares torch's pages with jitney's, which makes its share too small.
         return max(shares, largest) / 1024
 
 

@@ -1,4 +1,4 @@
-"""Run, export and serve TorchScript models. Importing this registers the operators in ``torch.ops.jitney``."""
+"""Run, export and serve TorchScript models. Importing this registers ``torch.ops.jitney``."""
 
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version

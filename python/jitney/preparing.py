@@ -23,7 +23,7 @@ _USUAL_SIDE = 224
 
 
 class Preprocessed(nn.Module):
-    """As torchvision's Resize, CenterCrop, ToTensor and Normalize. A size of 0 leaves its step out."""
+    """As torchvision's Resize, CenterCrop, ToTensor and Normalize. A size of 0 skips its step."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ def prepare(
 
 
 def read_labels(path: StrPath) -> list[str]:
-    """One to a line; or JSON: a list, or an object by index as in TorchServe's index_to_name.json."""
+    """One to a line; or JSON: a list, or an object by index as TorchServe has it."""
     try:
         text = Path(path).read_text("utf-8-sig")
         if not text.lstrip().startswith(("[", "{")):
@@ -176,5 +176,6 @@ def _with_labels(signature: Signature, labels: Sequence[str]) -> Signature:
             outputs[index] = replace(spec, labels=tuple(labels))
             return replace(signature, outputs=tuple(outputs))
     raise Error(
-        f"there are {len(labels)} labels, and no output has so many classes: {', '.join(map(str, outputs))}"
+        f"there are {len(labels)} labels, and no output has so many classes: "
+        f"{', '.join(map(str, outputs))}"
     )

@@ -1,4 +1,4 @@
-"""Each file in a stock ONNX Runtime and through jitney.load, at sizes that the export never tried."""
+"""Each file in a stock ONNX Runtime and through jitney.load, at other sizes too."""
 
 import corpus
 import jitney

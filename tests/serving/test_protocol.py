@@ -1,4 +1,4 @@
-"""The rest of the protocol, through tritonclient over HTTP, gRPC and asyncio, and KServe's client."""
+"""The rest of the protocol, through tritonclient (HTTP, gRPC, asyncio) and KServe's client."""
 
 import asyncio
 import gzip

@@ -39,7 +39,7 @@ def import_onnxruntime() -> Any:
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[Any]:
-    """Calls on this thread fail once the time is up. Then ``terminate`` is set on what it yields."""
+    """Calls on this thread fail once the time is up. What it yields then has ``terminate``."""
     options = import_onnxruntime().RunOptions()
     timer, token = (
         threading.Timer(seconds, setattr, (options, "terminate", True)),
@@ -112,19 +112,27 @@ class OnnxProgram:
             if spec.type != "Tensor"
         }
         del model, graph, graphs, inputs
-        self._run = open_session(str(path), device, threads).run
+        session = open_session(str(path), device, threads)
+        # The session's own run() checks in Python what the runtime has checked already.
+        self._run = getattr(session, "_sess", session).run
         self._output_names = [spec.name for spec in self.outputs]
 
     def run(self, values: list[Any]) -> list[Any]:
-        feed = {
-            name: self._texts(name, value) if type(value) is list else value.numpy(force=True)
-            for name, value in zip(self._names, values, strict=True)
-            if value is not None
-        }
-        return [
-            array.ravel().tolist() if array.dtype.hasobject else torch.from_numpy(array)
-            for array in self._run(self._output_names, feed, _run_options.get())
-        ]
+        feed = {}
+        for name, value in zip(self._names, values, strict=True):
+            if type(value) is list:
+                feed[name] = self._texts(name, value)
+            elif value is not None:
+                try:
+                    feed[name] = value.numpy()
+                except (TypeError, RuntimeError):  # It is on a GPU, or a lazy negation.
+                    feed[name] = value.numpy(force=True)
+        outputs: list[Any] = self._run(self._output_names, feed, _run_options.get())
+        for index, array in enumerate(outputs):
+            outputs[index] = (
+                array.ravel().tolist() if array.dtype.hasobject else torch.from_numpy(array)
+            )
+        return outputs
 
     def _texts(self, name: str, texts: list[str]) -> np.ndarray:
         """Text travels as a flat list, which fills the first free dimension."""

@@ -84,7 +84,8 @@ def _explain(failures: list[Failure]) -> str:
         [
             "cannot export the model:",
             *lines,
-            "Write these in other operators, or give them a lowering (jitney.export.register_lowering,"
+            "Write these in other operators, or give them a lowering"
+            " (jitney.export.register_lowering,"
             " or --lowerings FILE.py).",
         ]
     )

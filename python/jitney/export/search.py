@@ -180,7 +180,7 @@ class Search:
         )
 
     def _settle_wrong(self, conversion: Conversion, verdicts: list[Verdict]) -> bool:
-        """Each operator has given the original's values on these inputs, and yet the whole differs."""
+        """Each operator is right on these inputs, and yet the whole differs."""
         wrong = [verdict for verdict in verdicts if verdict.outcome == "wrong"]
         excused = [v for v in wrong if self._original.sensitivity(v.calls, self._answer(v))]
         if len(excused) <= sum(verdict.outcome == "same" for verdict in verdicts):
@@ -193,7 +193,7 @@ class Search:
             cause = self._original.sensitivity(verdict.calls, self._answer(verdict))
             raise ExportError(
                 f"cannot export the model: on {verdict.case.label}, in ONNX Runtime "
-                f"{verdict.problem}. {cause or 'Each operator is right by itself, and the whole is not'}"
+                f"{verdict.problem}. {cause or 'Yet each operator is right by itself'}"
                 "; try an example that is typical of real inputs"
             )
         self._fix(verdict.case.resizes, f"with {verdict.case.label}, {verdict.problem}")

@@ -38,8 +38,8 @@ class Source:
         for parameter in self.parameters:
             if not _flattens(parameter.type) and not parameter.has_default_value():
                 raise ExportError(
-                    f"the input '{parameter.name}' is a {parameter.type.annotation_str}, which ONNX "
-                    "has nothing for; use tensors, numbers, or tuples, lists and dicts of them"
+                    f"the input '{parameter.name}' is a {parameter.type.annotation_str}, which "
+                    "ONNX cannot take; use tensors, numbers, or tuples, lists and dicts of them"
                 )
 
     def complete(self, given: Values) -> tuple[Values, set[str]]:
@@ -77,7 +77,7 @@ class Source:
         ]
 
     def describe_arguments(self) -> Iterator[dict[str, Any]]:
-        """For the interface. A default that it cannot hold stays in the graph, and None means it."""
+        """For the interface. A default that it cannot hold stays in the graph, as None here."""
         for parameter in self.parameters:
             kind = _type_json(parameter.type) if _flattens(parameter.type) else "None"
             entry = {"name": parameter.name, "type": kind}

@@ -189,7 +189,7 @@ class GrpcServer:
             self._closing = self._start(self._server.stop(self._options.shutdown_timeout))
 
     def stop(self) -> None:
-        """For when the service has answered all it will. Streams that clients leave open are ended."""
+        """For when the service has answered all it will. Streams that are left open end."""
         if self._server is not None:
             self._start(self._server.stop(1.0)).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -217,7 +217,8 @@ class GrpcServer:
             port: int = server.add_insecure_port(f"{host}:{options.grpc_port}")
         except RuntimeError:
             raise Error(
-                f"cannot listen for gRPC on {options.host} port {options.grpc_port}; choose another --grpc-port"
+                f"cannot listen for gRPC on {options.host} port {options.grpc_port}; "
+                "choose another --grpc-port"
             ) from None
         await server.start()
         self._server = server

@@ -91,7 +91,7 @@ class Repository:
         self._stopping.set()
 
     def refresh(self) -> None:
-        """Loads each model whose files have changed, and have stayed the same since the last look."""
+        """Loads each model whose files have changed, and then stayed the same for one look."""
         with self._lock:
             present = self._discover()
             for name, entry in list(self._entries.items()):

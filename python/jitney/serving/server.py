@@ -12,10 +12,10 @@ from jitney.serving.service import Service
 
 
 class Server:
-    """Serves from the moment it is made. An HTTP request to a TorchScript model never enters Python.
+    """Serves from the moment it is made. HTTP is on threads that stay out of Python.
 
     Args:
-        models: By the name that their routes use. Or a :class:`Service`, which has its own settings.
+        models: By the name that their routes use. Or a :class:`Service`, with its own settings.
         port: 0 asks the system for a free one.
         options: The other fields of :class:`Options`.
     """

@@ -123,7 +123,8 @@ class Config:
                 target = names[index]
             else:
                 raise LoadError(
-                    f"config.pbtxt has the {side} '{tensor.name}', and the model has: {', '.join(names)}"
+                    f"config.pbtxt has the {side} '{tensor.name}', "
+                    f"and the model has: {', '.join(names)}"
                 )
             batch = [-1] * (self._config.max_batch_size > 0)
             shape = (*batch, *tensor.reshape.shape) if tensor.HasField("reshape") else None

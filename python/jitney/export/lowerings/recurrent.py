@@ -20,7 +20,7 @@ _KINDS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 
 def _arranged(g: Builder, directions: list[list[Value]], gates: list[int]) -> Value:
-    """``[directions, rows, ...]``: the tensors of each direction end to end, their gates reordered."""
+    """``[directions, rows, ...]``: each direction's tensors end to end, with ONNX's gates."""
     flat = [x for direction in directions for x in direction]
     if all(x.constant is not None for x in flat):
         key = "gates", *(g.name_of(x) for x in flat)

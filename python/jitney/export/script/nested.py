@@ -1,4 +1,4 @@
-"""The nested tensors that ``nn.TransformerEncoder`` makes of a padded batch. Here they stay padded."""
+"""The nested tensors that ``nn.TransformerEncoder`` makes of a padded batch. They stay padded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TorchScript's own constructs: constants, tuples, attributes, errors and what is asked of types."""
+"""TorchScript's own constructs: constants, tuples, attributes, errors and types."""
 
 from __future__ import annotations
 
