@@ -130,3 +130,46 @@ def test_torchs_statically_quantized_layers(export):
     x = torch.randn(5, 3, 10, 14)
     exported = export(torch.jit.trace(quantization.convert(observed), x), x[:2])
     assert relative_error(stock(exported.path, x), [exported.original(x)]) < 0.03
+
+
+def saturated(x):
+    return nn.functional.glu(x)
+
+
+def ordered(x):
+    return x.cummax(1), x.cummin(0), torch.take_along_dim(x, x.argsort(1), 1), x.kthvalue(2)
+
+
+def contracted(x):
+    return torch.tensordot(x, x[None], ([1], [2])), torch.hypot(x, x[:1]), torch.fmax(x, -x)
+
+
+def counted(x):
+    edges, bins = torch.tensor([-1.0, 0, 1]), (x.sigmoid() * 3.9).long().flatten()
+    return torch.bucketize(x, edges), bins.bincount(minlength=4), torch.isin(bins, bins[:2])
+
+
+def pooled(x):
+    image = x[None, None]
+    best, places = nn.functional.max_pool2d(image, 2, return_indices=True)
+    sums = nn.functional.avg_pool2d(image, 2, divisor_override=1)
+    return nn.functional.max_unpool2d(best, places, 2), sums, torch.copysign(x, x.flip(0))
+
+
+def there_and_back(x):
+    window = torch.hann_window(8)
+    spectrum = torch.stft(x.flatten(), 8, 2, window=window, return_complex=True)
+    return torch.istft(spectrum, 8, 2, window=window), torch.atan2(x, x.roll(1))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "function", [saturated, ordered, contracted, counted, pooled, there_and_back]
+)
+def test_operators_that_the_corpus_lacks(function, export):
+    class Calls(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    example = torch.randn(4, 6)
+    export(torch.jit.trace(Calls(), example), example).agrees(torch.randn(6, 8))

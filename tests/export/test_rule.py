@@ -1,5 +1,6 @@
 """An exported file gives the original's answer or refuses the input."""
 
+import enum
 import json
 import subprocess
 
@@ -13,6 +14,34 @@ from jitney.export import registry
 from jitney.export.graph import serializing
 from support import JITNEY, Accumulator, Mixed, mixed_arguments, mlp, run
 from torch import Tensor, nn
+
+
+class Mode(enum.Enum):
+    PLAIN, DOUBLED = 1, 2
+
+
+class Box:
+    def __init__(self, x: Tensor):
+        self.x = x
+
+
+@torch.jit.interface
+class Layer(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        pass
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.mode = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]), Mode.DOUBLED
+
+    def forward(self, x):
+        layer: Layer = self.layers[int(x.sum(0).argmax())]
+        box = Box(layer.forward(x))
+        if self.mode == Mode.DOUBLED:
+            box.x = box.x * 2
+        return box.x
 
 
 def module_of(forward, **attributes):
@@ -164,6 +193,14 @@ def fill_a_dict(self, x):
     return parts
 
 
+def fill_the_diagonal(self, x):
+    return (x @ x.t()).fill_diagonal_(0.0)
+
+
+def make_a_tensor_of_sizes(self, x):
+    return x.sum() * torch.tensor([[x.size(0), 3], [1, x.size(1)]]), torch.tensor([0.5, 2.0])
+
+
 def select_nothing(self, x):
     return x[x > 1e6].view(-1, 1).sum(0), x[x[:, 0] > 1e6].mean(0)
 
@@ -179,6 +216,8 @@ def select_nothing(self, x):
         leave_a_loop_early,
         divide_as_python_does,
         fill_a_dict,
+        fill_the_diagonal,
+        make_a_tensor_of_sizes,
         select_nothing,
     ],
 )
@@ -361,3 +400,10 @@ def test_the_command(bare, tmp_path):
     assert (report["opset"], report["free_dimensions"]) == (18, ["n"])
     assert report["largest_error"] < 1e-3
     assert "output: float32[1, 3]" in run(*JITNEY, "run", target)
+
+
+def test_a_module_chosen_by_the_data_an_enum_and_a_class(export):
+    exported = export(Routed(), torch.tensor([[1.0, -2], [3, 1]]))
+    assert not exported.report.refusals
+    for first in (9.0, -9.0):
+        exported.agrees(torch.tensor([[first, 1]]))

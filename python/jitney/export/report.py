@@ -33,5 +33,5 @@ class Report:
     inconclusive: tuple[str, ...]
     #: The largest absolute difference in any checked output.
     largest_error: float
-    #: Whether the wider tolerance applied, for quantized layers or a warp that rounds.
+    #: Whether the wider tolerance applied, since the model rounds inside.
     lossy: bool

@@ -92,6 +92,16 @@ class Builder(Arithmetic):
         self.assume(condition, side)
         return side
 
+    def one_of(self, value: Any, options: Sequence[int]) -> Any:
+        """As :meth:`static`, for a number with few values, each of which may get a path."""
+        value = self.known(value)
+        for option in options if isinstance(value, Value) else ():
+            if any(value.sample(w) == option for w in self.worlds) and self.decide(
+                self.equal(value, option)
+            ):
+                return option
+        return self.static(value)
+
     def static(self, value: Any) -> Any:
         """A number, or a list of them, as Python has it. The graph refuses all other values."""
         if isinstance(value, list | tuple):

@@ -239,3 +239,23 @@ def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
 def _max_unpool(x: Tensor, places: Tensor, size: list[int]) -> Tensor:
     flat = x.new_zeros(list(x.shape[:-2]) + [size[0] * size[1]])  # noqa: RUF005
     return flat.scatter(-1, places.flatten(-2), x.flatten(-2)).unflatten(-1, size)
+
+
+@recipe("fill_diagonal")
+def _fill_diagonal(x: Tensor, value: float, wrap: bool) -> Tensor:
+    rows = torch.arange(x.size(0)).unsqueeze(1)
+    return x.masked_fill(
+        (rows % (x.size(1) + 1) if wrap else rows) == torch.arange(x.size(1)), value
+    )
+
+
+@recipe("tensordot")
+def _tensordot(a: Tensor, b: Tensor, a_axes: list[int], b_axes: list[int]) -> Tensor:
+    count = len(a_axes)
+    left = _move_axes(a, a_axes, [a.dim() - count + i for i in range(count)])
+    right = _move_axes(b, b_axes, [i for i in range(count)])  # noqa: C416
+    depth = 1
+    for size in right.shape[:count]:
+        depth *= size
+    product = left.reshape(-1, depth) @ right.reshape(depth, -1)
+    return product.reshape(list(left.shape[: a.dim() - count]) + list(right.shape[count:]))

@@ -129,19 +129,24 @@ class Calls:
                 self.tie = (
                     g.place() if about.has_ties(sample_of(arguments, worlds[0])) else self.tie
                 )
-                result = tree_map(lambda x: self._rounded_otherwise(x, values), result)
+                result = tree_map(
+                    lambda x: self._rounded_otherwise(x, values, about.saturates), result
+                )
             if g.rehearsal is not None or _worth_folding(result, values, about):
                 return tree_map(lambda x: g.constant(x) if torch.is_tensor(x) else x, result)
         samples = self.sample(run, arguments)
         lowered = lower(samples) if lower else self.routes.lower(about, arguments, samples)
         return self._with_samples(lowered, {world: samples[world] for world in g.worlds})
 
-    def _rounded_otherwise(self, result: Any, inputs: list[Value]) -> Any:
+    def _rounded_otherwise(self, result: Any, inputs: list[Value], saturates: bool) -> Any:
         if not torch.is_tensor(result) or not result.is_floating_point():
             return result
         if any(_share_memory(result, value.constant) for value in inputs):
             return result
         error = torch.randn(result.shape, generator=self.noise) * torch.finfo(result.dtype).eps
+        if saturates:  # Runtimes approximate these to a last bit of 1, however small they are.
+            given = inputs[0].sample(self._g.worlds[0]).abs().mean().clamp(min=1)
+            return result + (error * given).to(result)
         return torch.where(result == result.round(), result, result * (1 + 4 * error).to(result))
 
     def _with_samples(self, lowered: Any, samples: dict[World, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ _END = 2**63 - 1
 
 
 def handler(node: Node, arguments: list[Any]) -> Handler | None:
+    if node.kind in ("aten::eq", "aten::ne") and isinstance(arguments[0], enum.Enum):
+        return lambda vm, node, a, b: (a.name == b.name) == (node.kind == "aten::eq")
     if not arguments or not isinstance(arguments[0], List | Dict):
         return None
     table = _LISTS if isinstance(arguments[0], List) else _DICTS
@@ -187,7 +190,8 @@ def _get(vm: Interpreter, node: Node | None, cell: List, index: Any) -> Any:
     try:
         columns = _columns(vm, cell)
     except Unsupported:  # Strings, modules or tensors of several ranks.
-        return vm.heap.read(cell)[g.static(index)]
+        items = vm.heap.read(cell)
+        return items[g.one_of(index, range(-len(items), len(items)))]
 
     def lower(column: Value, _: None, at: Any) -> Value:
         if not column.sequence:
@@ -195,7 +199,7 @@ def _get(vm: Interpreter, node: Node | None, cell: List, index: Any) -> Any:
         member = g.op("SequenceAt", column, g.cast(at, torch.int64))
         return replace(member, shape=sizes.settle(column.dims))
 
-    items: list[Any] = []
+    items = []
     values = _each(vm, columns, lambda column, _, at: column[at], lower, None, index)
     for column, value in zip(columns.parts, values, strict=True):
         items.append(Tensor(value) if column.sequence else value)

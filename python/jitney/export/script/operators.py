@@ -27,6 +27,7 @@ _INFLATING = {
     *("aten::new_zeros", "aten::new_ones", "aten::new_full", "aten::new_empty", "aten::expand_as"),
     *("aten::to", "aten::type_as", "aten::tile"),
 }
+_SATURATING = {"aten::sigmoid", "aten::glu", "aten::silu", "aten::gelu"}
 _ORDERING = {"aten::sort", "aten::argsort", "aten::topk", "aten::kthvalue", "aten::median"}
 _SWITCHES = ("train", "training", "dropout_p", "p", "dropout")
 _STATISTICS = ("running_mean", "running_var")
@@ -49,6 +50,7 @@ class Operator:
         self.may_return_itself = self.name in _RETURNING_THEMSELVES
         self.inflates = self.name in _INFLATING
         self.splits = self.name in ("aten::split", "aten::unbind", "aten::chunk")
+        self.saturates = self.name.removesuffix("_") in _SATURATING
         self.reshapes = torch.Tag.inplace_view in op.tags
         self._seeded = torch.Tag.nondeterministic_seeded in op.tags
 
@@ -85,6 +87,12 @@ class Operator:
         return list(arguments[: self.positional]), keywords
 
     def run(self, *arguments: Any) -> Any:
+        if self.name in ("aten::tensor", "aten::as_tensor") and isinstance(arguments[0], list):
+            # Python cannot pass a list whose type the schema leaves open.
+            dtype = (
+                None if arguments[1] is None else torch.ops.aten.empty([], dtype=arguments[1]).dtype
+            )
+            return torch.tensor(arguments[0], dtype=dtype)
         # A norm in training mode writes to its statistics, though its schema does not say so.
         own = [
             value.clone() if name in _STATISTICS and value is not None else value

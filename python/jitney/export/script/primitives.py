@@ -129,7 +129,8 @@ def _set_attribute(vm: Interpreter, node: Node, owner: Any, value: Any) -> None:
 
 @handles("prim::ModuleContainerIndex")
 def _index_modules(vm: Interpreter, node: Node, owner: Any, key: Any) -> Any:
-    return vm.heap.read(vm.saved.attribute(owner, str(vm.g.static(key))))
+    count = len(torch._C.ModuleDict(owner.source).items())
+    return vm.heap.read(vm.saved.attribute(owner, str(vm.g.one_of(key, range(count)))))
 
 
 @handles("prim::CreateObject")
@@ -155,7 +156,7 @@ def _unpack(vm: Interpreter, node: Node, members: Any) -> Any:
 
 @handles("prim::TupleIndex")
 def _tuple_index(vm: Interpreter, node: Node, members: tuple[Any, ...], index: Any) -> Any:
-    return members[vm.g.static(index)]
+    return members[vm.g.one_of(index, range(-len(members), len(members)))]
 
 
 @handles("prim::TupleSlice")

@@ -201,6 +201,7 @@ class Routes:
         if sample is None or (not isinstance(result, Value) and not torch.is_tensor(sample)):
             return None if sample is None else type(sample)(result)
         value = g.cast(result, dtype_of(sample))
+        self.lossy |= value.dtype in (torch.float16, torch.bfloat16)
         if getattr(sample, "is_quantized", False):
             value, self.lossy = torch_quantized.on_grid(g, value, sample), True
         shape = tuple(getattr(sample, "shape", ()))
