@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 from support import ROOT
@@ -13,9 +14,8 @@ def python_in(page):
 @pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
 def test_the_python_in_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(compile(python_in(page), page, "exec"), names)
-    assert "jitney" in names
+    (tmp_path / "page.py").write_text(python_in(page))  # TorchScript reads a function's file.
+    assert "jitney" in runpy.run_path(str(tmp_path / "page.py"), run_name="page")
 
 
 def test_links_lead_somewhere():

@@ -144,6 +144,11 @@ def contracted(x):
     return torch.tensordot(x, x[None], ([1], [2])), torch.hypot(x, x[:1]), torch.fmax(x, -x)
 
 
+def in_doubles(x):
+    y = x.double()
+    return y.T @ y, y.expand(2, -1, -1) @ y.T, y @ y[0], y[:, 0] @ y
+
+
 def counted(x):
     edges, bins = torch.tensor([-1.0, 0, 1]), (x.sigmoid() * 3.9).long().flatten()
     return torch.bucketize(x, edges), bins.bincount(minlength=4), torch.isin(bins, bins[:2])
@@ -153,7 +158,7 @@ def pooled(x):
     image = x[None, None]
     best, places = nn.functional.max_pool2d(image, 2, return_indices=True)
     sums = nn.functional.avg_pool2d(image, 2, divisor_override=1)
-    return nn.functional.max_unpool2d(best, places, 2), sums, torch.copysign(x, x.flip(0))
+    return torch.ops.aten.max_unpool2d(best, places, x.shape), sums, torch.copysign(x, x.flip(0))
 
 
 def there_and_back(x):
@@ -164,7 +169,7 @@ def there_and_back(x):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "function", [saturated, ordered, contracted, counted, pooled, there_and_back]
+    "function", [saturated, ordered, contracted, in_doubles, counted, pooled, there_and_back]
 )
 def test_operators_that_the_corpus_lacks(function, export):
     class Calls(nn.Module):

@@ -138,6 +138,8 @@ class Emitter:
             return [self.cast(inputs[0], FROM_ONNX[attributes["to"]])]
         if op == "Identity" and values[0] is not None:
             return [values[0]]
+        if op == "MatMul" and all(x is not None and x.dtype == torch.float64 for x in values):
+            return [self._double_product(*inputs)]
         opsets.fit(op, values, attributes, self.opset)
 
         narrowed = {}
@@ -177,6 +179,21 @@ class Emitter:
         names = ["" if value is None else self.name_of(value) for value in inputs]
         self.scope.nodes.append(Node(op, names, [value.name for value in outputs], attributes))
         return self.scope.nodes[-1]
+
+    def _double_product(self, a: Value, b: Value) -> Value:
+        """ONNX Runtime 1.24 fuses a MatMul of doubles into a node that it cannot run."""
+        if min(a.rank, b.rank) == 1:
+            equation = "...j,j->..." if b.rank == 1 else "j,...jk->...k"
+            return self.op("Einsum", a, b, equation=equation)
+        rank = max(a.rank, b.rank)
+        a, b = (
+            self.op("Unsqueeze", x, list(range(rank - x.rank))) if x.rank < rank else x
+            for x in (a, b)
+        )
+        shape = (*inference.broadcast(a.dims[:-2], b.dims[:-2]), a.dims[-2], b.dims[-1])
+        return replace(
+            self.op("Einsum", a, b, equation="...ij,...jk->...ik"), shape=sizes.settle(shape)
+        )
 
     def _operands(self, schema: onnx.defs.OpSchema, inputs: Sequence[Any]) -> opsets.Inputs:
         variables = [opsets.type_variable(schema.inputs, i) for i in range(len(inputs))]
