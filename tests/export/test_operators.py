@@ -158,7 +158,7 @@ def pooled(x):
     image = x[None, None]
     best, places = nn.functional.max_pool2d(image, 2, return_indices=True)
     sums = nn.functional.avg_pool2d(image, 2, divisor_override=1)
-    return torch.ops.aten.max_unpool2d(best, places, x.shape), sums, torch.copysign(x, x.flip(0))
+    return torch.ops.aten.max_unpool2d(best, places, [20, 20]), sums, torch.copysign(x, x.flip(0))
 
 
 def there_and_back(x):

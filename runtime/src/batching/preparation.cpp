@@ -149,8 +149,8 @@ std::optional<std::string> try_batches(const Model& model, const Merger& merger,
   if (solo.size() < 2) return "it fails on single rows, so batches cannot be checked";
 
   for (int64_t rows = 2;; rows = std::min(max_rows, rows == 2 ? int64_t{5} : 4 * rows)) {
-    std::vector<const NamedValues*> requests;
-    for (int64_t i = 0; i < rows; ++i) requests.push_back(&solo[(i + rows) % solo.size()].first);
+    std::vector<const NamedValues*> requests(rows);
+    for (int64_t i = 0; i < rows; ++i) requests[i] = &solo[(i + rows) % solo.size()].first;
     const auto start = Clock::now();
     const auto result = try_call(model, merger.merge(requests));
     const auto took = Clock::now() - start;

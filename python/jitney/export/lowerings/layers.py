@@ -274,7 +274,7 @@ def _resize(rank: int, mode: str, antialias: bool = False) -> Any:
                 g.known(
                     n * int(f) if f == int(f) else g.cast(g.cast(n, torch.float64) * f, torch.int64)
                 )
-                for n, f in zip(given, factors, strict=True)
+                for n, f in zip(given, factors or (), strict=True)
             ]
         whole = factors is not None and all(factor == int(factor) for factor in factors)
         if mode.startswith("nearest") and not (whole and mode == "nearest"):

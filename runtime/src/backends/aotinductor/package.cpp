@@ -125,6 +125,7 @@ class Package : public Program {
     const c10::AutoGradMode no_grad(false);
     const Symbols symbols = bind_sizes(wrapper_.inputs, given);
     std::vector<at::Tensor> inputs;
+    inputs.reserve(wrapper_.inputs.size());
     for (const Input& input : wrapper_.inputs) {
       inputs.push_back(laid_out(given[inputs.size()].toTensor(), input, symbols, device_));
     }

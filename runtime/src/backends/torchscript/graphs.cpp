@@ -16,17 +16,19 @@ namespace aten = c10::aten;
 namespace attr = c10::attr;
 namespace prim = c10::prim;
 
-void collect_nodes(torch::jit::Block* block, std::vector<Node*>& nodes) {
+void collect_nodes(torch::jit::Block* block, bool subgraphs, std::vector<Node*>& nodes) {
   for (Node* node : block->nodes()) {
     nodes.push_back(node);
-    for (torch::jit::Block* inner : node->blocks()) collect_nodes(inner, nodes);
-    if (node->hasAttribute(attr::Subgraph)) collect_nodes(node->g(attr::Subgraph)->block(), nodes);
+    for (torch::jit::Block* inner : node->blocks()) collect_nodes(inner, subgraphs, nodes);
+    if (subgraphs && node->hasAttribute(attr::Subgraph)) {
+      collect_nodes(node->g(attr::Subgraph)->block(), subgraphs, nodes);
+    }
   }
 }
 
-std::vector<Node*> nodes_of(torch::jit::Graph& graph) {
+std::vector<Node*> nodes_of(torch::jit::Graph& graph, bool subgraphs = true) {
   std::vector<Node*> nodes;
-  collect_nodes(graph.block(), nodes);
+  collect_nodes(graph.block(), subgraphs, nodes);
   return nodes;
 }
 
@@ -62,7 +64,8 @@ bool drops_at_random(Node* node) {
 
 void prepare_for_analysis(std::shared_ptr<torch::jit::Graph> graph) {
   torch::jit::Inline(*graph);
-  for (Node* node : nodes_of(*graph)) {
+  // A subgraph's nodes go when it is replaced by its copy.
+  for (Node* node : nodes_of(*graph, /*subgraphs=*/false)) {
     if (node->kind() == prim::GetAttr && node->s(attr::name) == "training" &&
         node->input()->type()->is_module()) {
       replace_with_constant(node, false);
