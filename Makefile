@@ -67,13 +67,15 @@ emulate: .venv/ready build/googletest
 # and make the build many times slower.
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
 	-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow -fno-sanitize-address-use-after-scope
+# ThreadSanitizer cannot start under the widest address randomisation of recent kernels.
+NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize: .venv/ready build/googletest
 	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS='$(SANITIZERS)'
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure --parallel 2
 	$(CONFIGURE_TESTS) -B build/threads -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target scheduler_tests
-	build/threads/tests/scheduler_tests
+	$(NO_ASLR) build/threads/tests/scheduler_tests
 
 fuzz: .venv/ready
 	.ci/fuzz build/fuzz $(or $(SECONDS),300)

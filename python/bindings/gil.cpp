@@ -8,7 +8,7 @@ namespace {
 py::object error_class(const char* name) { return py::module_::import("jitney.errors").attr(name); }
 
 // Messages may quote a path, whose bytes need not be UTF-8.
-py::object make(const char* name, std::string_view message) {
+py::object make(const char* name, const std::string& message) {
   return error_class(name)(py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace")));
 }

@@ -168,7 +168,8 @@ TEST(Threads, CallsAtOnceShareOneBudget) {
 }
 
 TEST(Batcher, AnswersEachRequestAndKeepsSequencesApart) {
-  const Model model = load_source("def forward(self, x):\n  self.total += x\n  return self.total\n");
+  const Model model =
+      load_source("def forward(self, x):\n  self.total += x\n  return self.total\n");
   jitney::Batcher batcher(model);
   const auto add = [&](const char* sequence, bool start) {
     return batcher.submit({{"x", at::ones({2})}}, {.sequence = sequence, .sequence_start = start});

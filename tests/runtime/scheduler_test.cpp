@@ -26,7 +26,8 @@ struct Tally {
 
 class TestLane : public Lane {
  public:
-  explicit TestLane(Tally& tally, Clock::duration work = {}) : Lane(64, 8), tally_(tally), work_(work) {}
+  explicit TestLane(Tally& tally, Clock::duration work = {})
+      : Lane(64, 8), tally_(tally), work_(work) {}
 
   [[nodiscard]] bool fit_together(const Job& a, const Job& b) const override {
     return static_cast<const Numbered&>(a).kind == static_cast<const Numbered&>(b).kind;
@@ -73,7 +74,9 @@ std::unique_ptr<Numbered> job_for(std::shared_ptr<Lane> lane) {
 TEST(Scheduler, EachAcceptedJobEndsOnceWhileLanesAreSwappedAndItStops) {
   Tally tally;
   serving::Snapshot<std::shared_ptr<Lane>> current;
-  const auto swap = [&] { current.update([&](auto& lane) { lane = std::make_shared<TestLane>(tally, 20us); }); };
+  const auto swap = [&] {
+    current.update([&](auto& lane) { lane = std::make_shared<TestLane>(tally, 20us); });
+  };
   swap();
   Scheduler scheduler({.workers = 3, .threads = 6, .lend = true, .max_bytes = 4000});
   std::vector<std::jthread> clients;

@@ -370,7 +370,8 @@ Decoded decode_inference(std::string_view body, std::optional<size_t> json_lengt
   for (const json::value& input : fields.get("inputs", json::kind::array).get_array()) {
     std::string name = Fields(input, "each input").text("name");
     const InputReader reader(input, name);
-    if ((decoded.bytes += reader.bytes()) > limits.max_tensor_bytes) {
+    decoded.bytes += reader.bytes();
+    if (decoded.bytes > limits.max_tensor_bytes) {
       throw Refusal(
           413, c10::str("input '", name, "' takes the tensors over the limit of ",
                         limits.max_tensor_bytes, " bytes; send less, or raise --max-tensor-mb"));

@@ -8,7 +8,8 @@
 namespace jitney::torchscript {
 
 // Calls `edit` on each node of each function that came with the module.
-void edit_nodes(const torch::jit::Module& module, const std::function<void(torch::jit::Node*)>& edit);
+void edit_nodes(const torch::jit::Module& module,
+                const std::function<void(torch::jit::Node*)>& edit);
 
 // Points every device that tracing or the source fixed in a graph at `device`. Call it before
 // anything runs the module.
