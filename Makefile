@@ -10,14 +10,14 @@ export CCACHE_NOHASHDIR ?= 1
 BUILD := build/dev
 WERROR := $(if $(CI),ON,OFF)
 SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings -type f \
-	\( -name '*.cpp' -o -name '*.h' -o -name '*.cmake*' -o -name CMakeLists.txt \))
-CXX_FILES := $(filter %.cpp %.h,$(SOURCES)) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
+	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu*' -o -name '*.cmake*' -o -name CMakeLists.txt \))
+CXX_FILES := $(filter %.cpp %.h %.cu %.cuh,$(SOURCES)) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 # One job per core: more only compete for memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_BUILD_TESTS=ON \
 	-DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
 
-.PHONY: build demo test test-cxx test-full emulate sanitize fuzz soak accuracy bench lint format clean
+.PHONY: build demo test test-cxx test-full gpu emulate sanitize fuzz soak accuracy bench lint format clean
 
 build: $(BUILD)/installed
 
@@ -54,6 +54,11 @@ test-cxx: .venv/ready build/googletest build/onnxruntime
 
 test-full: test emulate accuracy
 	pytest -m full
+
+# Needs a CUDA build of torch in .venv, and nvcc.
+gpu: build
+	pytest -m gpu
+	python benchmarks/gpu.py
 
 # The AVX-512 kernels in an emulator, for machines that cannot run them.
 emulate: .venv/ready build/googletest
@@ -94,6 +99,7 @@ lint: build
 	ruff format --check
 	mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
+	.ci/compile-cuda
 	.ci/tidy $(BUILD)
 
 format: .venv/ready

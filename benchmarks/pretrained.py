@@ -66,6 +66,16 @@ class ResNet18(nn.Module):
         return scores
 
 
+class ResNet50(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+
+    def forward(self, image: Tensor) -> Tensor:
+        logits: Tensor = self.model(image).logits
+        return logits
+
+
 class MiniLM(nn.Module):
     """Sentence embeddings: the mean of the tokens that count."""
 

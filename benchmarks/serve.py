@@ -5,13 +5,8 @@ environments of their own: see docs/performance.md.
 """
 
 import argparse
-import fcntl
 import json
-import os
-import resource
-import socket
 import statistics
-import struct
 import sys
 import tempfile
 import time
@@ -24,6 +19,7 @@ from typing import Any
 
 import jitney
 import torch
+from servers.isolation import isolate
 from servers.load import Running, free_port, started
 from torch import nn
 
@@ -35,21 +31,6 @@ LONE = [(1, 1, 1)]
 QUEUE = 1024
 
 Start = Callable[[], AbstractContextManager[Running]]
-
-
-def isolate() -> None:
-    """Starts again where nothing but loopback can be reached."""
-    if "ISOLATED" not in os.environ:
-        user = [] if os.geteuid() == 0 else ["--map-root-user"]
-        os.execvpe(
-            "unshare",
-            ["unshare", "--net", *user, sys.executable, *sys.argv],
-            os.environ | {"ISOLATED": "1"},
-        )
-    with socket.socket() as control:
-        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x1))  # SIOCSIFFLAGS: up.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
 
 
 def save_mlp(path: Path, sizes: tuple[int, ...]) -> torch.Tensor:

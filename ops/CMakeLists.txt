@@ -1,5 +1,5 @@
 # The kernels take pointers and know nothing of torch. Each is compiled once per instruction set.
-add_library(jitney_kernels STATIC cpu/isa.cpp warp/homography.cpp)
+add_library(jitney_kernels STATIC cpu/isa.cpp)
 target_include_directories(jitney_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
 function(jitney_add_kernels isa)
@@ -18,7 +18,7 @@ endfunction()
 set(float_kernels
   warp/forward_kernel.cpp warp/backward_kernel.cpp
   lltm/forward_kernel.cpp lltm/backward_kernel.cpp
-  linear/kernel.cpp)
+  dense/kernel.cpp)
 set(integer_kernels quantized/kernel.cpp)
 
 jitney_add_kernels(generic SOURCES ${float_kernels} ${integer_kernels})
@@ -45,12 +45,25 @@ target_compile_options(jitney_openmp INTERFACE ${openmp_flags})
 target_link_options(jitney_openmp INTERFACE ${openmp_flags})
 
 add_library(jitney_ops SHARED
-  library.cpp cpu/torch_executor.cpp
-  warp/op.cpp warp/autograd.cpp
-  lltm/op.cpp lltm/autograd.cpp
-  linear/op.cpp quantized/op.cpp)
+  library.cpp route.cpp cpu/torch_executor.cpp
+  warp/op.cpp warp/autograd.cpp warp/device.cpp warp/aten.cpp
+  lltm/op.cpp lltm/autograd.cpp lltm/device.cpp
+  quantized/op.cpp quantized/device.cpp
+  dense/op.cpp dense/packing.cpp)
 add_library(jitney::ops ALIAS jitney_ops)
 set_target_properties(jitney_ops PROPERTIES EXPORT_NAME ops)
 target_include_directories(jitney_ops PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(jitney_ops PUBLIC jitney::torch PRIVATE jitney_kernels jitney_openmp)
 target_link_options(jitney_ops PRIVATE -Wl,--no-undefined)
+
+if(JITNEY_WITH_CUDA)
+  add_library(jitney_cuda_kernels STATIC cuda/warp.cu cuda/lltm.cu cuda/packed.cu)
+  target_include_directories(jitney_cuda_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  # A runtime of its own, so that it need not be the version that torch has.
+  set_target_properties(jitney_cuda_kernels jitney_ops PROPERTIES
+    CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(jitney_cuda_kernels PRIVATE --expt-relaxed-constexpr)
+  target_compile_definitions(jitney_ops PRIVATE JITNEY_WITH_CUDA)
+  target_link_libraries(jitney_ops PRIVATE jitney_cuda_kernels)
+  target_link_options(jitney_ops PRIVATE -Wl,--exclude-libs,libcudart_static.a)
+endif()

@@ -51,11 +51,11 @@ inline void check_same_device(const char* op, const at::Tensor& first,
   }
 }
 
-// An uninitialised tensor on the device of `like`. Real ones skip the dispatcher, which costs as
-// much as a small kernel.
+// An uninitialised tensor on the device of `like`. Those on the CPU skip the dispatcher, which
+// costs as much as a small kernel.
 inline at::Tensor empty_on(const at::Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                            std::optional<at::MemoryFormat> format = std::nullopt) {
-  if (like.is_meta()) return at::empty_symint(sizes, like.options().dtype(dtype), format);
+  if (!like.is_cpu()) return at::empty_symint(sizes, like.options().dtype(dtype), format);
   return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype, false, format);
 }
 

@@ -14,8 +14,9 @@ find_package(Threads REQUIRED)
 
 add_library(jitney SHARED
   src/model.cpp src/aliases.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
-  src/op_library.cpp src/threads.cpp src/json.cpp
+  src/op_library.cpp src/threads.cpp src/device_lane.cpp src/json.cpp src/comparison.cpp
   src/backends/open.cpp src/backends/archive.cpp src/backends/checksums.cpp
+  src/backends/folder.cpp
   src/backends/onnx/plugin.cpp
   src/backends/program/backend.cpp src/backends/program/interface.cpp
   src/backends/aotinductor/package.cpp src/backends/aotinductor/wrapper.cpp
@@ -23,7 +24,8 @@ add_library(jitney SHARED
   src/backends/torchscript/backend.cpp src/backends/torchscript/graphs.cpp
   src/backends/torchscript/effects.cpp src/backends/torchscript/state.cpp
   src/backends/torchscript/guards.cpp src/backends/torchscript/data_flow.cpp
-  src/backends/torchscript/faster.cpp
+  src/backends/torchscript/optimizer.cpp src/backends/torchscript/passes/freezing.cpp
+  src/backends/torchscript/passes/packing.cpp src/backends/torchscript/passes/lltm.cpp
   src/batching/scheduler.cpp src/batching/worker_pool.cpp src/batching/merging.cpp
   src/batching/preparation.cpp src/batching/sequences.cpp src/batching/endpoint.cpp
   src/batching/batcher.cpp
@@ -34,7 +36,7 @@ add_library(jitney SHARED
   src/serving/log.cpp src/serving/service.cpp src/serving/server.cpp)
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney
-  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src ../ops)
 target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR})
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)

@@ -9,6 +9,12 @@ hypothesis.settings.register_profile("jitney", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("jitney")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--operators-on", metavar="DEVICE", help="where tests/ops runs torch.ops.jitney"
+    )
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

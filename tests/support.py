@@ -18,6 +18,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 ROOT = Path(__file__).parents[1]
 JITNEY = [sys.executable, "-m", "jitney_cli"]
+OPERATOR_TESTS = [sys.executable, "-m", "pytest", "-q"] + [
+    ROOT / f"tests/ops/test_{name}.py" for name in ("warp", "lltm", "quantized")
+]
 
 
 def mlp():

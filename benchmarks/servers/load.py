@@ -75,9 +75,14 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def started(
-    command: Sequence[object], url: str, body: bytes, headers: dict[str, str] = JSON
+    command: Sequence[object],
+    url: str,
+    body: bytes,
+    headers: dict[str, str] = JSON,
+    seconds: float = 45,
+    gently: bool = False,
 ) -> Iterator[Running]:
-    """Yields once it answers."""
+    """Yields once it answers, within ``seconds``. ``gently`` lets it clean up at the end."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
         words = list(map(str, command))
         process = subprocess.Popen(
@@ -88,7 +93,7 @@ def started(
             stderr=log,
             start_new_session=True,
         )
-        server, deadline = Running(process, url, body, headers), time.monotonic() + 45
+        server, deadline = Running(process, url, body, headers), time.monotonic() + seconds
         try:
             while True:
                 with contextlib.suppress(urllib.error.URLError, ConnectionError):
@@ -100,6 +105,9 @@ def started(
                     )
                 time.sleep(0.2)
             yield server
+            if gently:
+                process.terminate()
+                process.wait(seconds)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -75,7 +75,7 @@ auto with_autograd(const Tensor& input, const Tensor& weight, const Tensor& bias
 template <auto Op>
 auto with_autocast(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& h,
                    const Tensor& c) -> decltype(Op(input, weight, bias, h, c)) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto widen = [](const Tensor& tensor) {
     return c10::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
   };
@@ -89,10 +89,13 @@ TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
   m.impl("_lltm_backward", torch::autograd::autogradNotImplementedFallback());
 }
 
-TORCH_LIBRARY_IMPL(jitney, AutocastCPU, m) {
+void cast(torch::Library& m) {
   m.impl("lltm", TORCH_FN(with_autocast<lltm>));
   m.impl("lltm_sequence", TORCH_FN(with_autocast<lltm_sequence>));
 }
+
+TORCH_LIBRARY_IMPL(jitney, AutocastCPU, m) { cast(m); }
+TORCH_LIBRARY_IMPL(jitney, AutocastCUDA, m) { cast(m); }
 
 }  // namespace
 }  // namespace jitney::recurrent

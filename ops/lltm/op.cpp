@@ -8,7 +8,9 @@
 
 #include "adapter.h"
 #include "jitney/ops.h"
+#include "lltm/device.h"
 #include "lltm/kernel.h"
+#include "route.h"
 
 namespace jitney {
 namespace recurrent {
@@ -27,7 +29,9 @@ Tensor dense(const Tensor& tensor) { return as_dtype(tensor, real_type(tensor)).
 // A dense copy that a kernel may update.
 Tensor working_copy(const Tensor& tensor) {
   Tensor copy = empty_on(tensor, tensor.sym_sizes(), real_type(tensor));
-  if (!tensor.is_meta() && copy.numel() > 0) {
+  if (tensor.is_meta()) return copy;
+  if (!tensor.is_cpu()) return copy.copy_(tensor);
+  if (copy.numel() > 0) {
     std::memcpy(copy.mutable_data_ptr(), dense(tensor).const_data_ptr(), copy.nbytes());
   }
   return copy;
@@ -87,7 +91,11 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const Tensor
   const Tensor last_c = working_copy(c);
   Tensor saved;
   if (save) saved = empty_on(input, per_row(input, kSavedParts * h.sym_size(1)), real);
-  if (!input.is_meta() && hs.numel() > 0) {
+  const bool has_work = !input.is_meta() && hs.numel() > 0;
+  if (has_work && route_for(input) != Route::cpu) {
+    const NoAutocast in_full_precision;
+    forward_on_device({dense(input), dense(weight), dense(h)}, dense(bias), last_c, hs, saved);
+  } else if (has_work) {
     const Tensor dense_bias = dense(bias);
     Inputs(input, weight, h).with_problem([&]<class T>(const Problem<T>& problem, T) {
       run_kernel<Forward>(problem, ForwardArrays<T>{.bias = dense_bias.const_data_ptr<T>(),
@@ -152,6 +160,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward(
   const Tensor of_weight = empty_on(input, for_weight ? weight.sym_sizes() : none, real);
   if (input.is_meta() || hs.numel() == 0) {
     for (const Tensor& gradient : {of_input, of_weight, of_bias}) gradient.zero_();
+  } else if (route_for(input) != Route::cpu) {
+    const NoAutocast in_full_precision;
+    backward_on_device({dense(input), dense(weight), dense(h)}, dense(hs), dense(saved),
+                       {incoming, of_h, of_c, of_input, of_weight, of_bias});
   } else {
     const Tensor dense_hs = dense(hs);
     const Tensor dense_saved = dense(saved);
@@ -179,6 +191,7 @@ void implement(torch::Library& m) {
   m.impl("_lltm_backward", TORCH_FN(backward));
 }
 
+TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
 

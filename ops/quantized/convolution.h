@@ -13,9 +13,7 @@ class Convolution {
       : layer_(layer),
         p_(problem),
         inputs_(problem.channels / problem.groups),
-        group_(layer.activation_group && inputs_ % kChunk == 0
-                   ? largest_divisor(inputs_, *layer.activation_group)
-                   : 0),
+        group_(channels_per_scale(layer, inputs_)),
         shape_(layer, group_),
         image_(problem, group_ == 0 ? Sharing::sample : Sharing::pixel_group, group_, executor),
         pixels_(problem.y.output * problem.x.output),
@@ -47,13 +45,6 @@ class Convolution {
   }
 
  private:
-  // The largest multiple of kChunk that divides `value` and is at most `limit`.
-  static int64_t largest_divisor(int64_t value, int64_t limit) {
-    int64_t divisor = min(value, limit);
-    while (value % divisor != 0) divisor -= kChunk;
-    return divisor;
-  }
-
   void run_pass(int64_t group, int64_t first_row, int64_t count, int64_t first_block,
                 int64_t end_block, const RoundedRows& patches, float* scratch) const {
     gather_patches(group, first_row, count, patches);

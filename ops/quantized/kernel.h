@@ -29,6 +29,15 @@ struct Layer {
   Activation activation;
 };
 
+// How many of a pixel's channels share a scale in a convolution with so many `inputs` to a group,
+// or 0 if a whole sample does. Static, so that no two instruction sets share it.
+static inline int64_t channels_per_scale(const Layer& layer, int64_t inputs) {
+  if (!layer.activation_group || inputs % kChunk != 0) return 0;
+  int64_t run = inputs < *layer.activation_group ? inputs : *layer.activation_group;
+  while (inputs % run != 0) run -= kChunk;
+  return run;
+}
+
 struct Linear {
   static constexpr bool kUsesVnni = true;
 

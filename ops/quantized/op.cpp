@@ -4,7 +4,9 @@
 #include <torch/library.h>
 
 #include "adapter.h"
+#include "quantized/device.h"
 #include "quantized/kernel.h"
+#include "route.h"
 
 namespace jitney::quantized {
 namespace {
@@ -80,20 +82,21 @@ class CheckedLayer {
     layer_.activation = parse_choice<Activation>(
         p.op, "activation", p.activation, {"none", "relu", "relu6", "gelu", "gelu_tanh", "silu"});
     if (p.weight.is_meta()) return;
-    weight_ = p.weight.contiguous();
-    scales_ = p.scales.contiguous();
-    layer_.tiles = weight_.const_data_ptr<uint8_t>();
-    layer_.scales = scales_.const_data_ptr<float>();
+    tensors_.tiles = p.weight.contiguous();
+    tensors_.scales = p.scales.contiguous();
+    layer_.tiles = tensors_.tiles.const_data_ptr<uint8_t>();
+    layer_.scales = tensors_.scales.const_data_ptr<float>();
     if (!p.bias.defined()) return;
-    bias_ = p.bias.contiguous();
-    layer_.bias = bias_.const_data_ptr<float>();
+    tensors_.bias = p.bias.contiguous();
+    layer_.bias = tensors_.bias.const_data_ptr<float>();
   }
 
   [[nodiscard]] const Layer& get() const { return layer_; }
+  [[nodiscard]] const Tensors& tensors() const { return tensors_; }
 
  private:
   Layer layer_{};
-  Tensor weight_, scales_, bias_;
+  Tensors tensors_;
 };
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& scales,
@@ -116,8 +119,17 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& scales,
               input.sym_sizes(), ", expected [..., ", shape[1], "]");
   c10::SymDimVector sizes(input.sym_sizes().begin(), input.sym_sizes().end());
   sizes.back() = shape[0];
+  const bool has_work = !input.is_meta() && input.numel() > 0;
+  if (has_work && route_for(input) != Route::cpu) {
+    const NoAutocast in_full_precision;
+    const Tensor rows = as_dtype(input, at::kFloat).contiguous();
+    const bool flat = rows.dim() == 2;
+    const Tensor result =
+        linear_on_device(layer.get(), layer.tensors(), flat ? rows : rows.view({-1, shape[1]}));
+    return as_dtype(flat ? result : result.view_symint(sizes), input.scalar_type());
+  }
   const Tensor output = empty_on(input, sizes, at::kFloat);
-  if (!input.is_meta() && output.numel() > 0) {
+  if (has_work) {
     const Tensor rows = as_dtype(input, at::kFloat).contiguous();
     run_kernel<Linear>(layer.get(), Linear::Problem{.rows = rows.numel() / shape[1],
                                                     .input = rows.const_data_ptr<float>(),
@@ -192,16 +204,21 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
       axes[i].input = input.size(2 + i);
       axes[i].output = output.size(2 + i);
     }
-    run_kernel<Conv2d>(layer.get(),
-                       Conv2d::Problem{.batch = input.size(0),
-                                       .channels = input.size(1),
-                                       .groups = groups,
-                                       .y = axes[0],
-                                       .x = axes[1],
-                                       .channels_last = format == at::MemoryFormat::ChannelsLast,
-                                       .depthwise = depthwise,
-                                       .input = dense.const_data_ptr<float>(),
-                                       .output = output.mutable_data_ptr<float>()});
+    const Conv2d::Problem problem{.batch = input.size(0),
+                                  .channels = input.size(1),
+                                  .groups = groups,
+                                  .y = axes[0],
+                                  .x = axes[1],
+                                  .channels_last = format == at::MemoryFormat::ChannelsLast,
+                                  .depthwise = depthwise,
+                                  .input = dense.const_data_ptr<float>(),
+                                  .output = output.mutable_data_ptr<float>()};
+    if (route_for(input) == Route::cpu) {
+      run_kernel<Conv2d>(layer.get(), problem);
+    } else {
+      const NoAutocast in_full_precision;
+      output.copy_(conv2d_on_device(layer.get(), layer.tensors(), problem, dense));
+    }
   }
   return as_dtype(output, input.scalar_type());
 }
@@ -211,6 +228,7 @@ void implement(torch::Library& m) {
   m.impl("quantized_conv2d", TORCH_FN(conv2d));
 }
 
+TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
 

@@ -60,7 +60,7 @@ at::Tensor with_autograd(const at::Tensor& image, const at::Tensor& matrix,
 at::Tensor with_autocast(const at::Tensor& image, const at::Tensor& matrix,
                          at::OptionalIntArrayRef size, std::string_view mode,
                          std::string_view border, double fill, bool inverse) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const bool reduced = c10::isReducedFloatingType(matrix.scalar_type());
   return warp_perspective(image, reduced ? matrix.to(at::kFloat) : matrix, size, mode, border, fill,
                           inverse);
@@ -72,6 +72,7 @@ TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
 }
 
 TORCH_LIBRARY_IMPL(jitney, AutocastCPU, m) { m.impl("warp_perspective", TORCH_FN(with_autocast)); }
+TORCH_LIBRARY_IMPL(jitney, AutocastCUDA, m) { m.impl("warp_perspective", TORCH_FN(with_autocast)); }
 
 }  // namespace
 }  // namespace jitney::warp

@@ -4,6 +4,7 @@
 // A sample that falls exactly on a pixel centre ignores its neighbours, even if they are NaN.
 #pragma once
 
+#include "warp/kernel.h"
 #include "warp/pixels.h"
 
 namespace jitney::JITNEY_ISA {
@@ -122,11 +123,10 @@ struct Bilinear<Uint8> {
   }
 };
 
-// Keys' cubic with a = -0.75, as in OpenCV and grid_sample.
 template <class Pixel>
 struct Bicubic : FloorSplit<Pixel, 4> {
   using V = Reals<Pixel>;
-  static constexpr Pixel::Real kA = -0.75;
+  static constexpr Pixel::Real kA = warp::kCubic;
   V wx[4], wy[4], fx, fy;
 
   static JITNEY_INLINE void weights(V f, V* weight) {

@@ -5,6 +5,7 @@
 
 #include "cpu/executor.h"
 #include "cpu/isa.h"
+#include "cuda/element.h"
 
 namespace jitney::warp {
 
@@ -14,6 +15,22 @@ enum class Border : uint8_t { constant, replicate, reflect, reflect_101, wrap };
 
 // Coordinates, and twice a side for the reflecting borders, must fit in 32 bits.
 constexpr int64_t kMaxSide = int64_t{1} << 28;
+
+// The a of Keys' cubic, as in OpenCV and grid_sample.
+constexpr double kCubic = -0.75;
+
+// Moves a far coordinate near the image without changing what the border makes of it.
+// Static, so that no two instruction sets share it.
+static inline JITNEY_HOST_DEVICE double bring_near(double at, int64_t side, Border border) {
+  constexpr double kFar = 2.0 * kMaxSide;
+  if (at > -kFar && at < kFar) return at;
+  if (border == Border::constant || border == Border::replicate) {
+    return at < 0 ? -kFar : kFar;
+  }
+  // Even multiples of the period, so that rounding to even is kept.
+  const int64_t period = border == Border::reflect_101 ? 2 * side - 2 : 2 * side;
+  return fmod(at, static_cast<double>(period < 2 ? 2 : period));
+}
 
 // A 3x3 matrix by rows.
 struct Matrix {

@@ -7,6 +7,8 @@
 
 #include "adapter.h"
 #include "jitney/ops.h"
+#include "route.h"
+#include "warp/device.h"
 #include "warp/homography.h"
 #include "warp/kernel.h"
 
@@ -82,31 +84,23 @@ at::Tensor empty_image(const at::Tensor& image, c10::SymInt height, c10::SymInt 
   return at::empty_permuted_symint(sizes, {1, 2, 0}, image.options().dtype(dtype));
 }
 
-template <class Data>
-BasicImages<Data> describe(const at::Tensor& image, Data* data) {
-  return {.data = data,
-          .height = image.size(-2),
-          .width = image.size(-1),
-          .stride_n = image.dim() == 4 ? image.stride(0) : 0,
-          .stride_c = image.dim() >= 3 ? image.stride(-3) : 0,
-          .stride_y = image.stride(-2),
-          .stride_x = image.stride(-1)};
+void set_source(Problem& problem, const at::Tensor& image) {
+  TORCH_CHECK(image.numel() > 0, kName, ": image has shape ", image.sizes(),
+              ", so there is no pixel to sample; pass an image of at least 1 x 1");
+  TORCH_CHECK(std::max(image.size(-2), image.size(-1)) <= kMaxSide, kName, ": image has shape ",
+              image.sizes(), ", and a side may be at most ", kMaxSide, "; warp it in parts");
+  problem.type = pixel_type(image);
+  problem.batch = image.dim() == 4 ? image.size(0) : 1;
+  problem.channels = image.dim() >= 3 ? image.size(-3) : 1;
+  problem.source = describe(image, image.const_data_ptr());
 }
 
-// Completes a problem with its source and maps, and owns the latter.
+// Completes a problem with its maps, and owns them.
 struct Inputs {
   std::vector<Homography> homographies;  // One per matrix.
   std::vector<Matrix> maps;              // One per image.
 
-  Inputs(Problem& problem, const at::Tensor& image, const at::Tensor& matrix, bool inverse) {
-    TORCH_CHECK(image.numel() > 0, kName, ": image has shape ", image.sizes(),
-                ", so there is no pixel to sample; pass an image of at least 1 x 1");
-    TORCH_CHECK(std::max(image.size(-2), image.size(-1)) <= kMaxSide, kName, ": image has shape ",
-                image.sizes(), ", and a side may be at most ", kMaxSide, "; warp it in parts");
-    problem.batch = image.dim() == 4 ? image.size(0) : 1;
-    problem.channels = image.dim() >= 3 ? image.size(-3) : 1;
-    problem.source = describe(image, image.const_data_ptr());
-
+  Inputs(Problem& problem, const at::Tensor& matrix, bool inverse) {
     const at::Tensor dense = matrix.contiguous();
     for (int64_t first = 0; first < dense.numel(); first += 9) {
       Matrix values{};
@@ -130,7 +124,12 @@ at::Tensor forward(const at::Tensor& image, const at::Tensor& matrix, at::Option
   at::Tensor result = empty_image(image, size ? (*size)[0] : image.sym_size(-2),
                                   size ? (*size)[1] : image.sym_size(-1), image.scalar_type());
   if (image.is_meta() || result.numel() == 0) return result;
-  const Inputs inputs(problem, image, matrix, inverse);
+  set_source(problem, image);
+  if (route_for(image) != Route::cpu) {
+    forward_on_device({problem, image, matrix, inverse}, result);
+    return result;
+  }
+  const Inputs inputs(problem, matrix, inverse);
   run_kernel<Forward>(problem, describe(result, result.mutable_data_ptr()));
   return result;
 }
@@ -164,13 +163,14 @@ std::tuple<at::Tensor, at::Tensor> backward(const at::Tensor& grad, const at::Te
                                   : empty_on(image, {0}, real);
   const at::Tensor of_matrix = for_matrix ? empty_on(image, matrix.sym_sizes(), at::kDouble).zero_()
                                           : empty_on(image, {0}, at::kDouble);
+  const at::Tensor source = as_dtype(image, real);
+  const at::Tensor incoming = as_dtype(grad, real);
   if (image.is_meta() || grad.numel() == 0) {
     of_image.zero_();
+  } else if (set_source(problem, source); route_for(image) != Route::cpu) {
+    backward_on_device({problem, source, matrix, inverse}, incoming, of_image, of_matrix);
   } else {
-    const at::Tensor source = as_dtype(image, real);
-    const at::Tensor incoming = as_dtype(grad, real);
-    problem.type = pixel_type(source);
-    const Inputs inputs(problem, source, matrix, inverse);
+    const Inputs inputs(problem, matrix, inverse);
     std::vector<Matrix> of_maps(for_matrix ? problem.batch : 0);
     run_kernel<Backward>(
         problem, Gradients{.of_result = describe(incoming, incoming.const_data_ptr()),
@@ -187,6 +187,7 @@ void implement(torch::Library& m) {
   m.impl("_warp_perspective_backward", TORCH_FN(backward));
 }
 
+TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
 

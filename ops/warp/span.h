@@ -27,18 +27,6 @@ struct Span {
   U32 max_x, max_y;
 };
 
-// Moves a far coordinate near the image without changing what the border makes of it.
-inline double bring_near(double at, int64_t side, warp::Border border) {
-  constexpr double kFar = 2.0 * warp::kMaxSide;
-  if (at > -kFar && at < kFar) return at;
-  if (border == warp::Border::constant || border == warp::Border::replicate) {
-    return at < 0 ? -kFar : kFar;
-  }
-  // Even multiples of the period, so that rounding to even is kept.
-  const int64_t period = border == warp::Border::reflect_101 ? 2 * side - 2 : 2 * side;
-  return __builtin_fmod(at, static_cast<double>(max<int64_t>(period, 2)));
-}
-
 template <class Filter>
 class Locator {
  public:
@@ -136,8 +124,8 @@ class Locator {
       const double u = (m_[0] * xd + (m_[1] * yd + m_[2])) / w;
       const double v = (m_[3] * xd + (m_[4] * yd + m_[5])) / w;
       if (__builtin_isfinite(u) != 0 && __builtin_isfinite(v) != 0) {
-        Filter::split(bring_near(u, source.width, problem_.border), span.x[i], span.fx[i]);
-        Filter::split(bring_near(v, source.height, problem_.border), span.y[i], span.fy[i]);
+        Filter::split(warp::bring_near(u, source.width, problem_.border), span.x[i], span.fx[i]);
+        Filter::split(warp::bring_near(v, source.height, problem_.border), span.y[i], span.fy[i]);
         span.x[i] += Filter::kFirstTap;
         span.y[i] += Filter::kFirstTap;
       } else {

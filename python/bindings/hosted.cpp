@@ -1,6 +1,7 @@
 #include "hosted.h"
 
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "gil.h"
@@ -65,8 +66,8 @@ class HostedProgram : public Program {
 }  // namespace
 
 ProgramHost host_of(const py::function& open) {
-  return [&open](const std::filesystem::path&, const std::string& format) {
-    return in_python([&] { return std::make_unique<HostedProgram>(open(format)); });
+  return [&open](const std::filesystem::path& path, const std::string& format) {
+    return in_python([&] { return std::make_unique<HostedProgram>(open(path, format)); });
   };
 }
 

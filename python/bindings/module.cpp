@@ -50,6 +50,7 @@ void bind_model(py::module_& m) {
       .def_readonly("state", &ModelInfo::state)
       .def_readonly("warnings", &ModelInfo::warnings)
       .def_readonly("weight_bytes", &ModelInfo::weight_bytes)
+      .def_readonly("optimizations", &ModelInfo::optimizations)
       .def_readonly("data_branch", &ModelInfo::data_branch);
 
   py::class_<Model>(m, "Model")
@@ -109,6 +110,7 @@ PYBIND11_MODULE(_C, m) {
     std::rethrow_exception(thrown);
   });
   m.def("cpu_capability", cpu_capability);
+  m.def("has_cuda_kernels", has_cuda_kernels);
   m.def("thread_budget", thread_budget);
   m.def("set_thread_budget", set_thread_budget);
   bind_model(m);

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from jitney.engines import Program
@@ -8,6 +9,7 @@ from jitney.serving.options import Options, QueueOptions
 from jitney.signature import Signature
 
 def cpu_capability() -> str: ...
+def has_cuda_kernels() -> bool: ...
 def thread_budget() -> int: ...
 def set_thread_budget(threads: int, /) -> None: ...
 def extra_files(
@@ -22,6 +24,7 @@ class ModelInfo:
     warnings: list[str]
     weight_bytes: int
     data_branch: str
+    optimizations: list[str]
 
 class Model:
     def __init__(
@@ -30,7 +33,7 @@ class Model:
         device: str,
         op_libraries: Sequence[str | PathLike[str]],
         method: str,
-        host: Callable[[str], Program],
+        host: Callable[[Path, str], Program],
         optimize: bool,
         /,
     ) -> None: ...

@@ -8,6 +8,7 @@ from jitney import nn, quantization
 from jitney._native import (
     cmake_prefix_path,
     cpu_capability,
+    has_cuda_kernels,
     include_path,
     link_flags,
     set_thread_budget,
@@ -23,8 +24,11 @@ from jitney.serving import Batcher, Server, Service
 from jitney.signature import Signature, ValueSpec
 
 if TYPE_CHECKING:
-    from jitney import export
+    from jitney import bench, export, splitting, tuning
+    from jitney import ray as ray
     from jitney.export import export_onnx
+    from jitney.splitting import split
+    from jitney.tuning import optimize
 
 __version__ = _version("jitney")
 
@@ -41,27 +45,37 @@ __all__ = [
     "Service",
     "Signature",
     "ValueSpec",
+    "bench",
     "cmake_prefix_path",
     "cpu_capability",
     "export",
     "export_onnx",
+    "has_cuda_kernels",
     "include_path",
     "link_flags",
     "load",
     "nn",
+    "optimize",
     "perspective_matrix",
     "prepare",
     "quantization",
     "quantize",
     "save",
     "set_thread_budget",
+    "split",
+    "splitting",
     "thread_budget",
+    "tuning",
 ]
+
+# These take a second to import, which a program that only runs models is spared.
+_LAZY_MODULES = ("bench", "export", "ray", "splitting", "tuning")
+_LAZY_FUNCTIONS = {"export_onnx": "export", "optimize": "tuning", "split": "splitting"}
 
 
 def __getattr__(name: str) -> Any:
-    """The exporter takes a second to import, which a program that only runs models is spared."""
-    if name not in ("export", "export_onnx"):
-        raise AttributeError(f"module 'jitney' has no attribute '{name}'")
-    module = _import_module("jitney.export")
-    return module if name == "export" else module.export_onnx
+    if name in _LAZY_MODULES:
+        return _import_module(f"jitney.{name}")
+    if name in _LAZY_FUNCTIONS:
+        return getattr(_import_module(f"jitney.{_LAZY_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module 'jitney' has no attribute '{name}'")

@@ -40,6 +40,11 @@ def cpu_capability() -> str:
     return native.cpu_capability()
 
 
+def has_cuda_kernels() -> bool:
+    """Without them, the operators take plain ATen operations on a GPU."""
+    return native.has_cuda_kernels()
+
+
 def thread_budget() -> int:
     """The threads that all model calls share: by default, the cores this process may use."""
     return native.thread_budget()

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jitney.errors import Error
+from jitney.folders import read_manifest
 
 
 @contextmanager
@@ -52,6 +53,40 @@ def atomic_files(path: str | os.PathLike[str]) -> Iterator[Path]:
             if (target.parent / companion.name).exists():
                 target.unlink(missing_ok=True)
             companion.replace(target.parent / companion.name)
+
+
+@contextmanager
+def atomic_folder(path: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
+    """Yields a folder that takes the place of ``path`` if the block succeeds. That may be an empty
+    folder, or one with only a ``manifest`` and the files that it lists."""
+    target = Path(path).resolve()
+
+    def present() -> set[str]:
+        names = {entry.name for entry in target.iterdir()} if target.exists() else set()
+        own = read_manifest(target, manifest, files=list)["files"] if manifest in names else []
+        if others := sorted(names - {manifest, *own}):
+            raise Error(f"'{path}' holds other files, such as '{others[0]}'; give a new folder")
+        return names
+
+    try:
+        present()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".tmp", ".jitney-", target.parent) as name:
+            (new := Path(name) / "new").mkdir()
+            yield new
+            for file in new.iterdir():
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            if present():
+                target.replace(Path(name) / "old")
+            if not target.exists():
+                new.replace(target)
+                return
+            # It may be someone's working folder. Without its manifest it is not yet a model.
+            for file in sorted(new.iterdir(), key=lambda file: file.name == manifest):
+                shutil.move(file, target / file.name)
+    except OSError as error:
+        raise Error(f"cannot write '{path}': {error.strerror}; check its folder") from error
 
 
 def extra_files(path: str | os.PathLike[str]) -> dict[str, bytes]:

@@ -2,14 +2,17 @@
 docs/export.md has the format, and the C++ runtime reads it."""
 
 import base64
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from jitney._native import native
+from jitney.errors import ExportError
+from jitney.model import Model
 from jitney.signature import Signature
 
 KEY = "jitney.interface"
@@ -69,3 +72,34 @@ class Interface:
             name: (base64.b64encode(data) if name.endswith(".bin") else data).decode()
             for name, data in files.items()
         }
+
+
+def plain_interface(model: Model) -> Interface:
+    """For a program that takes the model's inputs, and returns the tensors of its result in order
+    as ``output_0``, ``output_1`` and so on. The model must have an example."""
+    specs = model.signature.inputs
+    for spec in specs:
+        if spec.type not in ("Tensor", "int", "float", "bool") or "." in spec.name:
+            raise ExportError(f"the input '{spec.name}' is neither a plain tensor nor a number")
+    return Interface(
+        model.method_name,
+        arguments=[{"name": spec.name, "type": spec.type} for spec in specs],
+        result=_template(model.stream()(**model.example), itertools.count()),
+        inputs={spec.name: spec.name for spec in specs},
+    )
+
+
+def _template(value: Any, indices: Iterator[int]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return {"output": f"output_{next(indices)}", "type": "Tensor"}
+    if isinstance(value, dict):
+        return {"dict": [[key, _template(item, indices)] for key, item in value.items()]}
+    if isinstance(value, list):
+        return {"list": [_template(item, indices) for item in value]}
+    if isinstance(value, tuple):
+        fields = getattr(value, "_fields", None)
+        named = {"name": type(value).__name__, "fields": list(fields)} if fields else {}
+        return {"tuple": [_template(item, indices) for item in value], **named}
+    if value is not None:
+        raise ExportError("the model returns more than tensors")
+    return None

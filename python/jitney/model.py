@@ -12,6 +12,7 @@ import torch
 from jitney._native import native
 from jitney.engines import open_program
 from jitney.errors import Error, InputError, ModelWarning
+from jitney.folders import tuned_settings
 from jitney.signature import Signature, ValueSpec
 
 StrPath = str | os.PathLike[str]
@@ -60,7 +61,8 @@ class Model:
 
     @property
     def info(self) -> native.ModelInfo:
-        """``format``, ``methods``, ``operators``, ``state``, ``warnings`` and ``weight_bytes``."""
+        """``format``, ``methods``, ``operators``, ``optimizations``, ``state``, ``warnings`` and
+        ``weight_bytes``."""
         return self._handle.info()
 
     @property
@@ -117,17 +119,19 @@ def load(
     threads: int | None = None,
     optimize: bool = True,
 ) -> Model:
-    """Loads TorchScript, ONNX or a ``.pt2`` file, whatever its name. Raises :class:`LoadError`.
+    """Loads TorchScript, ONNX or a ``.pt2`` file, whatever its name, or a folder that
+    :func:`jitney.optimize` wrote. Raises :class:`LoadError`.
 
     Args:
         op_libraries: Shared libraries that register the model's custom operators.
         method: What calling the model calls. By default ``forward``.
         threads: For ONNX Runtime, which fixes its team on loading. By default torch's, within
             the budget.
-        optimize: Off, TorchScript runs its graph as it is: without its optimiser, and on torch's
-            own kernels.
+        optimize: Off, TorchScript runs its graph as it is: without jitney's passes or
+            torch's optimiser.
     """
-    host = functools.partial(open_program, Path(path), str(device), threads)
+    threads = threads or tuned_settings(Path(path)).get("threads")
+    host = functools.partial(open_program, device=str(device), threads=threads)
     libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries
     model = Model(native.Model(path, str(device), list(libraries), method or "", host, optimize))
     for warning in model.info.warnings:
@@ -136,6 +140,8 @@ def load(
 
 
 def require_torchscript(model: Model, path: StrPath, action: str) -> None:
+    if Path(path).is_dir():
+        raise Error(f"cannot {action} the folder '{os.fspath(path)}'; pass the original's file")
     if model.info.format != "torchscript":
         raise Error(
             f"cannot {action} '{os.fspath(path)}', whose format is {model.info.format}; "

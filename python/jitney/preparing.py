@@ -80,7 +80,7 @@ def prepare(
         mean: For each channel, or for all, of values from 0 to 1. So is ``std``.
         labels: A name for each class of the first output that has so many.
     """
-    original = load(source, op_libraries=op_libraries, method=method)
+    original = load(source, op_libraries=op_libraries, method=method, optimize=False)
     require_torchscript(original, source, "prepare")
     files = extra_files(source)
     with quiet_torchscript(), atomic_path(target) as temporary:
@@ -90,7 +90,7 @@ def prepare(
             module, inputs = _with_preprocessing(original, module, inputs, resize, crop, mean, std)
             files = {name: data for name, data in files.items() if not name.startswith("jitney")}
             _save(module, temporary, {})
-            model, free = load(temporary), None
+            model, free = load(temporary, optimize=False), None
             rgb = ValueSpec("image", dtype="uint8", shape=("batch", 3, "height", "width"))
             model = model.with_signature(replace(model.signature, inputs=(rgb,)))
         if not inputs and original.signature.inputs:

@@ -13,9 +13,9 @@ from jitney._modules import copy_module, quiet_torchscript
 from jitney._native import native
 from jitney._nested import leaves, map_leaves
 from jitney.checking import Call, Checker, fresh
-from jitney.errors import Error, ExportError, ModelWarning
+from jitney.errors import Error, ExportError, InputError, ModelWarning
 from jitney.files import atomic_path
-from jitney.model import StrPath, load
+from jitney.model import Model, StrPath, load
 from jitney.probing import Axis, Mismatch, Values, learn_signature
 from jitney.signature import Signature
 
@@ -58,7 +58,7 @@ def save(
     ):
         compiled, script_error = _compile(module, call)
         _write(compiled, temporary, {})
-        saved = load(temporary)
+        saved = load(temporary, optimize=False)
         if call is None:
             return saved.signature
 
@@ -92,6 +92,15 @@ def own_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
         return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
     return map_leaves(args, own), map_leaves(dict(kwargs or {}), own)
+
+
+def flat_example(model: Model, args: Any, kwargs: Mapping[str, Any] | None = None) -> Values:
+    """Under the signature's names. Empty if none is given."""
+    call = own_example(args, kwargs)
+    try:
+        return {} if call is None else model.name_inputs(*call[0], **call[1])
+    except InputError as error:
+        raise ExportError(f"the example does not fit the model: {error}") from None
 
 
 def _write(compiled: Any, path: Path, extra_files: Mapping[str, bytes]) -> None:

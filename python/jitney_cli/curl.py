@@ -3,31 +3,33 @@
 import json
 import math
 import shlex
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
 import jitney
 import torch
+from jitney.datatypes import datatype_of
 from jitney.images import image_layout
 
-_DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 # More values than this are written by the shell.
 _MAX_SPELLED = 16
 _FREE_SIZE = 32
 
 
-def curl_line(url: str, name: str, model: jitney.Model, keyed: bool) -> str:
+def curl_line(
+    url: str, name: str, signature: jitney.Signature, example: Mapping[str, Any], keyed: bool
+) -> str:
     host = url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
     curl = "curl" + (' -H "Authorization: Bearer $JITNEY_API_KEY"' if keyed else "")
     route = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}")
     infer = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}/infer")
-    needed = [spec for spec in model.signature.inputs if not spec.optional]
+    needed = [spec for spec in signature.inputs if not spec.optional]
     if len(needed) == 1 and image_layout(needed[0]):
         return f"{curl} {infer} --data-binary @photo.jpg"
     if any(spec.shape is None for spec in needed):
         return f"{curl} {route}  # Its inputs are not known; --input describes them."
 
-    example = model.example
     inputs = [_input(spec, example.get(spec.name)) for spec in needed]
     counts = [entry["data"] for entry in inputs if isinstance(entry["data"], int)]
     marked = [
@@ -63,5 +65,4 @@ def _input(spec: jitney.ValueSpec, example: Any) -> dict[str, Any]:
         )
     if isinstance(data, int) and data <= _MAX_SPELLED:
         data = [1] * data
-    datatype = "BYTES" if spec.dtype is None else _DATATYPES.get(spec.dtype, spec.dtype.upper())
-    return {"name": spec.name, "datatype": datatype, "shape": shape, "data": data}
+    return {"name": spec.name, "datatype": datatype_of(spec.dtype), "shape": shape, "data": data}

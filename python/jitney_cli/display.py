@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import click
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 
@@ -17,9 +18,28 @@ def labelled_rows(rows: Mapping[str, Sequence[str]]) -> str:
     )
 
 
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """The first column is text, and the others are figures."""
+    figures = (Column(head, justify="right", no_wrap=True) for head in heads[1:])
+    table = Table(Column(heads[0], overflow="fold"), *figures, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 120
+    console.print(table)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (
+        (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 9.995e-4 else (1e6, "µs")
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
 @contextmanager
-def status() -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows the current step on stderr. A log gets a line for each stage."""
+def status(each: bool = False) -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows the current step on stderr. A log gets a line for each stage,
+    or for ``each`` step."""
     console = Console(stderr=True)
     if console.is_terminal:
         with console.status("") as spinner:
@@ -28,7 +48,7 @@ def status() -> Iterator[Callable[[str], None]]:
     stages = [""]
 
     def log(step: str) -> None:
-        if step.split()[0] != stages[-1]:
+        if each or step.split()[0] != stages[-1]:
             stages.append(step.split()[0])
             click.echo(step, err=True)
 

@@ -13,7 +13,7 @@ from jitney.export import Report
 from rich.filesize import decimal
 
 from jitney_cli.display import labelled_rows, status
-from jitney_cli.inputs import read_inputs
+from jitney_cli.inputs import inputs_for
 
 
 def export_model(
@@ -29,17 +29,14 @@ def export_model(
 ) -> None:
     for file in lowerings:
         runpy.run_path(str(file))
-    example, dynamic = None, dict[str, dict[int, str]]()
-    if specs:
-        inputs = read_inputs(specs, jitney.load(path, op_libraries=op_libraries, method=method))
-        example = inputs.values
-        for (name, axis), label in inputs.free.items():
-            dynamic.setdefault(name, {})[axis] = label
+    inputs, dynamic = inputs_for(path, specs, op_libraries, method), dict[str, dict[int, str]]()
+    for (name, axis), label in inputs.free.items():
+        dynamic.setdefault(name, {})[axis] = label
     with status() as progress:
         report = jitney.export_onnx(
             path,
             output,
-            example=example,
+            example=inputs.values,
             dynamic=not fixed and (dynamic or True),
             op_libraries=op_libraries,
             method=method,

@@ -38,18 +38,46 @@ class Inputs:
         return self.free if self.free or self.spelled_out else None
 
 
-def read_inputs(specs: Sequence[str], model: jitney.Model) -> Inputs:
+def read_inputs(specs: Sequence[str], signature: jitney.Signature) -> Inputs:
     """Inputs without a name take the model's next one."""
     parsed = [_split(spec) for spec in specs]
-    reader = _Reader(model.signature.inputs, {name for name, _ in parsed if name})
+    reader = _Reader(signature.inputs, {name for name, _ in parsed if name})
     for name, text in parsed:
+        reader.read(name, text)
+    return reader.inputs
+
+
+def inputs_for(
+    path: Path, specs: Sequence[str], op_libraries: Sequence[str], method: str | None
+) -> Inputs:
+    """For a command that loads the file itself. Empty without ``specs``."""
+    if not specs:
+        return Inputs(spelled_out=False)
+    model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
+    return read_inputs(specs, model.signature)
+
+
+def generated_inputs(signature: jitney.Signature) -> Inputs:
+    specs = []
+    for spec in signature.inputs:
+        if spec.optional:
+            continue
+        if spec.type != "Tensor" or spec.dtype is None or spec.shape is None:
+            raise click.UsageError(
+                f"nothing says what to give for '{spec.name}'; pass it as in "
+                f"--input {spec.name}=data.npy, or --input {spec.name}=float32:1,3,224,224"
+            )
+        dims = (re.sub(r"\W|^(?=\d)", "_", d) if isinstance(d, str) else str(d) for d in spec.shape)
+        specs.append((spec.name, f"{spec.dtype}:{','.join(dims)}"))
+    reader = _Reader(signature.inputs, set())
+    for name, text in specs:
         reader.read(name, text)
     return reader.inputs
 
 
 def with_inputs(model: jitney.Model, specs: Sequence[str]) -> jitney.Model:
     """The model with the signature and the example that ``specs`` describe."""
-    inputs = read_inputs(specs, model)
+    inputs = read_inputs(specs, model.signature)
     signature = learn_signature(
         model.signature,
         lambda values: model.stream().infer(values),

@@ -29,13 +29,14 @@ def inspect_model(
     report: dict[str, Any] = {
         "file": str(path),
         "format": info.format,
-        "file_bytes": path.stat().st_size,
+        "file_bytes": sum(f.stat().st_size for f in (path.iterdir() if path.is_dir() else [path])),
         "weight_bytes": info.weight_bytes,
         "method": model.method_name,
         "methods": info.methods,
         **asdict(signature),
         "state": info.state,
         "operators": info.operators,
+        "optimizations": info.optimizations,
         "missing": missing,
         "warnings": info.warnings,
     }
@@ -56,6 +57,7 @@ def _as_text(report: dict[str, Any], signature: jitney.Signature) -> str:
         "Outputs": list(map(str, signature.outputs)) or ["none"],
         "State": textwrap.wrap(", ".join(report["state"]) or "none", 80),
         "Operators": textwrap.wrap(", ".join(report["operators"]) or "none", 80),
+        "Passes": report["optimizations"],
         "Missing": [advice[what] for what in report["missing"]],
         "Warnings": report["warnings"],
     }

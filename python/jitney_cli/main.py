@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from jitney_cli.serve_options import serve_options
+from jitney_cli.tuning_options import bench_options, optimize_options
 
 Command = Callable[..., None]
 
@@ -19,6 +20,7 @@ _SPEC_HELP = (
 )
 
 _inputs = click.option("--input", "specs", metavar="SPEC", multiple=True, help=_SPEC_HELP)
+_device = click.option("--device", metavar="cpu|cuda[:N]", default="cpu", help="[default: cpu]")
 _json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 _model = click.argument("path", metavar="MODEL", type=click.Path(path_type=Path, readable=False))
 
@@ -53,7 +55,7 @@ def _common(command: Command) -> Command:
 @click.version_option(package_name="jitney")
 @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
 def cli(debug: bool) -> None:
-    """Inspect, run, prepare, quantize, export and serve TorchScript models."""
+    """Run, speed up, export and serve TorchScript models."""
 
 
 @cli.command()
@@ -73,6 +75,7 @@ def inspect(**options: Any) -> None:
 @click.option(
     "--output", metavar="FILE.npz", type=click.Path(path_type=Path), help="Save the outputs."
 )
+@_device
 @_json
 @_common
 def run(**options: Any) -> None:
@@ -194,11 +197,70 @@ def prepare(**options: Any) -> None:
 
 
 @cli.command()
+@_model
+@click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
+@_inputs
+@optimize_options
+@_device
+@_json
+@_common
+def optimize(**options: Any) -> None:
+    """Find the fastest way to run a model on this machine, with the original's answers.
+
+    It tries TorchScript, ONNX Runtime and AOTInductor, and writes a folder that the other commands
+    and jitney.load take in place of the file.
+    """
+    from jitney_cli.optimize import optimize_model
+
+    optimize_model(**options)
+
+
+@cli.command()
+@click.argument("target", metavar="MODEL|URL")
+@_inputs
+@bench_options
+@_device
+@_json
+@_common
+def bench(**options: Any) -> None:
+    """Measure latency and throughput, of a file or of a model on a server.
+
+    URL is http://HOST:PORT/v2/models/NAME on any server of the Open Inference Protocol. By default
+    a file is tried at several batch sizes, and a server with several connections.
+    """
+    from jitney_cli.bench import bench_model
+
+    bench_model(**options)
+
+
+@cli.command()
+@_model
+@click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
+@click.option("--stages", metavar="N", required=True, type=click.IntRange(1, 256))
+@click.option(
+    "--by",
+    type=click.Choice(["time", "size"]),
+    default="time",
+    show_default=True,
+    help="Balance the stages' time on the example, or their weights.",
+)
+@_inputs
+@_json
+@_common
+def split(**options: Any) -> None:
+    """Cut a model into stages, which `jitney serve --ray` puts on separate machines."""
+    from jitney_cli.split import split_model
+
+    split_model(**options)
+
+
+@cli.command()
 @click.argument(
     "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
 @_inputs
 @serve_options
+@_device
 @_common
 def serve(**options: Any) -> None:
     """Serve models over HTTP and gRPC, until Ctrl-C or SIGTERM.

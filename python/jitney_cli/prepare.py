@@ -10,7 +10,7 @@ import click
 import jitney
 from jitney.preparing import read_labels
 
-from jitney_cli.inputs import read_inputs
+from jitney_cli.inputs import inputs_for
 
 
 def prepare_model(
@@ -23,7 +23,7 @@ def prepare_model(
     as_json: bool,
     **steps: Any,
 ) -> None:
-    inputs = read_inputs(specs, jitney.load(path, op_libraries=op_libraries, method=method))
+    inputs = inputs_for(path, specs, op_libraries, method)
     signature = jitney.prepare(
         path,
         output,

@@ -30,11 +30,11 @@ def quantize_model(
 ) -> None:
     if bits is None and options["max_error"] is None:
         raise click.UsageError("give --bits, or --max-error to choose a width for each layer")
-    model = jitney.load(path, op_libraries=op_libraries, method=method)
+    model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
     # A model with one input takes each --input as another sample.
     several = len(model.signature.inputs) == 1 and model.signature.inputs[0].type == "Tensor"
     groups = [[spec] for spec in specs] if several else [specs] if specs else []
-    samples = [read_inputs(group, model) for group in groups]
+    samples = [read_inputs(group, model.signature) for group in groups]
     report = quantize_file(
         path,
         output,

@@ -25,10 +25,11 @@ def run_model(
     output: Path | None,
     op_libraries: Sequence[str],
     method: str | None,
+    device: str,
     as_json: bool,
 ) -> None:
-    model = jitney.load(path, op_libraries=op_libraries, method=method)
-    inputs = read_inputs(specs, model).values if specs else model.example
+    model = jitney.load(path, device, op_libraries, method)
+    inputs = read_inputs(specs, model.signature).values if specs else model.example
     needed = [spec.name for spec in model.signature.inputs if not spec.optional]
     if needed and not inputs and not specs:
         raise click.UsageError(

@@ -13,9 +13,8 @@ import click
 import jitney
 import torch
 from jitney.serving import Repository
-from jitney.serving.service import Deployed
 
-from jitney_cli.curl import curl_line
+from jitney_cli.announcing import Announcer
 from jitney_cli.inputs import with_inputs
 
 # Past the shutdown's timeout: for clients to read their replies.
@@ -29,8 +28,10 @@ def serve_models(
     watch: float,
     drain_delay: float,
     optimize: bool,
+    device: str,
     op_libraries: Sequence[str],
     method: str | None,
+    ray: str | None,
     **options: Any,
 ) -> None:
     if specs and (len(paths) > 1 or paths[0].is_dir()):
@@ -38,6 +39,14 @@ def serve_models(
     stems = [path.stem for path in paths if not path.is_dir()]
     if twice := [stem for stem in stems if stems.count(stem) > 1]:
         raise click.UsageError(f"two models would be named '{twice[0]}'; rename one file")
+    scaling = {key: options.pop(key) for key in ("replicas", "cpus", "gpus")}
+    if ray is None and scaling != {"replicas": "1", "cpus": None, "gpus": 0}:
+        raise click.UsageError("--replicas and their CPUs and GPUs need --ray")
+    if ray is not None and (options.pop("allow_control") or threads or device != "cpu"):
+        raise click.UsageError(
+            "--ray takes --cpus-per-replica and --gpus-per-replica for --threads and --device, "
+            "and has no --allow-model-control"
+        )
     if threads is not None:
         jitney.set_thread_budget(threads)
         torch.set_num_threads(threads)
@@ -45,15 +54,21 @@ def serve_models(
     for name in ("body", "tensor", "queue"):
         options[f"max_{name}_bytes"] = options.pop(f"max_{name}_mb") << 20
     options["batching"] = {"auto": None, "on": True, "off": False}[options["batching"]]
+    loading: dict[str, Any] = {"op_libraries": op_libraries, "method": method, "optimize": optimize}
+    if ray is not None:
+        from jitney_cli.serve_on_ray import serve_on_ray
 
-    announcer = _Announcer()
-    repository = Repository(
-        paths,
-        adapt=lambda model: with_inputs(model, specs) if specs else model,
-        announce=announcer,
-        loading={"op_libraries": op_libraries, "method": method, "optimize": optimize},
-        **options,
-    )
+        timing = {"watch": watch, "drain_delay": drain_delay}
+        serve_on_ray(ray, paths, specs, **scaling | timing | loading | options)
+        return
+
+    announcer = Announcer()
+
+    def load(path: Path, threads: int) -> jitney.Model:
+        model = jitney.load(path, device, threads=threads, **loading)
+        return with_inputs(model, specs) if specs else model
+
+    repository = Repository(paths, announce=announcer, load=load, **options)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
@@ -93,41 +108,3 @@ def _allow_descriptors(connections: int) -> None:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
         )
-
-
-class _Announcer:
-    """Those from before the port is open are kept until it is, for a curl line that works."""
-
-    def __init__(self) -> None:
-        self._server: jitney.Server | None = None
-        self._early: list[tuple[str, int, jitney.Model, Deployed]] = []
-
-    def __call__(self, name: str, version: int, model: jitney.Model, deployed: Deployed) -> None:
-        if self._server is None:
-            self._early.append((name, version, model, deployed))
-        else:
-            self._log(self._server, name, version, model, deployed)
-
-    def begin(self, server: jitney.Server) -> None:
-        self._server = server
-        while self._early:
-            name, version, model, deployed = self._early.pop(0)
-            if server.service.options.log_format == "json":
-                self._log(server, name, version, model, deployed)
-                continue
-            keyed = server.service.options.api_key is not None
-            shown = name if name.isprintable() else ascii(name)
-            click.echo(f"{shown}{model.signature}, version {version}", err=True)
-            click.echo(f"  {_batching(deployed)}", err=True)
-            click.echo(f"  {curl_line(server.url, name, model, keyed)}", err=True)
-
-    @staticmethod
-    def _log(
-        server: jitney.Server, name: str, version: int, model: jitney.Model, deployed: Deployed
-    ) -> None:
-        message = f"serving version {version}: {model.signature}. {_batching(deployed)}"
-        server.service.log("info", message, name)
-
-
-def _batching(deployed: Deployed) -> str:
-    return f"{'Batches' if deployed.batches else 'Does not batch'}: {deployed.reason}"

@@ -1,43 +1,16 @@
 """The options of `jitney serve`."""
 
-from collections.abc import Callable
-from typing import Any
-
 import click
 
-_PORT = click.IntRange(0, 65535)
-_COUNT = click.IntRange(1, 2**30)
-_MEGABYTES = click.IntRange(1, 2**20)
-_THREADS = click.IntRange(1, 4096)
-_SECONDS = click.FloatRange(0, 1e9, min_open=True)
-_DELAY = click.FloatRange(0, 1e9)
+from jitney_cli.options import COUNT, DELAY, MEGABYTES, PORT, SECONDS, THREADS, option, together
 
+_SHARE = click.FloatRange(0, 4096)
 
-def _option(names: str, kind: Any, default: Any, help: str, **more: Any) -> Any:
-    metavar = (
-        "N"
-        if isinstance(kind, click.IntRange)
-        else "SECONDS"
-        if kind in (_SECONDS, _DELAY)
-        else None
-    )
-    shown = default is not None
-    return click.option(
-        *names.split(),
-        type=kind,
-        default=default,
-        help=help,
-        show_default=shown,
-        metavar=metavar,
-        **more,
-    )
-
-
-_OPTIONS = [
-    _option("--host", str, "127.0.0.1", "The address to listen on."),
-    _option("--port", _PORT, 8000, "0 picks one."),
-    _option("--grpc-port", _PORT, None, "Serve gRPC too."),
-    _option(
+serve_options = together(
+    option("--host", str, "127.0.0.1", "The address to listen on."),
+    option("--port", PORT, 8000, "0 picks one."),
+    option("--grpc-port", PORT, None, "Serve gRPC too."),
+    option(
         "--api-key",
         str,
         None,
@@ -51,47 +24,53 @@ _OPTIONS = [
         help="Let clients load and unload the repository's models.",
     ),
     click.option("--allow-native-code", is_flag=True, help="Load .pt2 files from repositories."),
-    _option("--watch", _DELAY, 1.0, "How often to look for changed files; 0 for never."),
+    option("--watch", DELAY, 1.0, "How often to look for changed files; 0 for never."),
     click.option(
         "--optimize/--no-optimize",
         default=True,
         help="Off, TorchScript runs its graph as it is.  [default: on]",
     ),
-    _option("--threads", _THREADS, None, "For all models.  [default: the cores]"),
-    _option(
-        "--workers", _THREADS, None, "Batches that run at once.  [default: threads / 4, at least 2]"
+    option("--threads", THREADS, None, "For all models.  [default: the cores]"),
+    option(
+        "--workers", THREADS, None, "Batches that run at once.  [default: threads / 4, at least 2]"
     ),
-    _option(
+    option(
         "--batching",
         click.Choice(["auto", "on", "off"]),
         "auto",
         "auto batches where a check finds it safe.",
     ),
-    _option("--max-batch-size", _COUNT, 64, "In rows."),
-    _option("--max-queue-requests", _COUNT, 1024, "For each model. More get 503."),
-    _option("--max-queue-mb", _MEGABYTES, 1024, "For all models. More get 503."),
-    _option("--queue-timeout", _SECONDS, 60.0, "How long a request may wait."),
-    _option("--max-sequences", _COUNT, 1024, "For each stateful model."),
-    _option("--sequence-idle", _SECONDS, 60.0, "A sequence that is idle for longer ends."),
-    _option("--max-body-mb", _MEGABYTES, 64, "After decompression too."),
-    _option("--max-tensor-mb", _MEGABYTES, 256, "A request's tensors together."),
-    _option("--max-image-pixels", _COUNT, 50_000_000, "Of an uploaded picture."),
-    _option("--max-json-depth", click.IntRange(1, 256), 32, "How deep JSON may nest."),
-    _option("--max-connections", _COUNT, 10_000, "More get 429."),
-    _option("--io-timeout timeout", _SECONDS, 60.0, "For a request to arrive or a reply to leave."),
-    _option("--drain-delay", _DELAY, 0.0, "How long to go on serving, unready, after SIGTERM."),
-    _option("--shutdown-timeout", _DELAY, 30.0, "How long accepted requests then have to start."),
-    _option(
+    option("--max-batch-size", COUNT, 64, "In rows."),
+    option("--max-queue-requests", COUNT, 1024, "For each model. More get 503."),
+    option("--max-queue-mb", MEGABYTES, 1024, "For all models. More get 503."),
+    option("--queue-timeout", SECONDS, 60.0, "How long a request may wait."),
+    option("--max-sequences", COUNT, 1024, "For each stateful model."),
+    option("--sequence-idle", SECONDS, 60.0, "A sequence that is idle for longer ends."),
+    option("--max-body-mb", MEGABYTES, 64, "After decompression too."),
+    option("--max-tensor-mb", MEGABYTES, 256, "A request's tensors together."),
+    option("--max-image-pixels", COUNT, 50_000_000, "Of an uploaded picture."),
+    option("--max-json-depth", click.IntRange(1, 256), 32, "How deep JSON may nest."),
+    option("--max-connections", COUNT, 10_000, "More get 429."),
+    option("--io-timeout timeout", SECONDS, 60.0, "For a request to arrive or a reply to leave."),
+    option("--drain-delay", DELAY, 0.0, "How long to go on serving, unready, after SIGTERM."),
+    option("--shutdown-timeout", DELAY, 30.0, "How long accepted requests then have to start."),
+    option(
         "--log-requests",
         click.Choice(["none", "failures", "all"]),
         "failures",
         "Which get a line on stderr.",
     ),
-    _option("--log-format", click.Choice(["text", "json"]), "text", "Of the lines on stderr."),
-]
-
-
-def serve_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    click.option(
+        "--ray",
+        metavar="[ADDRESS]",
+        is_flag=False,
+        flag_value="local",
+        help="Run on Ray Serve: on the cluster at ADDRESS, or on a new one here. Put PATH first.",
+    ),
+    option("--replicas", str, "1", "With --ray: N, or MIN:MAX to follow the load."),
+    option(
+        "--cpus-per-replica cpus", _SHARE, None, "[default: 1; on a new cluster, all shared out]"
+    ),
+    option("--gpus-per-replica gpus", _SHARE, 0, "With any, the models run on them."),
+    option("--log-format", click.Choice(["text", "json"]), "text", "Of the lines on stderr."),
+)

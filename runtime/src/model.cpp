@@ -6,6 +6,7 @@
 #include "aliases.h"
 #include "arguments.h"
 #include "backends/open.h"
+#include "device_lane.h"
 #include "op_library.h"
 #include "text.h"
 #include "thread_share.h"
@@ -22,6 +23,9 @@ struct Model::Entry {
 
 struct Model::Loaded {
   std::unique_ptr<Backend> backend;
+  ModelInfo info;
+  int threads;
+  c10::Device device = at::kCPU;                      // Where torch computes.
   std::vector<std::shared_ptr<const Entry>> entries;  // One per method.
 };
 
@@ -49,15 +53,26 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
     cpu_capability();  // A wrong JITNEY_CPU fails here rather than in a call.
     const c10::InferenceMode ordinary_tensors(false);
     const auto loaded = std::make_shared<Loaded>();
-    loaded->backend = open_backend(path, options);
-    const std::vector<std::string>& names = loaded->backend->info().methods;
+    auto [backend, method, warning, threads] =
+        OptimizedFolder::is_at(path) ? open_folder(OptimizedFolder::read(path), options)
+                                     : Opened{open_backend(path, options), options.method, {}};
+    loaded->backend = std::move(backend);
+    loaded->info = loaded->backend->info();
+    loaded->threads = threads;
+    if (warning) loaded->info.warnings.push_back(*warning);
+    // The others take their inputs on the host, and have streams of their own.
+    if (loaded->info.format == "torchscript" || loaded->info.format == "aotinductor") {
+      loaded->device = usable_device(options.device);
+    }
+    const std::vector<std::string>& names = loaded->info.methods;
     for (size_t i = 0; i < names.size(); ++i) {
       auto [signature, example] = loaded->backend->declared(i);
       loaded->entries.push_back(
           std::make_shared<Entry>(Entry{i, std::move(signature), std::move(example)}));
     }
     const Model first(loaded, loaded->entries.front(), std::make_shared<State>(*loaded->backend));
-    if (!options.method.empty()) return first.method(options.method);
+    DeviceLane::settle(loaded->device);
+    if (!method.empty()) return first.method(method);
     return std::ranges::count(names, "forward") > 0 ? first.method("forward") : first;
   } catch (const std::exception& error) {
     fail<LoadError>("cannot load '", path.string(), "': ", message_of(error));
@@ -71,9 +86,11 @@ c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords
 
   std::unique_lock lock(state_->mutex, std::defer_lock);
   if (stateful()) lock.lock();
-  const ThreadShare threads;
+  const ThreadShare threads(loaded_->threads);
   try {
-    return state_->instance->call(entry_->method, std::move(arguments));
+    const DeviceLane lane(loaded_->device, stateful(), inputs);
+    lane.upload(arguments);
+    return lane.download(state_->instance->call(entry_->method, std::move(arguments)));
   } catch (const std::exception& error) {
     const std::string given = join(
         inputs, [](const NamedValue& input) { return input.name + ": " + describe(input.value); });
@@ -138,7 +155,7 @@ const c10::FunctionSchema& Model::schema() const {
   return loaded_->backend->schema(entry_->method);
 }
 
-const ModelInfo& Model::info() const { return loaded_->backend->info(); }
+const ModelInfo& Model::info() const { return loaded_->info; }
 
 NamedValues Model::example() const {
   NamedValues copy = entry_->example;

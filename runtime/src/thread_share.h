@@ -5,7 +5,7 @@ namespace jitney {
 // Holds this thread's share of the thread budget, and limits torch to it meanwhile.
 class ThreadShare {
  public:
-  ThreadShare();
+  explicit ThreadShare(int most);
   ThreadShare(const ThreadShare&) = delete;
   ThreadShare& operator=(const ThreadShare&) = delete;
   ~ThreadShare();

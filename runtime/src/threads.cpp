@@ -72,9 +72,9 @@ void set_thread_budget(int threads) {
   budget() = threads;
 }
 
-ThreadShare::ThreadShare() : before_(at::get_num_threads()) {
+ThreadShare::ThreadShare(int most) : before_(at::get_num_threads()) {
   const int total = budget();
-  const int wanted = std::min({before_, this_thread_cap, total / ++calls_running});
+  const int wanted = std::min({before_, most, this_thread_cap, total / ++calls_running});
   int taken = threads_taken;
   do {
     threads_ = std::max(1, std::min(wanted, total - taken));

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jitney
 import pytest
-from support import ROOT, run
+from support import OPERATOR_TESTS, ROOT, run
 
 LEVELS = ["generic", "avx2", "avx512", "avx512_vnni"]
 SHOW = [sys.executable, "-c", "import jitney; print(jitney.cpu_capability())"]
@@ -22,8 +22,12 @@ def capped(level):
 @pytest.mark.parametrize("level", LEVELS[: LEVELS.index(jitney.cpu_capability())])
 def test_operators_pass_on_each_lower_level(level):
     assert run(*SHOW, env=capped(level)).strip() == level
-    files = [ROOT / "tests/ops" / f"test_{name}.py" for name in ("warp", "lltm", "quantized")]
-    assert " passed" in run(sys.executable, "-m", "pytest", "-q", *files, env=capped(level))
+    assert " passed" in run(*OPERATOR_TESTS, env=capped(level))
+
+
+@pytest.mark.parametrize("route", ["aten", "cuda-on-host"])
+def test_operators_pass_as_other_devices_run_them(route):
+    assert " passed" in run(*OPERATOR_TESTS, env=os.environ | {"JITNEY_KERNELS": route})
 
 
 def test_the_best_level_that_the_cpu_has_is_chosen():

@@ -55,7 +55,9 @@ def test_random_sizes_match_plain_pytorch(steps, batch, features, state):
     assert_same_with_gradients(lltm, plain_cell, [xs[0], *rest])
 
 
-@pytest.mark.parametrize("sizes", [(20, 16, 32, 128), (40, 1, 32, 128), (9, 5, 300, 400)])
+@pytest.mark.parametrize(
+    "sizes", [(20, 16, 32, 128), (40, 1, 32, 128), (9, 5, 300, 400), (3, 2, 8, 256)]
+)
 def test_sizes_that_use_threads_match_plain_pytorch(sizes):
     xs, *rest = arguments(*sizes)
     assert_same_with_gradients(lltm_sequence, plain_sequence, [xs, *rest])

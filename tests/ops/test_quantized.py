@@ -1,4 +1,5 @@
 import math
+import os
 
 import jitney
 import pytest
@@ -26,6 +27,14 @@ def assert_product(actual, expected):
     torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.fixture
+def assert_same_in_any_batch(request):
+    """To the bit on the CPU kernels. Float libraries order their sums by the batch size."""
+    if os.environ.get("JITNEY_KERNELS") or request.config.getoption("operators_on"):
+        return lambda alone, together: assert_product(alone, together.double())
+    return lambda alone, together: torch.testing.assert_close(alone, together, rtol=0, atol=0)
+
+
 @given(
     st.sampled_from(ALL_BITS),
     st.integers(1, 70),
@@ -43,6 +52,16 @@ def test_linear_matches_dequantized_matmul(bits, rows, depth, outputs, group, ac
     parts = torch.cat([rounded(part, 1) for part in x.split(activation_group or depth, 1)], 1)
     expected = parts @ packed.dequantize().double().T + (0 if layer.bias is None else layer.bias)
     assert_product(packed(x), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 9, 140])
+@pytest.mark.parametrize(("bits", "activation_group"), [(3, 96), (4, 1056), (8, None)])
+def test_deep_layers_match_dequantized_matmul(bits, activation_group, rows):
+    layer = nn.Linear(2500, 37)
+    packed = jitney.quantize(layer, bits, activation_group=activation_group)
+    x = torch.randn(rows, 2500)
+    parts = torch.cat([rounded(part, 1) for part in x.split(activation_group or 2500, 1)], 1)
+    assert_product(packed(x), parts @ packed.dequantize().double().T + layer.bias)
 
 
 @each_width
@@ -67,7 +86,9 @@ def test_linear_matches_dequantized_matmul(bits, rows, depth, outputs, group, ac
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_convolution_matches_dequantized_convolution(settings, memory_format, bits):
+def test_convolution_matches_dequantized_convolution(
+    settings, memory_format, bits, assert_same_in_any_batch
+):
     layer = nn.Conv2d(**settings)
     packed = jitney.quantize(layer, bits)
     x = torch.randn(2, layer.in_channels, 13, 19).contiguous(memory_format=memory_format)
@@ -82,7 +103,7 @@ def test_convolution_matches_dequantized_convolution(settings, memory_format, bi
     output = packed(x)
     assert_product(output, layer.double()(parts))
     assert output.is_contiguous(memory_format=memory_format)
-    assert torch.equal(packed(x[1]), output[1])
+    assert_same_in_any_batch(packed(x[1]), output[1])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +126,7 @@ def test_fused_activations(name, function):
 
 @each_width
 @pytest.mark.parametrize("intruder", [1e30, 0.0, math.nan, math.inf, -math.inf])
-def test_a_sample_never_depends_on_its_neighbours(intruder, bits):
+def test_a_sample_never_depends_on_its_neighbours(intruder, bits, assert_same_in_any_batch):
     for layer, x in [
         (nn.Linear(200, 30), torch.randn(7, 200)),
         (nn.Conv2d(3, 8, 3), torch.randn(3, 3, 6, 6)),
@@ -113,10 +134,12 @@ def test_a_sample_never_depends_on_its_neighbours(intruder, bits):
         (nn.Conv2d(8, 8, 3, groups=8), torch.randn(3, 8, 6, 6)),
     ]:
         packed = jitney.quantize(layer, bits)
+        before = packed(x)
         x[1] *= intruder
         output = packed(x)
-        assert torch.equal(output[:1], packed(x[:1]))
-        assert torch.equal(output[2:], packed(x[2:]))
+        assert torch.equal(output[::2], before[::2])
+        assert_same_in_any_batch(packed(x[:1]), output[:1])
+        assert_same_in_any_batch(packed(x[2:]), output[2:])
         assert output[1].isfinite().all() if math.isfinite(intruder) else output[1].isnan().all()
 
 
@@ -126,9 +149,9 @@ def test_full_range_values_do_not_saturate():
     assert (jitney.quantize(layer, 8)(torch.full((2, 64), 127.0)) == 64 * 127 * 127).all()
 
 
-def test_leading_dimensions_and_other_float_types():
+def test_leading_dimensions_and_other_float_types(assert_same_in_any_batch):
     packed, x = jitney.quantize(nn.Linear(40, 6)), torch.randn(2, 3, 40)
-    assert torch.equal(packed(x)[1, 2], packed(x[1, 2]))
+    assert_same_in_any_batch(packed(x[1, 2]), packed(x)[1, 2])
     assert packed(x[:0]).shape == (0, 3, 6)
     assert torch.equal(packed.half()(x.half()), packed(x.half().float()).half())
 

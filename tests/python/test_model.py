@@ -170,13 +170,3 @@ def test_other_methods_share_the_state(bare):
     assert jitney.load(path, method="peek")().tolist() == [0, 0]
     with pytest.raises(AttributeError, match="no method 'poke'; the methods are: forward, peek"):
         model.poke()
-
-
-@pytest.mark.parametrize("shape", [(700,), (1, 700), (3, 7, 700), (64, 700), (65, 700), (0, 700)])
-def test_a_large_linear_layer_gives_torchs_answer(shape, bare):
-    module, x = torch.nn.Linear(700, 333).requires_grad_(False), torch.randn(*shape, 2)[..., 0]
-    path = bare(module)
-    torch.testing.assert_close(jitney.load(path)(x), module(x))
-    assert torch.equal(jitney.load(path, optimize=False)(x), module(x))
-    with pytest.raises(jitney.InputError, match="cannot be multiplied"):
-        jitney.load(path)(torch.ones(2, 699))

@@ -17,6 +17,9 @@ namespace jitney {
 // variable JITNEY_CPU caps it; this throws std::invalid_argument if that names none.
 JITNEY_API std::string_view cpu_capability();
 
+// Without them, tensors on a GPU take plain ATen operations.
+JITNEY_API bool has_cuda_kernels();
+
 // `matrix` maps source (x, y) to destination, and `size` is (height, width).
 JITNEY_API at::Tensor warp_perspective(const at::Tensor& image, const at::Tensor& matrix,
                                        at::OptionalIntArrayRef size = std::nullopt,

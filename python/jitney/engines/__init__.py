@@ -20,11 +20,15 @@ class Program(Protocol):
     def run(self, values: list[Any]) -> list[Any]: ...
 
 
-def open_program(path: Path, device: str, threads: int | None, format: str) -> Program:
+def open_program(path: Path, format: str, device: str, threads: int | None) -> Program:
     if format == "onnx":
         from jitney.engines.onnx import OnnxProgram
 
         return OnnxProgram(path, device, threads)
+    if format == "pipeline":
+        from jitney.engines.pipeline import open_here
+
+        return open_here(path, device)
     from jitney.engines.exported import ExportedProgram
 
     return ExportedProgram(path, device)

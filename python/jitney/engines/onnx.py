@@ -23,6 +23,7 @@ from jitney.signature import ValueSpec
 _CUDA = "CUDAExecutionProvider"
 _FATAL = 4  # Failures come back as exceptions, and need no log line as well.
 _run_options: ContextVar[Any] = ContextVar("run_options", default=None)
+_profiling: ContextVar[tuple[Path, list[Any]] | None] = ContextVar("profiling", default=None)
 
 
 def import_onnxruntime() -> Any:
@@ -53,6 +54,17 @@ def time_limit(seconds: float) -> Iterator[Any]:
         _run_options.reset(token)
 
 
+@contextmanager
+def profiled_sessions(folder: Path) -> Iterator[list[Any]]:
+    """Sessions that this thread opens meanwhile join the list, and write profiles in ``folder``."""
+    sessions: list[Any] = []
+    token = _profiling.set((folder, sessions))
+    try:
+        yield sessions
+    finally:
+        _profiling.reset(token)
+
+
 def open_session(model: str | bytes, device: str = "cpu", threads: int | None = None) -> Any:
     """Takes a path, or a serialised model."""
     runtime = import_onnxruntime()
@@ -70,6 +82,8 @@ def open_session(model: str | bytes, device: str = "cpu", threads: int | None = 
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads or min(torch.get_num_threads(), thread_budget())
     options.log_severity_level = _FATAL
+    if profiling := _profiling.get():
+        options.enable_profiling, options.profile_file_prefix = True, str(profiling[0] / "profile")
     try:
         session = runtime.InferenceSession(model, options, providers, enable_fallback=0)
     except Exception as error:
@@ -80,6 +94,8 @@ def open_session(model: str | bytes, device: str = "cpu", threads: int | None = 
             "ONNX Runtime's CUDA provider did not start; check the driver and that CUDA and cuDNN "
             "match onnxruntime-gpu, or use 'cpu'"
         )
+    if profiling:
+        profiling[1].append(session)
     return session
 
 

@@ -23,7 +23,7 @@ from jitney.export.source import Source
 from jitney.files import atomic_files
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Values
-from jitney.saving import Dynamic, free_axes, own_example, save
+from jitney.saving import Dynamic, flat_example, free_axes, save
 
 TARGETS = ("standard", "onnxruntime")
 
@@ -81,7 +81,9 @@ def export_onnx(
         loaded = load(model, op_libraries=op_libraries, method=method, optimize=False)
         require_torchscript(loaded, model, "export")
         source = Source(Path(model), loaded)
-        given = dict(example or _example(loaded, example_inputs, example_kwargs))
+        given = dict(
+            example or flat_example(loaded, example_inputs, example_kwargs) or loaded.example
+        )
         inputs, defaulted = _complete(loaded, source, given)
 
         progress("Trying other sizes")
@@ -108,16 +110,6 @@ def _save(module: torch.nn.Module, path: Path, args: Any, kwargs: Mapping[str, A
         torch.jit.save(module, str(path))
     else:
         save(module, path, args, example_kwargs=kwargs, store_example=False)
-
-
-def _example(model: Model, args: Any, kwargs: Mapping[str, Any] | None) -> Values:
-    call = own_example(args, kwargs)
-    if call is None:
-        return model.example
-    try:
-        return model.name_inputs(*call[0], **call[1])
-    except InputError as error:
-        raise ExportError(f"the example does not fit the model: {error}") from None
 
 
 def _complete(model: Model, source: Source, given: Values) -> tuple[Values, set[str]]:

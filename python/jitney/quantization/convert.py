@@ -88,7 +88,7 @@ def quantize_file(
             raise Error(f"'{source}' has no linear or convolution layer with float weights to pack")
         with frozen.through_sites() as module:
             torch.jit.save(module, temporary)
-            probe = load(temporary, method=method)
+            probe = load(temporary, method=method, optimize=False)
             tuned = tune(frozen.sites, lambda given: _infer_all(probe, given), inputs, settings)
         final = FrozenModel(source, original)
         torch.jit.save(final.packed(tuned.layers), temporary, extra_files(source))

@@ -21,7 +21,11 @@ async def live(receive: Receive, send: Send, stop: Callable[[], Awaitable[None]]
 
 
 async def answer(
-    scope: Scope, receive: Receive, send: Send, handle: Callable[..., Future[Any]], max_bytes: int
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    handle: Callable[..., Future[Any] | asyncio.Future[Any]],
+    max_bytes: int,
 ) -> None:
     body, more = bytearray(), True
     while more:

@@ -15,13 +15,14 @@ from tritonclient.grpc import service_pb2_grpc
 
 from jitney.errors import Error, InputError
 from jitney.serving import grpc_messages
-from jitney.serving.service import Response, Service
+from jitney.serving.service import Handler, Response
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    410: grpc.StatusCode.ABORTED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
@@ -43,7 +44,7 @@ def _error_of(response: Response) -> str:
 
 
 class _Calls(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[misc]
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Handler) -> None:
         self._service = service
 
     def _send(
@@ -168,7 +169,7 @@ class _Calls(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[mis
 class GrpcServer:
     """Listens from the moment it is made, on an event loop of its own."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Handler) -> None:
         self._options = service.options
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -188,10 +189,10 @@ class GrpcServer:
         if self._server is not None and self._closing is None:
             self._closing = self._start(self._server.stop(self._options.shutdown_timeout))
 
-    def stop(self) -> None:
-        """For when the service has answered all it will. Streams that are left open end."""
+    def stop(self, grace: float = 1.0) -> None:
+        """Calls and streams that are still open after ``grace`` seconds end."""
         if self._server is not None:
-            self._start(self._server.stop(1.0)).result()
+            self._start(self._server.stop(grace)).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -199,7 +200,7 @@ class GrpcServer:
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _listen(self, service: Service) -> int:
+    async def _listen(self, service: Handler) -> int:
         options = self._options
         settings = {
             # With it, a second server on the same port would take half of the calls in silence.

@@ -1,4 +1,4 @@
-"""Finds the models under some paths: files, Triton's model folders, and folders of either."""
+"""Finds the models under some paths: files, jitney's or Triton's folders, and folders of those."""
 
 import re
 import zipfile
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jitney.errors import Error, LoadError
+from jitney.folders import manifest_in, read_manifest
 
 SUFFIXES = (".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript")
 CONFIG = "config.pbtxt"
@@ -27,6 +28,11 @@ def find_models(paths: Iterable[Path]) -> Iterator[tuple[str, Path]]:
     for path in paths:
         if not path.is_dir():
             yield path.stem, path
+        elif manifest := manifest_in(path):
+            try:
+                yield read_manifest(path, manifest, name=str)["name"], path
+            except LoadError:  # Loading it says why.
+                yield path.resolve().name, path
         elif _is_model_folder(path):
             yield path.resolve().name, path.resolve()
         else:
@@ -35,7 +41,7 @@ def find_models(paths: Iterable[Path]) -> Iterator[tuple[str, Path]]:
                     continue
                 if entry.suffix in SUFFIXES and entry.is_file():
                     yield entry.stem, entry
-                elif _is_model_folder(entry):
+                elif _is_model_folder(entry) or manifest_in(entry):
                     yield entry.name, entry
 
 

@@ -3,14 +3,17 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from jitney._native import thread_budget
 from jitney.errors import Error, InputError, LoadError
+from jitney.folders import manifest_in, tuned_settings
 from jitney.model import Model, StrPath, load
 from jitney.serving import layout
 from jitney.serving.layout import Fingerprint
+from jitney.serving.options import QueueOptions
 from jitney.serving.service import Deployed, Service
 
 # A model whose files have gone is retired after this many looks, so that they may be replaced.
@@ -27,6 +30,7 @@ class _Entry:
     versions: dict[int, Fingerprint] = field(default_factory=dict)
     missing: int = 0
     unloaded: bool = False
+    problem: str | None = None
 
 
 class Repository:
@@ -36,9 +40,8 @@ class Repository:
         paths: Model files, each named after its stem; Triton's model folders; or folders of either.
         allow_control: Whether clients may load and unload the models that are there.
         allow_native_code: Whether ``.pt2`` files in folders are loaded.
-        adapt: Is applied to each model that has been loaded.
         announce: Is told of each version that begins to be served.
-        loading: Arguments for :func:`jitney.load`.
+        load: Takes a path and ``threads``, as :func:`jitney.load` does.
         options: The fields of :class:`Options`.
     """
 
@@ -48,21 +51,23 @@ class Repository:
         *,
         allow_control: bool = False,
         allow_native_code: bool = False,
-        adapt: Callable[[Model], Model] = lambda model: model,
         announce: Callable[[str, int, Model, Deployed], None] = lambda *_: None,
-        loading: dict[str, Any] | None = None,
+        load: Callable[..., Model] = load,
         **options: Any,
     ) -> None:
         self._paths = [Path(path) for path in paths]
-        self._allow_native_code, self._adapt, self._announce = allow_native_code, adapt, announce
-        self._loading = loading or {}
+        self._allow_native_code, self._open, self._announce = allow_native_code, load, announce
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
         self._stopping = threading.Event()
+        found = list(layout.find_models(self._paths))
+        tuned = tuned_settings(found[0][1]) if len(found) == 1 else {}
+        if options.get("workers") is None and tuned.get("cores") == thread_budget():
+            options["workers"] = tuned["workers"]
         self.service = Service(control=self._control if allow_control else None, **options)
 
         problems = []
-        for name, path in layout.find_models(self._paths):
+        for name, path in found:
             if name in self._entries:
                 raise Error(f"two models would be named '{name}'; rename '{path}'")
             self._entries[name] = _Entry(path)
@@ -103,6 +108,12 @@ class Repository:
                     del self._entries[name]
                 elif files and files == before != entry.tried and not entry.unloaded:
                     self._load(name)
+
+    def catch_up(self) -> dict[str, str]:
+        """For files that are known to be complete. Gives each model's problem, if it has one."""
+        for _ in range(_GRACE):
+            self.refresh()
+        return {name: entry.problem for name, entry in self._entries.items() if entry.problem}
 
     def _discover(self) -> set[str]:
         found = dict(reversed(list(layout.find_models(self._paths))))
@@ -147,12 +158,13 @@ class Repository:
             kept = "; the version before it is still served" if entry.versions else ""
             self.service.log("error", f"not loaded: {problem}{kept}", name)
         self.service.set_problem(name, problem)
+        entry.problem = problem
         _release_memory()
         return problem
 
     def _deploy_versions(self, name: str, entry: _Entry) -> list[int]:
         path, files = entry.path, entry.tried or frozenset()
-        if not path.is_dir():
+        if not path.is_dir() or manifest_in(path):
             self._deploy(name, 1, path, files, None)
             return [1]
         config, present = None, layout.versions_in(path)
@@ -174,11 +186,23 @@ class Repository:
         entry, service = self._entries[name], self.service
         if entry.versions.get(version) == files:
             return
+        tuned = tuned_settings(file)
         if not self._allow_native_code and file not in self._paths:
-            layout.refuse_native_code(file)
-        model = self._adapt(load(file, threads=service.threads_per_worker, **self._loading))
+            try:
+                for part in sorted(file.iterdir()) if file.is_dir() else [file]:
+                    layout.refuse_native_code(part)
+            except Error as error:
+                if not tuned or isinstance(error, LoadError):
+                    raise
+                service.log("warning", f"serving the original, since {error}", name)
+                file = file / Path(tuned["original"]).name
+                layout.refuse_native_code(file)
+        model = self._open(file, threads=service.threads_per_worker)
         if config is None:
-            deployed = service.deploy(name, model, version)
+            queue = service.options
+            if tuned.get("max_batch_size") and queue.max_batch_size == QueueOptions.max_batch_size:
+                queue = replace(queue, max_batch_size=tuned["max_batch_size"])
+            deployed = service.deploy(name, model, version, queue)
         else:
             model = config.apply(model)
             deployed = service.deploy(

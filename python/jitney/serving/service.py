@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jitney._native import native
 from jitney.errors import Error
@@ -26,6 +26,16 @@ class Deployed(NamedTuple):
     batches: bool
     #: Why, or why not.
     reason: str
+
+
+class Handler(Protocol):
+    """What a front for the protocol needs of a :class:`Service`."""
+
+    options: Options
+
+    def handle(
+        self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes = b""
+    ) -> Future[Response]: ...
 
 
 class Service:

@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
+from jitney.datatypes import dtype_of
 from jitney.errors import LoadError
 from jitney.model import Alias, Model
 from jitney.serving.options import QueueOptions
@@ -17,7 +18,6 @@ from jitney.signature import Signature, ValueSpec
 
 _BACKENDS = {"", "pytorch", "onnxruntime"}
 _PLATFORMS = {"", "pytorch_libtorch", "onnxruntime_onnx", "torch_aoti"}
-_DTYPES = {"FP16": "float16", "FP32": "float32", "FP64": "float64", "BF16": "bfloat16"}
 _NUMBER_FIELDS = re.compile(r"dims|shape|versions|.*_microseconds")
 
 
@@ -151,7 +151,7 @@ class Config:
         return ValueSpec(
             tensor.name,
             "List[str]" if kind == "STRING" else "Tensor",
-            None if kind == "STRING" else _DTYPES.get(kind, kind.lower()),
+            dtype_of(kind),
             (*["batch"] * (self._config.max_batch_size > 0), *dims),
             getattr(tensor, "optional", False),
             labels,

@@ -24,12 +24,12 @@ struct LoadOptions {
   std::optional<int> threads = std::nullopt;
   // Runs ONNX files and torch.export programs, in place of the engines that are built in.
   ProgramHost host = nullptr;
-  // Off, TorchScript runs its graph as it is: without its optimiser, and on torch's own kernels.
+  // Off, TorchScript runs its graph as it is: without jitney's passes or torch's optimiser.
   bool optimize = true;
 };
 
 struct ModelInfo {
-  std::string format;  // "torchscript", "onnx", "torch.export" or "aotinductor"
+  std::string format;  // "torchscript", "onnx", "torch.export", "aotinductor" or "pipeline"
   std::vector<std::string> methods;
   std::vector<std::string> operators;  // That the methods use in eval mode; sorted.
   std::vector<std::string> state;      // Attributes that a call may write to.
@@ -37,6 +37,8 @@ struct ModelInfo {
   int64_t weight_bytes = 0;
   // An operator at which the inputs' values may steer the model, which rules batching out.
   std::string data_branch;
+  // What was done on loading to make it faster, or why nothing was. For people.
+  std::vector<std::string> optimizations = {};
 };
 
 class Stream;
@@ -48,7 +50,8 @@ class Stream;
 // share memory with weights or state.
 class JITNEY_API Model {
  public:
-  // Takes TorchScript, ONNX and AOTInductor packages, whatever the file's name. Throws LoadError.
+  // Takes TorchScript, ONNX and AOTInductor packages, whatever the file's name, and folders that
+  // `jitney optimize` wrote. Throws LoadError.
   static Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 
   // Inputs and outputs in the signature's order. Numbers travel as tensors of one element.

@@ -32,7 +32,7 @@ class JITNEY_API Program {
   [[nodiscard]] virtual std::vector<c10::IValue> run(std::vector<c10::IValue> inputs) const = 0;
 };
 
-// Opens a file whose format is "onnx" or "torch.export". Throws the reason if it cannot.
+// Opens what has the format "onnx", "torch.export" or "pipeline". Throws the reason if it cannot.
 using ProgramHost = std::function<std::unique_ptr<Program>(const std::filesystem::path& path,
                                                            const std::string& format)>;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "batching/preparation.h"
+#include "device_lane.h"
 #include "jitney/threads.h"
 #include "text.h"
 #include "thread_share.h"
@@ -75,6 +76,7 @@ bool Endpoint::fit_together(const Job& first, const Job& other) const {
 
 void Endpoint::run(Batch batch, int threads) {
   ThreadShare::cap_this_thread(threads);
+  DeviceLane::make_this_thread_a_worker();
   answer(batch);
   for (const auto& job : batch) call_of(job).deliver();
 }

@@ -1,7 +1,6 @@
 #include "batching/preparation.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/isclose.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros_like.h>
@@ -9,6 +8,7 @@
 #include <algorithm>
 
 #include "batching/merging.h"
+#include "comparison.h"
 #include "text.h"
 #include "values.h"
 
@@ -112,29 +112,6 @@ std::vector<NamedValues> single_rows(const NamedValues& example, const Merger& m
   return rows;
 }
 
-// The tolerances are those of docs/models.md.
-bool same_values(const at::Tensor& actual, const at::Tensor& expected) {
-  if (actual.dtype() != expected.dtype() || actual.sizes() != expected.sizes()) return false;
-  if (!expected.is_floating_point()) return actual.equal(expected);
-  const at::ScalarType dtype = expected.scalar_type();
-  const double tolerance = dtype == at::kDouble  ? 1e-9
-                           : dtype == at::kFloat ? 1e-4
-                           : dtype == at::kHalf  ? 1e-2
-                                                 : 5e-2;
-  const at::Tensor wide = expected.to(at::kDouble);
-  const double typical = wide.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item<double>();
-  return at::isclose(actual.to(at::kDouble), wide, tolerance, tolerance * typical, true)
-      .all()
-      .item<bool>();
-}
-
-bool same_result(const c10::IValue& actual, const c10::IValue& expected) {
-  return std::ranges::equal(
-      flatten_result(actual), flatten_result(expected), [](const auto& a, const auto& e) {
-        return a.name == e.name && same_values(a.value.toTensor(), e.value.toTensor());
-      });
-}
-
 // Runs batches of growing size. Says what is wrong with them, if anything.
 std::optional<std::string> try_batches(const Model& model, const Merger& merger,
                                        const NamedValues& example, int64_t max_rows) {
@@ -156,7 +133,8 @@ std::optional<std::string> try_batches(const Model& model, const Merger& merger,
     const auto took = Clock::now() - start;
     if (!result || !splits_into(*result, rows)) return c10::str("it does not take ", rows, " rows");
     for (int64_t i = 0; i < rows; ++i) {
-      if (!same_result(take_rows(*result, i, 1), solo[(i + rows) % solo.size()].second)) {
+      if (difference(flatten_result(take_rows(*result, i, 1)),
+                     flatten_result(solo[(i + rows) % solo.size()].second), /*lossy=*/false)) {
         return "a row's answer depends on the others in its batch";
       }
     }

@@ -106,8 +106,9 @@ at::Tensor laid_out(const at::Tensor& tensor, const Input& input, const Symbols&
 class Package : public Program {
  public:
   Package(const std::filesystem::path& path, const std::string& model, Wrapper wrapper,
-          c10::Device device)
+          std::optional<std::string> metadata, c10::Device device)
       : wrapper_(std::move(wrapper)),
+        metadata_(std::move(metadata)),
         device_(device),
         loader_(path.string(), model, /*run_single_threaded=*/false, thread_budget(),
                 device.index()) {
@@ -118,7 +119,9 @@ class Package : public Program {
 
   [[nodiscard]] ProgramInfo describe() const override {
     const std::vector<std::string> specs = loader_.get_call_spec();
-    return describe_call(wrapper_, specs.at(0), specs.at(1), buffers_);
+    ProgramInfo info = describe_call(wrapper_, specs.at(0), specs.at(1), buffers_);
+    if (metadata_) info.metadata = json::value_to<decltype(info.metadata)>(parse_json(*metadata_));
+    return info;
   }
 
   [[nodiscard]] std::vector<c10::IValue> run(std::vector<c10::IValue> given) const override {
@@ -145,6 +148,7 @@ class Package : public Program {
 
  private:
   Wrapper wrapper_;
+  std::optional<std::string> metadata_;  // From jitney optimize, to be called as the original was.
   c10::Device device_;
   mutable torch::inductor::AOTIModelPackageLoader loader_;
   mutable std::mutex mutex_;
@@ -158,7 +162,8 @@ std::unique_ptr<Program> open(const std::filesystem::path& path, const Archive& 
   check_machine(archive, device);
   const std::filesystem::path source = find_record(archive, "wrapper.cpp");
   return std::make_unique<Package>(path, source.parent_path().filename(),
-                                   read_wrapper(*archive.record(source)), device);
+                                   read_wrapper(*archive.record(source)),
+                                   archive.record("extra/jitney_metadata.json"), device);
 }
 
 }  // namespace jitney::aotinductor

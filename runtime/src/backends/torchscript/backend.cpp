@@ -9,18 +9,16 @@
 
 #include "backends/torchscript/data_flow.h"
 #include "backends/torchscript/effects.h"
-#include "backends/torchscript/faster.h"
 #include "backends/torchscript/graphs.h"
 #include "backends/torchscript/guards.h"
+#include "backends/torchscript/optimizer.h"
 #include "backends/torchscript/state.h"
+#include "comparison.h"
 #include "text.h"
 #include "values.h"
 
 namespace jitney::torchscript {
 namespace {
-
-// No layer of a smaller model gains from jitney's kernels.
-constexpr int64_t kLargeWeights = int64_t{1} << 19;
 
 // The name that follows `marker` in a message of torch's, or nothing.
 std::string name_after(const std::string& message, const std::string& marker) {
@@ -103,8 +101,14 @@ class TorchScriptBackend : public Backend {
       info_.methods.push_back(functions[i]->name());
       if (info_.data_branch.empty()) info_.data_branch = find_data_branch(graphs.of(*functions[i]));
     }
-    guard_unchecked_operators(module_);
-    if (optimize && info_.weight_bytes >= kLargeWeights) use_faster_operators(module_);
+    edit_nodes(module_, guard_unchecked_operator);
+    if (!optimize) return;
+    try {
+      adopt(torchscript::optimize(module_, functions, written_, graphs));
+    } catch (const std::exception& error) {
+      const std::string cause = message_of(error);
+      info_.optimizations = {"none, since " + cause.substr(0, cause.find('\n'))};
+    }
   }
 
   [[nodiscard]] const ModelInfo& info() const override { return info_; }
@@ -135,27 +139,9 @@ class TorchScriptBackend : public Backend {
     explicit ModuleInstance(const TorchScriptBackend& backend)
         : backend_(backend), self_(copy_state(backend.module_, backend.written_)) {}
 
-    c10::IValue call(size_t index, std::vector<c10::IValue> stack) override {
-      const Method& method = backend_.methods_[index];
-      const c10::Device device = backend_.device_;
-      const c10::AutoGradMode no_grad(false);
-      const torch::jit::GraphOptimizerEnabledGuard optimizer(
-          backend_.optimize_ && torch::jit::getGraphExecutorOptimize());
-      try {
-        for (c10::IValue& argument : stack) {
-          const bool copy = method.effects.needs_own_inputs;
-          if (!copy && argument.isTensor() && argument.toTensor().device() == device) continue;
-          argument = map_tensors(argument, [&](const at::Tensor& tensor) {
-            return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, copy);
-          });
-        }
-        stack.insert(stack.begin(), self_);
-        method.function->run(stack);
-      } catch (const std::exception& error) {
-        throw std::runtime_error(cause_of(error));
-      }
-      if (!method.effects.may_return_own_memory) return std::move(stack.front());
-      return map_tensors(stack.front(), [](const at::Tensor& tensor) { return tensor.clone(); });
+    c10::IValue call(size_t index, std::vector<c10::IValue> arguments) override {
+      return backend_.run(backend_.methods_[index], self_, std::move(arguments),
+                          backend_.optimize_);
     }
 
    private:
@@ -163,12 +149,86 @@ class TorchScriptBackend : public Backend {
     c10::IValue self_;
   };
 
+  [[nodiscard]] c10::IValue run(const Method& method, const c10::IValue& self,
+                                std::vector<c10::IValue> stack, bool optimize) const {
+    const c10::AutoGradMode no_grad(false);
+    const torch::jit::GraphOptimizerEnabledGuard optimizer(optimize &&
+                                                           torch::jit::getGraphExecutorOptimize());
+    const MethodEffects& effects = method.effects;
+    try {
+      for (c10::IValue& argument : stack) {
+        const bool copy = effects.needs_own_inputs;
+        if (!copy && argument.isTensor() && argument.toTensor().device() == device_) continue;
+        argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+          return tensor.to(device_, tensor.scalar_type(), /*non_blocking=*/false, copy);
+        });
+      }
+      stack.insert(stack.begin(), self);
+      method.function->run(stack);
+    } catch (const std::exception& error) {
+      throw std::runtime_error(cause_of(error));
+    }
+    if (!effects.may_return_own_memory && !effects.any_strides) return std::move(stack.front());
+    return map_tensors(stack.front(), [&](const at::Tensor& tensor) {
+      const bool reorder = effects.any_strides && tensor.layout() == at::kStrided;
+      const at::Tensor own = effects.may_return_own_memory ? tensor.clone() : tensor;
+      return reorder && !own.is_nested() ? own.contiguous() : own;
+    });
+  }
+
+  // Whether the two were compared. Throws if they differ.
+  [[nodiscard]] bool compare(const Method& faster, size_t index) const {
+    const NamedValues example = declared(index).example;
+    if (example.empty()) return false;
+    const bool lossy = std::ranges::any_of(info_.operators, [](const std::string& name) {
+      return name.find("quantize") != std::string::npos;
+    });
+    const auto answer = [&](const Method& method, const c10::IValue& self, bool optimize) {
+      return flatten_result(
+          run(method, self, assemble_arguments(method.schema, example), optimize));
+    };
+    const c10::IValue states[] = {copy_state(module_, written_), copy_state(module_, written_)};
+    for (int call = 0; call < (written_.empty() ? 1 : 3); ++call) {
+      NamedValues expected;
+      try {
+        expected = answer(methods_[index], states[0], false);
+      } catch (const std::exception&) {
+        return call > 0;
+      }
+      if (const auto problem = difference(answer(faster, states[1], true), expected, lossy)) {
+        fail<Error>("they would change the answer to the example: ", *problem);
+      }
+    }
+    return true;
+  }
+
+  // If this throws, nothing has changed.
+  void adopt(Optimized optimized) {
+    if (optimized.steps.empty()) return;
+    std::vector<Method> faster = methods_;
+    bool checked = false;
+    for (size_t i = 0; i < faster.size(); ++i) {
+      faster[i].function = optimized.functions[i].get();
+      faster[i].effects = optimized.effects[i];
+      if (optimized.can_be_tried && compare(faster[i], i)) checked = true;
+    }
+    methods_ = std::move(faster);
+    optimized_ = std::move(optimized);
+    info_.optimizations = optimized_.steps;
+    info_.optimizations.emplace_back(checked ? "checked against the original on the example"
+                                     : optimized_.can_be_tried
+                                         ? "not checked, for want of an example that runs"
+                                         : "not checked, since a call is random or prints");
+    release_originals(module_, optimized_, written_);
+  }
+
   torch::jit::Module module_;  // Keeps the saved state: only copies run.
   c10::Device device_;
   bool optimize_;
   std::map<std::string, StoredMethod> stored_;
   Attributes written_;
   std::vector<Method> methods_;
+  Optimized optimized_;
   ModelInfo info_;
 };
 

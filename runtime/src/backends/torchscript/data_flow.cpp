@@ -4,17 +4,14 @@
 #include <set>
 #include <unordered_set>
 
+#include "backends/torchscript/graphs.h"
+
 namespace jitney::torchscript {
 namespace {
 
 using torch::jit::Block;
 using torch::jit::Node;
 using torch::jit::Value;
-
-bool holds_tensors(const c10::TypePtr& type) {
-  return type->kind() == c10::TypeKind::TensorType ||
-         std::ranges::any_of(type->containedTypes(), holds_tensors);
-}
 
 bool reads_values(const Node& node) {
   static const std::set<std::string_view> kReaders{

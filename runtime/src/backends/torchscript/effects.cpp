@@ -77,6 +77,7 @@ class Analysis {
     } while (changed_);
 
     Effects effects;
+    effects.writes_constants = constants_.written;
     Places kept;
     for (auto& [attribute, place] : attributes_) {
       if (place.written) effects.written.insert(attribute);
@@ -84,7 +85,9 @@ class Analysis {
     }
     for (size_t i = 0; i < methods.size(); ++i) {
       const Places result = reachable(places_[graphs_.of(*methods[i]).outputs()[0]]);
-      const auto stays = [&](Place* place) { return place == &constants_ || kept.contains(place); };
+      const auto stays = [&](Place* place) {
+        return place == &constants_ || place == &constant_lists_ || kept.contains(place);
+      };
       effects.methods.push_back(
           {inputs[i].written || kept.contains(&inputs[i]), std::ranges::any_of(result, stays)});
     }
@@ -131,7 +134,8 @@ class Analysis {
         flow(body->outputs().slice(1), body->inputs().slice(1));
         flow(body->inputs().slice(1), node->outputs());
       } else if (node->kind() == prim::Constant) {
-        flow({&constants_}, node->output());
+        flow({holds_tensors(node->output()->type()) ? &constants_ : &constant_lists_},
+             node->output());
       } else if (node->kind() == prim::GetAttr && node->input()->type()->is_module()) {
         flow(reachable({&attribute(node)}), node->output());
       } else if (node->kind() == prim::SetAttr && node->input(0)->type()->is_module()) {
@@ -241,6 +245,7 @@ class Analysis {
   std::map<Attribute, Place> attributes_;
   std::unordered_map<Value*, Place> made_;
   Place constants_{.contents = {}, .is_tensor = true};
+  Place constant_lists_;  // Such as a view's sizes, which a write to the view does not reach.
   std::set<torch::jit::Graph*> entered_;
   bool changed_ = false;
 };

@@ -9,10 +9,12 @@ namespace jitney::torchscript {
 struct MethodEffects {
   bool needs_own_inputs = false;       // It may write to an input, or keep one.
   bool may_return_own_memory = false;  // A result may alias an attribute or a constant.
+  bool any_strides = false;            // A pass has changed the order of its results in memory.
 };
 
 struct Effects {
   Attributes written;
+  bool writes_constants = false;
   std::vector<MethodEffects> methods;
 };
 

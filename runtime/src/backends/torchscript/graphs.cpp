@@ -26,12 +26,6 @@ void collect_nodes(torch::jit::Block* block, bool subgraphs, std::vector<Node*>&
   }
 }
 
-std::vector<Node*> nodes_of(torch::jit::Graph& graph, bool subgraphs = true) {
-  std::vector<Node*> nodes;
-  collect_nodes(graph.block(), subgraphs, nodes);
-  return nodes;
-}
-
 void replace_with_constant(Node* node, const c10::IValue& value) {
   const torch::jit::WithInsertPoint before(node);
   node->output()->replaceAllUsesWith(node->owningGraph()->insertConstant(value));
@@ -80,6 +74,12 @@ void prepare_for_analysis(std::shared_ptr<torch::jit::Graph> graph) {
 }
 
 }  // namespace
+
+std::vector<Node*> nodes_of(torch::jit::Graph& graph, bool subgraphs) {
+  std::vector<Node*> nodes;
+  collect_nodes(graph.block(), subgraphs, nodes);
+  return nodes;
+}
 
 void edit_nodes(const torch::jit::Module& module, const std::function<void(Node*)>& edit) {
   for (torch::jit::Function* function : module._ivalue()->compilation_unit()->get_functions()) {

@@ -3,9 +3,18 @@
 
 #include <torch/csrc/jit/api/module.h>
 
+#include <algorithm>
 #include <map>
 
 namespace jitney::torchscript {
+
+inline bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+// In order, with those of inner blocks and, if asked, of the graphs that it forks.
+std::vector<torch::jit::Node*> nodes_of(torch::jit::Graph& graph, bool subgraphs = true);
 
 // Calls `edit` on each node of each function that came with the module.
 void edit_nodes(const torch::jit::Module& module,

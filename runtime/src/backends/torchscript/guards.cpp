@@ -2,8 +2,6 @@
 
 #include <torch/library.h>
 
-#include "backends/torchscript/graphs.h"
-
 namespace jitney::torchscript {
 namespace {
 
@@ -32,18 +30,16 @@ TORCH_LIBRARY(jitney_runtime, m) {
 
 }  // namespace
 
-void guard_unchecked_operators(const torch::jit::Module& module) {
+void guard_unchecked_operator(torch::jit::Node* node) {
   static const auto kCheck = c10::Symbol::fromQualString("jitney_runtime::checked_lstm_input");
-  edit_nodes(module, [](torch::jit::Node* node) {
-    if (node->kind() != c10::aten::lstm || node->schema().overload_name() != "input") return;
-    const torch::jit::WithInsertPoint before(node);
-    torch::jit::Value* checked =
-        node->owningGraph()->insert(kCheck,
-                                    {node->input(0), node->input(1), node->input(2), node->input(4),
-                                     node->input(7), node->input(8)},
-                                    {}, node->sourceRange());
-    node->replaceInput(0, checked);
-  });
+  if (node->kind() != c10::aten::lstm || node->schema().overload_name() != "input") return;
+  const torch::jit::WithInsertPoint before(node);
+  torch::jit::Value* checked =
+      node->owningGraph()->insert(kCheck,
+                                  {node->input(0), node->input(1), node->input(2), node->input(4),
+                                   node->input(7), node->input(8)},
+                                  {}, node->sourceRange());
+  node->replaceInput(0, checked);
 }
 
 }  // namespace jitney::torchscript

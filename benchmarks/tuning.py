@@ -1,0 +1,115 @@
+"""The passes on loading and `jitney optimize`, beside plain torch.jit.load. Prints Markdown."""
+
+import argparse
+import functools
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import jitney
+import lltm
+import pretrained
+import torch
+from harness import measure
+from torch import Tensor, nn
+
+
+class PlainLltm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gates = nn.Linear(lltm.STATE + lltm.FEATURES, 3 * lltm.STATE)
+
+    def forward(self, steps: Tensor) -> Tensor:
+        h = c = steps.new_zeros(steps.size(0), self.gates.out_features // 3)
+        for x in steps.unbind(1):
+            h, c = lltm.cell(x, self.gates.weight, self.gates.bias, h, c)
+        return h
+
+
+def mlp(*widths: int) -> nn.Module:
+    layers = [nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)]  # noqa: RUF007
+    return nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], tuple[Tensor, ...]]]] = {
+    "MLP": (lambda: mlp(1024, 2048, 2048, 10), lambda rows: (torch.randn(rows, 1024),)),
+    "ResNet-18": (pretrained.ResNet18, lambda rows: (pretrained.crops(rows),)),
+    "MiniLM": (
+        pretrained.MiniLM,
+        lambda rows: pretrained.sentences(pretrained.paragraphs()[:rows]),
+    ),
+    "LLTM": (PlainLltm, lambda rows: (torch.randn(rows, lltm.STEPS, lltm.FEATURES),)),
+}
+
+
+def _save(name: str, folder: Path) -> Path:
+    make, inputs = MODELS[name]
+    if name == "MiniLM":
+        return pretrained.trace(make, inputs(2), folder / "model.pt")
+    torch.jit.script(make().eval()).save(str(folder / "model.pt"))
+    return folder / "model.pt"
+
+
+def _times(inputs: tuple[Tensor, ...], **models: Callable[..., object]) -> dict[str, float]:
+    return measure({name: functools.partial(model, *inputs) for name, model in models.items()})
+
+
+def passes(names: list[str], folder: Path) -> None:
+    print("| Work | torch.jit.load | jitney.load | Ratio |\n|---|--:|--:|--:|")
+    ratios = []
+    for name in names:
+        path = _save(name, folder)
+        plain, ours = torch.jit.load(path), jitney.load(path)
+        for rows in (1, 16):
+            times = _times(MODELS[name][1](rows), plain=plain, ours=ours)
+            ratios.append(times["plain"] / times["ours"])
+            cells = " | ".join(f"{1e3 * seconds:.4g} ms" for seconds in times.values())
+            print(f"| {name}, batch {rows} | {cells} | {ratios[-1]:.2f} |", flush=True)
+    print(f"| Geometric mean | | | **{statistics.geometric_mean(ratios):.2f}** |")
+    torch.jit.script(nn.Identity()).save(str(path))
+    times = _times((torch.ones(1),), plain=torch.jit.load(path), ours=jitney.load(path))
+    cells = " | ".join(f"{1e6 * seconds:.2f} µs" for seconds in times.values())
+    print(f"| A call that does nothing | {cells} | {times['plain'] / times['ours']:.2f} |")
+
+
+def optimize(names: list[str], folder: Path, max_error: float | None, skip: list[str]) -> None:
+    print("| Model | Winner | Over torch.jit.load | Each, over the original |\n|---|---|--:|---|")
+    ratios = []
+    for name in names:
+        path, inputs = _save(name, folder), MODELS[name][1](1)
+        free = {(spec.name, 0): "batch" for spec in jitney.load(path).signature.inputs}
+        report = jitney.optimize(
+            path, folder / "out", inputs, free=free, max_error=max_error, skip=skip
+        )
+        times = _times(inputs, plain=torch.jit.load(path), ours=jitney.load(folder / "out"))
+        ratios.append(times["plain"] / times["ours"])
+        others = "; ".join(
+            f"{row.name} {row.dropped or format(row.speedup, '.2f')}"
+            for row in report.candidates[1:]
+        )
+        print(f"| {name} | {report.winner.name} | {ratios[-1]:.2f} | {others} |", flush=True)
+    print(f"| Geometric mean | | **{statistics.geometric_mean(ratios):.2f}** | |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["passes", "optimize"])
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--threads", type=int, default=jitney.thread_budget())
+    parser.add_argument("--max-error", type=float)
+    parser.add_argument("--skip", nargs="+", default=[])
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(options.threads)
+    jitney.set_thread_budget(options.threads)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        if options.what == "passes":
+            passes(options.models, Path(folder))
+        else:
+            optimize(options.models, Path(folder), options.max_error, options.skip)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+#include "dense/packing.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/kron.h>
+
+namespace jitney::dense {
+namespace {
+
+// [..., outputs, depth] to [..., panels, depth, width]
+at::Tensor in_panels(const at::Tensor& matrices) {
+  const int64_t width = panel_width(cpu::active_isa());
+  const int64_t missing = -matrices.size(-2) & (width - 1);
+  const at::Tensor whole =
+      missing == 0 ? matrices : at::constant_pad_nd(matrices, {0, 0, 0, missing});
+  return whole.unflatten(-2, {-1, width}).transpose(-1, -2).clone(at::MemoryFormat::Contiguous);
+}
+
+}  // namespace
+
+bool packing_pays() { return cpu::active_isa() != cpu::Isa::generic; }
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         tensor.scalar_type() == at::kFloat && !tensor.is_neg();
+}
+
+at::Tensor pack(const at::Tensor& weight) {
+  return in_panels(weight.dim() == 2 ? weight : weight.permute({0, 2, 3, 1}).flatten(1));
+}
+
+std::optional<at::Tensor> transform(const at::Tensor& weight) {
+  const int64_t outputs = weight.size(0);
+  const int64_t channels = weight.size(1);
+  if (weight.size(2) != 3 || weight.size(3) != 3 || std::min(outputs, channels) < 16 ||
+      outputs * channels > (1 << 17)) {
+    return std::nullopt;
+  }
+  // Row i evaluates a kernel's polynomial at point i, over that point's Lagrange denominator.
+  const double points[] = {0, kNear, -kNear, kFar, -kFar};
+  double rows[kPoints][3] = {};
+  for (int i = 0; i < kPoints - 1; ++i) {
+    double denominator = 1;
+    for (int j = 0; j < kPoints - 1; ++j) denominator *= i == j ? 1 : points[i] - points[j];
+    for (int power = 0; power < 3; ++power)
+      rows[i][power] = std::pow(points[i], power) / denominator;
+  }
+  rows[kPoints - 1][2] = 1;
+  const at::Tensor one_way = at::from_blob(&rows, {kPoints, 3}, at::kDouble);
+  const at::Tensor values =
+      at::kron(one_way, one_way).mm(weight.to(at::kDouble).reshape({-1, 9}).t());
+  return in_panels(values.to(at::kFloat).view({-1, outputs, channels}));
+}
+
+at::Tensor unpack(const at::Tensor& packed, int64_t outputs) {
+  return packed.transpose(1, 2).flatten(0, 1).narrow(0, 0, outputs);
+}
+
+}  // namespace jitney::dense

@@ -1,0 +1,28 @@
+// What the runtime's graph passes need to put the operators of `jitney_runtime` in a graph. Those
+// are never saved and have no gradient, and their weights suit this process's CPU alone.
+#pragma once
+
+#include "dense/kernel.h"
+#include "jitney/ops.h"
+
+namespace jitney::dense {
+
+// How a residual r meets a layer's result y. The forms differ in strides, and in dtype promotion.
+enum class Sum : uint8_t { y_plus_r, r_plus_y, y_in_place };
+
+// Whether jitney's kernels are a match for BLAS on this CPU.
+JITNEY_API bool packing_pays();
+
+// On the CPU, float32 and dense.
+JITNEY_API bool is_plain(const at::Tensor& tensor);
+
+// From [outputs, depth] or [outputs, channels, height, width].
+JITNEY_API at::Tensor pack(const at::Tensor& weight);
+
+// Convolution::transformed, or nothing where it would not repay its memory.
+JITNEY_API std::optional<at::Tensor> transform(const at::Tensor& weight);
+
+// [outputs, depth]
+at::Tensor unpack(const at::Tensor& packed, int64_t outputs);
+
+}  // namespace jitney::dense

@@ -1,0 +1,172 @@
+// Rows times packed weights, and what follows the sums.
+#pragma once
+
+#include "cpu/activations.h"
+#include "cpu/matmul.h"
+#include "dense/kernel.h"
+
+namespace jitney::JITNEY_ISA::panels {
+
+using dense::Activation;
+using dense::Result;
+
+constexpr int64_t kWidth = dense::panel_width(kIsa);
+constexpr int kVectors = kWidth / kLanes;
+constexpr int kRows = 6;
+constexpr int64_t kMostRows = int64_t{16} * kRows;  // In a block.
+
+// sums = left * panel, for at most kRows rows.
+struct Tile {
+  const float* left;
+  int64_t left_stride;
+  const float* panel;
+  int64_t depth;
+  float* sums;  // Whole vectors are stored.
+  int64_t sums_stride;
+  // Weights that are needed next are fetched meanwhile, this many for each of the panel's rows.
+  const float* ahead;
+  int64_t ahead_step;
+};
+
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiply(const Tile& tile) {
+  // A small tile has too few sums to cover the FMA's latency, so it keeps several of each.
+  constexpr int kWays = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 6 ? 2 : 1;
+  F32 sum[kWays][Rows][Vectors] = {};
+  const float* left[Rows];
+  unrolled<Rows>([&](auto r) JITNEY_LAMBDA { left[r] = tile.left + r * tile.left_stride; });
+  const float* panel = tile.panel;
+  const auto step = [&](auto way, int64_t k) JITNEY_LAMBDA {
+    F32 right[Vectors];
+    unrolled<Vectors>([&](auto v) JITNEY_LAMBDA {
+      right[v] = load<F32>(panel + v * kLanes);
+      if constexpr (Rows > 1) pin(right[v]);
+    });
+    unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
+      const F32 value = splat<F32>(left[r][k]);
+      unrolled<Vectors>(
+          [&](auto v) JITNEY_LAMBDA { sum[way][r][v] = fma(value, right[v], sum[way][r][v]); });
+    });
+    panel += kWidth;
+  };
+  const int64_t depth = tile.depth;
+  const int64_t ahead_step = tile.ahead_step;
+  const float* ahead = tile.ahead;
+  int64_t k = 0;
+  for (; k < depth % 4; ++k) step(std::integral_constant<int, 0>{}, k);
+  for (; k < depth; k += 4) {
+    unrolled<4>([&](auto i) JITNEY_LAMBDA {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ahead_step;
+      step(std::integral_constant<int, i % kWays>{}, k + i);
+    });
+  }
+
+  float* sums = tile.sums;
+  const int64_t stride = tile.sums_stride;
+  unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
+    unrolled<Vectors>([&](auto v) JITNEY_LAMBDA {
+      F32 total = sum[0][r][v];
+      unrolled<kWays - 1>([&](auto way) JITNEY_LAMBDA { total += sum[way + 1][r][v]; });
+      store(sums + r * stride + v * kLanes, total);
+    });
+  });
+}
+
+// The same for any number of rows and one panel's columns. `tile.ahead` is the next panel.
+inline void multiply(Tile tile, int64_t rows, int64_t columns) {
+  const int64_t tiles = ceil_div(rows, kRows);
+  tile.ahead_step = kWidth / tiles;
+  with_constant<1, kVectors>(ceil_div(columns, kLanes), [&](auto vectors) {
+    // Tiles of equal height, since a low one is bound by its loads.
+    const int64_t least = rows / tiles;
+    const int64_t higher = rows % tiles;
+    for (int64_t i = 0; i < tiles; ++i) {
+      const int64_t height = least + (i < higher ? 1 : 0);
+      with_constant<1, kRows>(height, [&](auto r) { multiply<r(), vectors()>(tile); });
+      tile.left += height * tile.left_stride;
+      tile.sums += height * tile.sums_stride;
+      tile.ahead += tile.ahead_step * tile.depth;
+    }
+  });
+}
+
+// Calls body(activate) with the function of a vector that `result` asks for.
+template <class F>
+JITNEY_INLINE void with_activation(const Result& result, const F& body) {
+  const F32 low = splat<F32>(result.low);
+  const F32 high = splat<F32>(result.high);
+  switch (result.activation) {
+    case Activation::none:
+      return body([](F32 x) JITNEY_LAMBDA { return x; });
+    case Activation::clamp:
+      return body([=](F32 x) JITNEY_LAMBDA { return min(max(x, low), high); });
+    case Activation::leaky_relu:
+      return body([=](F32 x) JITNEY_LAMBDA { return x > 0 ? x : x * low; });
+    case Activation::gelu:
+      return body([](F32 x) JITNEY_LAMBDA { return gelu(x); });
+    case Activation::gelu_tanh:
+      return body([](F32 x) JITNEY_LAMBDA { return gelu_tanh(x); });
+    case Activation::silu:
+      return body([](F32 x) JITNEY_LAMBDA { return silu(x); });
+  }
+}
+
+// Makes outputs of sums that begin at `row` and `column`.
+inline void finish(const Result& result, const float* sums, int64_t sums_stride, int64_t row,
+                   int64_t rows, int64_t column, int64_t columns) {
+  const int64_t stride = result.outputs;
+  const float* bias = result.bias + column;
+  const float* residual = result.residual;
+  float* output = result.output;
+  with_activation(result, [&](const auto& activate) JITNEY_LAMBDA {
+    for (int64_t r = 0; r < rows; ++r) {
+      const int64_t at = (row + r) * stride + column;
+      for (int64_t c = 0; c < columns; c += kLanes) {
+        const int64_t count = columns - c;
+        F32 value = load<F32>(sums + r * sums_stride + c) + load<F32>(bias + c, count);
+        if (residual != nullptr) value += load<F32>(residual + at + c, count);
+        store(output + at + c, activate(value), count);
+      }
+    }
+  });
+}
+
+// `rows_at(first, count, scratch)` gives those rows, contiguous. If `gathers`, there is room for
+// them in `scratch`.
+template <class F>
+void multiply_rows(int64_t rows, int64_t depth, const float* weights, const Result& result,
+                   bool gathers, const F& rows_at, const cpu::Executor& executor) {
+  // A block of rows stays in L2 while the panels pass, unless it would have too few to repay them.
+  const int64_t most = min(max<int64_t>(48 * 1024 / depth / kRows, 9) * kRows, kMostRows);
+  const int64_t tiles = ceil_div(rows, kRows);
+  const int64_t blocks = ceil_div(rows, most);
+  const int64_t count = ceil_div(result.outputs, kWidth);
+  const auto part = [&](int64_t begin, int64_t end) {
+    const Buffer<float> scratch(gathers ? min(most, rows) * depth : 0);
+    F32 block_sums[kMostRows * kVectors];
+    auto* sums = reinterpret_cast<float*>(block_sums);
+    for (int64_t block = begin / count; block * count < end; ++block) {
+      const int64_t first = tiles * block / blocks * kRows;
+      const int64_t height = min(tiles * (block + 1) / blocks * kRows, rows) - first;
+      const float* left = rows_at(first, height, scratch.data());
+      const int64_t last = min(end - block * count, count);
+      for (int64_t i = max<int64_t>(begin - block * count, 0); i < last; ++i) {
+        const int64_t columns = min(kWidth, result.outputs - i * kWidth);
+        multiply({.left = left,
+                  .left_stride = depth,
+                  .panel = weights + i * depth * kWidth,
+                  .depth = depth,
+                  .sums = sums,
+                  .sums_stride = kWidth,
+                  .ahead = weights + (i + 1 < last ? i + 1 : i) * depth * kWidth,
+                  .ahead_step = 0},
+                 height, columns);
+        finish(result, sums, kWidth, first, height, i * kWidth, columns);
+      }
+    }
+  };
+  executor.for_ranges(blocks * count, (rows + 1) * depth * result.outputs >= kWorkForThreads, part);
+}
+
+}  // namespace jitney::JITNEY_ISA::panels

@@ -1,0 +1,114 @@
+"""Calls a loaded model from threads of this process."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from jitney._nested import leaves
+from jitney.bench.measurement import LEAST_CALLS, Measurement, Tally
+from jitney.errors import InputError
+from jitney.model import Model
+from jitney.probing import Axis, Values, resized
+from jitney.signature import Signature
+
+# TorchScript profiles a graph's first call and optimises it on the second.
+_WARM_UP_CALLS = 3
+# A thread cannot sleep more exactly than this.
+_SPIN_SECONDS = 2e-4
+_MAX_ELEMENTS = 2**30
+
+
+def measure_model(
+    model: Model,
+    inputs: Values,
+    *,
+    concurrency: int = 1,
+    rate: float | None = None,
+    seconds: float = 3.0,
+    warm_up: float = 0.5,
+) -> Measurement:
+    """Calls :meth:`Model.infer` from ``concurrency`` threads, each with its own state."""
+    drive(model, inputs, concurrency, warm_up, least=_WARM_UP_CALLS)
+    tally = drive(model, inputs, concurrency, seconds, rate)
+    return tally.summary(rows_of(model.signature, inputs), concurrency, rate)
+
+
+def drive(
+    model: Model,
+    inputs: Values,
+    threads: int,
+    seconds: float,
+    rate: float | None = None,
+    least: int = LEAST_CALLS,
+) -> Tally:
+    tally, turns, clock = Tally(), itertools.count(), time.perf_counter
+    streams = [model.stream() for _ in range(threads)]
+    late: list[float] = []
+
+    def work(stream: Model) -> None:
+        # Read once: a call of a small model takes as long as a few lookups.
+        infer, record = stream.infer, tally.latencies.append
+        for turn in turns:
+            due = clock() if rate is None else start + turn / rate
+            if turn >= least * threads and max(due, clock()) >= start + seconds:
+                return
+            if rate is not None and due > clock():
+                time.sleep(max(0, due - clock() - _SPIN_SECONDS))
+                while clock() < due:
+                    time.sleep(0)
+                late.append(clock() - due)
+            outputs = infer(inputs)
+            if turn == 0 or gpus:
+                _wait_for(outputs, gpus)
+            record(clock() - due)
+
+    gpus: set[torch.device] = set()
+    start = clock()
+    if threads == 1:
+        work(streams[0])
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(work, streams))
+    tally.seconds = clock() - start
+    inside = sum(tally.latencies)
+    if rate is None and inside < 0.9 * threads * min(seconds, tally.seconds):
+        tally.limit = "the calls are so short that Python takes over a tenth of the time"
+    elif sum(late) > 0.25 * inside:
+        tally.limit = "its threads woke late, which makes over a quarter of the latency"
+    return tally
+
+
+def _wait_for(outputs: Any, gpus: set[torch.device]) -> None:
+    gpus.update(x.device for x in leaves(outputs) if torch.is_tensor(x) and x.is_cuda)
+    for device in list(gpus):
+        torch.cuda.synchronize(device)
+
+
+def _batch_axes(signature: Signature, inputs: Values) -> list[Axis]:
+    """Without a signature, every tensor is taken to have rows."""
+    shapes = {spec.name: spec.shape for spec in signature.inputs}
+    return [
+        (name, 0)
+        for name, value in inputs.items()
+        if torch.is_tensor(value)
+        and value.dim() > 0
+        and isinstance((shapes.get(name) or "?")[0], str)
+    ]
+
+
+def rows_of(signature: Signature, inputs: Values) -> int:
+    return next((len(inputs[name]) for name, _ in _batch_axes(signature, inputs)), 1)
+
+
+def with_rows(signature: Signature, inputs: Values, rows: int) -> Values:
+    axes = _batch_axes(signature, inputs)
+    if not axes and rows != 1:
+        raise InputError(f"no input has a free leading dimension, so it cannot take {rows} rows")
+    if any(len(inputs[name]) == 0 for name, _ in axes):
+        raise InputError("an input has no rows to repeat; give one that has")
+    if any(inputs[name][0].numel() * rows > _MAX_ELEMENTS for name, _ in axes):
+        raise InputError(f"{rows} rows are over the limit of {_MAX_ELEMENTS} elements")
+    return resized(inputs, axes, rows)

@@ -1,0 +1,65 @@
+"""The figures of one run."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# A run goes on past its time until it has this many answers.
+LEAST_CALLS = 5
+
+
+@dataclass(frozen=True)
+class Measurement:
+    batch_size: int
+    concurrency: int
+    #: Requests a second that were due. Without it, each is sent when the last is answered.
+    rate: float | None
+    #: Those that were answered. Failed ones count in no other figure.
+    requests: int
+    failures: int
+    requests_per_second: float
+    rows_per_second: float
+    #: Seconds. At a fixed rate they count from the time that a request was due.
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+    #: What makes the figures doubtful.
+    warnings: tuple[str, ...]
+
+
+@dataclass
+class Tally:
+    latencies: list[float] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    #: Why the load generator was the limit, if it was.
+    limit: str | None = None
+
+    def summary(self, batch_size: int, concurrency: int, rate: float | None) -> Measurement:
+        times, achieved = sorted(self.latencies), len(self.latencies) / self.seconds
+        notes = [f"the load generator is the limit: {self.limit}"] if self.limit else []
+        if self.failures:
+            notes.append(f"{len(self.failures)} requests failed, the first with {self.failures[0]}")
+        if rate and not self.limit and achieved < 0.95 * rate:
+            notes.append(f"{rate:g} a second were due, and the queue grew throughout")
+        return Measurement(
+            batch_size,
+            concurrency,
+            rate,
+            len(times),
+            len(self.failures),
+            achieved,
+            achieved * batch_size,
+            statistics.fmean(times),
+            *(percentile(times, share) for share in (50, 90, 99)),
+            times[-1],
+            tuple(notes),
+        )
+
+
+def percentile(ordered: Sequence[float], share: float) -> float:
+    """By nearest rank, so it is always a time that was measured."""
+    return ordered[math.ceil(len(ordered) * share / 100) - 1]

@@ -1,0 +1,70 @@
+"""Where a call's time goes, by operator."""
+
+import json
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jitney.engines.onnx import profiled_sessions
+from jitney.model import Model
+from jitney.probing import Values
+
+_WARM_UP_CALLS, _MAX_CALLS = 3, 200
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    name: str
+    #: Both for one call of the model. The time leaves out that of operators which this one calls.
+    calls: float
+    seconds: float
+
+
+def profile(load: Callable[[], Model], inputs: Values, seconds: float = 1.0) -> list[OperatorTime]:
+    """The slowest comes first. It loads the model itself, since ONNX Runtime must know by then."""
+    with tempfile.TemporaryDirectory() as folder, profiled_sessions(Path(folder)) as sessions:
+        model = load()
+        for _ in range(_WARM_UP_CALLS):
+            model.infer(inputs)
+        if sessions:
+            calls = _call(model, inputs, seconds)
+            times = _from_onnxruntime(json.loads(Path(sessions[-1].end_profiling()).read_bytes()))
+        else:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would log its own start and end.
+            with torch.profiler.profile(acc_events=True) as profiler:
+                calls = _call(model, inputs, seconds)
+            times = [
+                (e.name, e.self_device_time_total or e.self_cpu_time_total)
+                for e in profiler.events() or ()
+            ]
+    grouped = defaultdict(list)
+    for name, microseconds in times:
+        grouped["(between operators)" if name == model.method_name else name].append(microseconds)
+    rows = (OperatorTime(n, len(t) / calls, sum(t) / calls / 1e6) for n, t in grouped.items())
+    return sorted(rows, key=lambda row: -row.seconds)
+
+
+def _call(model: Model, inputs: Values, seconds: float) -> int:
+    end, calls = time.perf_counter() + seconds, 0
+    while calls == 0 or (calls < _MAX_CALLS and time.perf_counter() < end):
+        model.infer(inputs)
+        calls += 1
+    return calls
+
+
+def _from_onnxruntime(events: list[dict[str, Any]]) -> Iterable[tuple[str, float]]:
+    start = [event["ts"] for event in events if event["name"] == "model_run"][_WARM_UP_CALLS]
+    return [
+        (event["args"]["op_name"], event["dur"])
+        for event in events
+        if event["name"].endswith("_kernel_time")
+        and event["ts"] >= start
+        and event["args"]["op_name"] not in ("If", "Loop", "Scan")  # Their bodies are listed.
+    ]

@@ -1,0 +1,175 @@
+"""Stands before the replicas. It retries what a lost one had, and keeps a sequence on its own."""
+
+import asyncio
+import json
+import weakref
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ray.exceptions import ActorDiedError
+
+from jitney.ray.messages import LOST_OWNER, Request, Step, refusal
+from jitney.ray.stage import LOST, MAX_DEATHS
+from jitney.serving import asgi
+from jitney.serving.options import Options
+from jitney.serving.service import Response
+
+# A call through Ray costs about a millisecond, so requests that come together travel together:
+# as many as a replica answers within this time.
+_BUNDLE_SECONDS, _MAX_BUNDLE = 0.02, 32
+_READY_SECONDS = 2.0
+_MAX_SEQUENCES = 1 << 18
+_JSON = {"Content-Type": "application/json"}
+
+T = TypeVar("T")
+_Waiting = tuple[Request, asyncio.Future[Response]]
+
+
+class Gateway:
+    """Has the face of a :class:`jitney.Service`. Make it on the event loop that it is to use."""
+
+    def __init__(self, replicas: Any, options: Options) -> None:
+        self.options, self.ready = options, True
+        self._replicas, self._answer = replicas, replicas.options(method_name="answer")
+        self._loop = asyncio.get_running_loop()
+        self._count = self._bytes = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._waiting: dict[str, list[_Waiting]] = {}
+        self._bundle_sizes: dict[str, int] = {}
+        self._owners: OrderedDict[tuple[str, str], str] = OrderedDict()
+        self._turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
+
+    @property
+    def busy(self) -> bool:
+        return self._count > 0
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        await asgi.answer(scope, receive, send, self._submit, self.options.max_body_bytes)
+
+    def handle(
+        self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes = b""
+    ) -> Future[Response]:
+        """From any thread."""
+
+        async def submit() -> Response:
+            return await self._submit(method, target, headers, body)
+
+        return asyncio.run_coroutine_threadsafe(submit(), self._loop)
+
+    def _submit(
+        self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes
+    ) -> asyncio.Future[Response]:
+        request, options = Request(method, target, dict(headers), body), self.options
+        reply: asyncio.Future[Response] = self._loop.create_future()
+        if target == "/v2/health/live":
+            reply.set_result(Response(200, _JSON, b'{"live":true}'))
+        elif target == "/v2/health/ready":
+            self._start(self._readiness(request, reply))
+        elif self._count >= options.max_queue_requests or self._bytes > options.max_queue_bytes:
+            reply.set_result(refusal(503, "the queue is full; try again, or add replicas"))
+        else:
+            self._admit(request, reply)
+        return reply
+
+    def _admit(self, request: Request, reply: asyncio.Future[Response]) -> None:
+        def leave(_: object) -> None:
+            self._count, self._bytes = self._count - 1, self._bytes - len(request.body)
+
+        self._count, self._bytes = self._count + 1, self._bytes + len(request.body)
+        reply.add_done_callback(leave)
+        if step := Step.of(request, self.options.max_body_bytes):
+            self._start(self._settle([reply], lambda: self._step(request, step, reply)))
+            return
+        if not self._waiting:
+            self._loop.call_soon(self._flush)
+        self._waiting.setdefault(request.target, []).append((request, reply))
+
+    def _start(self, work: Any) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for target, entries in waiting.items():
+            size = self._bundle_sizes.get(target, 1)
+            for first in range(0, len(entries), size):
+                self._send(target, entries[first : first + size])
+
+    def _send(self, target: str, bundle: list[_Waiting]) -> None:
+        async def call() -> list[Response]:
+            responses, seconds = await self._answer.remote([request for request, _ in bundle])
+            if responses[0].status == 200 and len(self._bundle_sizes) < _MAX_SEQUENCES:
+                fitting = len(bundle) * _BUNDLE_SECONDS / max(seconds, 1e-6)
+                self._bundle_sizes[target] = max(1, min(int(fitting), _MAX_BUNDLE))
+            return list(responses)
+
+        task = self._start(self._settle([reply for _, reply in bundle], call))
+        if len(bundle) == 1:  # Ray then drops it, if it has not begun.
+            bundle[0][1].add_done_callback(lambda reply: reply.cancelled() and task.cancel())
+
+    async def _settle(
+        self, replies: list[asyncio.Future[Response]], call: Callable[[], Awaitable[list[Response]]]
+    ) -> None:
+        seconds = self.options.queue_timeout + self.options.timeout
+        try:
+            async with asyncio.timeout(seconds):
+                responses = await self._persist(call)
+        except TimeoutError:
+            responses = [refusal(503, f"no replica answered in {seconds:g} s")] * len(replies)
+        except Exception as error:
+            responses = [refusal(500, f"Ray could not deliver it: {error}")] * len(replies)
+        for reply, response in zip(replies, responses, strict=True):
+            if not reply.done():
+                reply.set_result(response)
+
+    @staticmethod
+    async def _persist(call: Callable[[], Awaitable[T]]) -> T:
+        deaths = 0
+        while True:
+            try:
+                return await call()
+            except LOST as error:
+                deaths += isinstance(error, ActorDiedError)
+                if deaths > MAX_DEATHS:
+                    raise
+                await asyncio.sleep(0.05)
+
+    async def _step(
+        self, request: Request, step: Step, reply: asyncio.Future[Response]
+    ) -> list[Response]:
+        key = step.model, step.sequence
+        turn = self._turns.setdefault(key, asyncio.Lock())
+        async with turn:
+            if reply.cancelled():
+                return [refusal(499, "the client has gone")]
+            owner = self._owners.pop(key, None)
+            if owner or step.starts:
+                # Until it answers, there is no telling whether the step has changed the state.
+                self._owners[key] = LOST_OWNER
+            handle = self._replicas.options(method_name="step", session_id=owner or "")
+            response, replica = await handle.remote(request, step, owner)
+            self._owners.pop(key, None)
+            if response.status == 200 and not step.ends:
+                self._owners[key] = replica
+            elif response.status != 200 and owner:
+                self._owners[key] = owner if replica == owner else LOST_OWNER
+            if len(self._owners) > _MAX_SEQUENCES:
+                self._owners.popitem(last=False)
+            return [response]
+
+    async def _readiness(self, request: Request, reply: asyncio.Future[Response]) -> None:
+        response = Response(400, _JSON, json.dumps({"live": True, "ready": False}).encode())
+        try:
+            async with asyncio.timeout(_READY_SECONDS):
+                if self.ready:
+                    response = (await self._persist(lambda: self._answer.remote([request])))[0][0]
+        except (TimeoutError, *LOST):
+            pass
+        if not reply.done():
+            reply.set_result(response)

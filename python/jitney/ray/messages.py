@@ -1,0 +1,53 @@
+"""What passes between the gateway and the replicas."""
+
+import json
+import re
+import zlib
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from jitney.serving.service import Response
+
+#: In place of the name of a replica that has gone.
+LOST_OWNER = "lost"
+_MODEL = re.compile(r"/*v2/+models/+([^/]+)/")
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    headers: dict[str, str | bytes]
+    body: bytes
+
+
+class Step(NamedTuple):
+    """A request's place in a sequence."""
+
+    model: str
+    sequence: str
+    starts: bool
+    ends: bool
+
+    @classmethod
+    def of(cls, request: Request, max_bytes: int) -> "Step | None":
+        """Nothing for a malformed request too, which the replica then refuses."""
+        text, headers = request.body, request.headers
+        try:
+            if headers.get("content-encoding", b"identity") not in ("identity", b"identity"):
+                text = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(text, max_bytes)
+            text = text[: int(headers.get("inference-header-content-length", len(text)))]
+            # A key may be spelled with escapes.
+            if b"sequence_id" not in text and b"\\u00" not in text:
+                return None
+            parameters, model = json.loads(text)["parameters"], _MODEL.match(request.target)
+            if model is None or not parameters["sequence_id"]:
+                return None
+            marks = (parameters.get(f"sequence_{mark}") is True for mark in ("start", "end"))
+            return cls(unquote(model[1]), str(parameters["sequence_id"]), *marks)
+        except (ValueError, LookupError, TypeError, RecursionError, zlib.error):
+            return None
+
+
+def refusal(status: int, message: str) -> Response:
+    headers = {"Content-Type": "application/json"} | ({"Retry-After": "1"} if status == 503 else {})
+    return Response(status, headers, json.dumps({"error": message}).encode())

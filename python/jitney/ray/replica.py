@@ -1,0 +1,135 @@
+"""A replica: the C++ runtime and its batcher, on its own copy of the repository."""
+
+import asyncio
+import functools
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from jitney._native import native
+from jitney.engines.pipeline import Pipeline, read_split
+from jitney.errors import LoadError
+from jitney.folders import SPLIT
+from jitney.model import Model, load
+from jitney.ray.messages import LOST_OWNER, Request, Step, refusal
+from jitney.ray.plan import LIBRARIES, Plan
+from jitney.ray.stage import through_stages
+from jitney.ray.store import Release
+from jitney.serving import Repository
+from jitney.serving.service import Deployed, Response
+
+_POLL_SECONDS = 1.0
+
+
+class Replica:
+    """``stages`` has the handles of each pipeline's deployments, by the path of its manifest."""
+
+    def __init__(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:
+        self._plan, self._stages = plan, stages
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._folder, self._libraries = plan.settle(self)
+        self._lock = threading.Lock()
+        self._present: dict[str, str] = {}
+        self._served: dict[str, tuple[int, Model, Deployed]] = {}
+        self._release = plan.files.release() or {}
+        self._mirror(self._release)
+        self._repository = Repository(
+            [self._folder / str(index) / top for index, top in enumerate(plan.tops)],
+            announce=self._announce,
+            load=self._load,
+            **plan.options,
+        )
+        threading.Thread(target=self._follow, name="jitney-releases", daemon=True).start()
+
+    async def answer(self, requests: list[Request]) -> tuple[list[Response], float]:
+        """Also gives the seconds that they took."""
+        start, service = time.perf_counter(), self._repository.service
+        responses = await asyncio.gather(
+            *(asyncio.wrap_future(service.handle(*request)) for request in requests)
+        )
+        return responses, time.perf_counter() - start
+
+    async def step(self, request: Request, step: Step, owner: str | None) -> tuple[Response, str]:
+        """A request of a sequence that ``owner`` has served so far. Also gives this one's name."""
+        stateful = step.model in self._served and self._served[step.model][1].stateful
+        if stateful and not step.starts and owner != self._id:
+            # What any state of that name here belongs to cannot be known.
+            what = "was lost with the replica that held its state"
+            status, what = (410, what) if owner else (400, f"has not begun, has ended, or {what}")
+            message = f"the sequence '{step.sequence}' {what}; begin it with sequence_start"
+            return refusal(status, message), LOST_OWNER
+        return (await self.answer([request]))[0][0], self._id
+
+    async def try_out(self, release: Release) -> dict[str, str]:
+        """Serves it here. Gives the problem of each model that did not load."""
+        return await asyncio.to_thread(self._switch, release)
+
+    async def describe(self) -> list[tuple[str, int, Any, Any, Deployed]]:
+        """Each model's name, version, signature and example, and whether it batches."""
+        return [
+            (name, version, model.signature, model.example, deployed)
+            for name, (version, model, deployed) in self._served.items()
+        ]
+
+    def _follow(self) -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            try:
+                if (release := self._plan.files.release()) and release != self._release:
+                    self._switch(release)
+                    self._release = release
+            except Exception as error:  # The head may be restarting.
+                self._repository.service.log("warning", f"cannot fetch the models: {error}")
+
+    def _switch(self, release: Release) -> dict[str, str]:
+        with self._lock:
+            self._mirror(release)
+            problems = self._repository.catch_up()
+            self._served = {name: v for name, v in self._served.items() if name in release}
+            return problems
+
+    def _mirror(self, release: Release) -> None:
+        wanted = {}
+        for name, files in release.items():
+            # A pipeline's weights go only to its stages.
+            manifests = {file: digest for file, digest in files.items() if file in self._stages}
+            wanted |= {} if name == LIBRARIES else manifests or files
+        for file, digest in wanted.items():
+            if self._present.get(file) != digest:
+                self._plan.files.download(digest, self._folder / file)
+        for file in self._present.keys() - wanted.keys():
+            (self._folder / file).unlink()
+            for parent in Path(file).parents[:-3]:  # An empty folder would pass for a version.
+                if not any((self._folder / parent).iterdir()):
+                    (self._folder / parent).rmdir()
+        self._present = wanted
+
+    def _load(self, path: Path, threads: int) -> Model:
+        plan = self._plan
+        if not (path / SPLIT).is_file():
+            model = load(
+                path,
+                plan.device,
+                self._libraries,
+                plan.method,
+                threads=threads,
+                optimize=plan.optimize,
+            )
+            return model.with_signature(*plan.interface) if plan.interface else model
+        manifest = read_split(path)
+        handles = self._stages.get(str(path.relative_to(self._folder) / SPLIT), ())
+        if len(handles) < len(manifest["files"]):
+            raise LoadError("it has more stages than there are deployments; restart the server")
+        seconds = self._plan.options["queue_timeout"] + self._plan.options["timeout"]
+        through = functools.partial(through_stages, handles, manifest["sha256"], seconds)
+        self._latest = Pipeline(manifest, through)
+        return Model(native.Model(path, "cpu", [], "", lambda *_: self._latest, True))
+
+    def _announce(self, name: str, version: int, model: Model, deployed: Deployed) -> None:
+        self._served[name] = version, model, deployed
+        if model.info.format == "pipeline" and deployed.batches:
+            self._latest.has_rows = [bool(spec.shape) for spec in model.signature.inputs]

@@ -1,0 +1,51 @@
+"""Rolls changed files out to running replicas."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jitney.ray.deploying import Deployment
+from jitney.serving import layout
+from jitney.serving.layout import Fingerprint
+
+
+class Rollout:
+    """One replica tries a new version first, and the others then fetch it. Each swaps it in as a
+    single server does, so no request fails and no sequence is lost."""
+
+    def __init__(self, deployment: Deployment, replicas: Any, log: Callable[..., None]) -> None:
+        self._deployment, self._replicas, self._log = deployment, replicas, log
+        self._tried: dict[str, Fingerprint] = {}
+        self._tried = self._seen = self._look()
+
+    def refresh(self) -> None:
+        """Acts on each model whose files have changed, and then stayed the same for one look."""
+        now, before, deployment = self._look(), self._seen, self._deployment
+        self._seen = now
+        names = now.keys() | self._tried.keys()
+        changed = {
+            name for name in names if now.get(name) == before.get(name) != self._tried.get(name)
+        }
+        if not changed:
+            return
+        kept = {name: files for name, files in deployment.release.items() if name not in changed}
+        uploaded = deployment.files.upload_models(deployment.paths, changed)
+        problems = self._replicas.try_out.remote(kept | uploaded).result()
+        for name in changed:
+            if name not in uploaded:
+                self._log("info", "no longer served: its files have gone", name)
+            elif name not in problems:
+                self._log("info", "rolling the new version out", name)
+                kept[name] = uploaded[name]
+            else:
+                self._log("error", f"not loaded: {problems[name]}", name)
+                kept |= {name: deployment.release[name]} if name in deployment.release else {}
+        deployment.release = kept
+        deployment.files.publish(kept)
+        self._tried = {n: f for n, f in self._tried.items() if n not in changed}
+        self._tried |= {name: now[name] for name in uploaded}
+
+    def _look(self) -> dict[str, Fingerprint]:
+        """A file that is served by its own name stays served if it goes."""
+        paths = self._deployment.paths
+        found = {name: layout.fingerprint(path) for name, path in layout.find_models(paths)}
+        return {name: files or self._tried.get(name, files) for name, files in found.items()}

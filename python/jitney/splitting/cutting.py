@@ -1,0 +1,69 @@
+"""Makes functions of runs of a frozen graph's nodes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from jitney.quantization.matching import Node, Value
+
+_PLAIN = {"Tensor", "Int", "Float", "Bool", "String", "None", "List", "Tuple", "Optional"}
+
+
+def reads(node: Node) -> Iterator[Value]:
+    """What a node takes, and what its blocks do."""
+    yield from node.inputs()
+    for block in node.blocks():
+        for inner in (*block.nodes(), block.returnNode()):
+            yield from reads(inner)
+
+
+def is_constant(value: Value) -> bool:
+    return bool(value.node().kind() == "prim::Constant")
+
+
+def can_travel(kind: Any) -> bool:
+    plain = kind.kind().removesuffix("Type") in _PLAIN
+    return plain and all(map(can_travel, kind.containedTypes()))
+
+
+class Steps:
+    """A graph's outermost nodes, without its constants. Cut ``i`` lies before step ``i``."""
+
+    def __init__(self, graph: Any, inputs: Sequence[Value]) -> None:
+        self._graph = graph  # It owns the nodes.
+        self.nodes = [node for node in graph.nodes() if node.kind() != "prim::Constant"]
+        last_use = {
+            value.unique(): index
+            for index, node in enumerate([*self.nodes, graph.return_node()])
+            for value in reads(node)
+        }
+        #: The values that cross each cut: skip connections too.
+        self.crossing: list[list[Value]] = [list(inputs)]
+        for index, node in enumerate(self.nodes):
+            alive = [*self.crossing[-1], *node.outputs()]
+            self.crossing.append([v for v in alive if last_use.get(v.unique(), -1) > index])
+        self.crossing[-1] = list(graph.outputs())
+
+    def function(self, begin: int, end: int) -> Any:
+        """Takes what crosses one cut, and returns a tuple of what crosses the other."""
+        graph, copies = torch._C.Graph(), {}
+        for index, value in enumerate(self.crossing[begin]):
+            copy = copies[value.unique()] = graph.addInput(f"value_{index}")
+            is_tensor = value.type().kind() == "TensorType"
+            copy.setType(torch._C.TensorType.get() if is_tensor else value.type())
+
+        def copy_of(value: Value) -> Any:
+            if value.unique() not in copies:
+                constant = graph.prependNode(graph.createClone(value.node(), copy_of))
+                copies[value.unique()] = constant.output()
+            return copies[value.unique()]
+
+        for node in self.nodes[begin:end]:
+            clone = graph.appendNode(graph.createClone(node, copy_of))
+            copies.update(zip((v.unique() for v in node.outputs()), clone.outputs(), strict=True))
+        results = list(map(copy_of, self.crossing[end]))
+        together = graph.appendNode(graph.create("prim::TupleConstruct", results, 1)).output()
+        together.setType(torch._C.TupleType([value.type() for value in results]))
+        graph.registerOutput(together)
+        return torch._C._create_function_from_graph("forward", graph)

@@ -1,0 +1,219 @@
+"""``split``: from a file to a folder of stages that has been checked."""
+
+import hashlib
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import fspath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitney import folders
+from jitney._modules import quiet_torchscript
+from jitney.engines.pipeline import from_wire, to_wire
+from jitney.errors import Error
+from jitney.files import atomic_folder
+from jitney.interface import plain_interface
+from jitney.model import Model, StrPath, load, require_torchscript
+from jitney.probing import Axis, Values, learn_signature
+from jitney.quantization.freezing import freeze
+from jitney.reference import Reference
+from jitney.saving import flat_example
+from jitney.splitting.balancing import balance
+from jitney.splitting.cutting import Steps
+from jitney.splitting.survey import Survey, survey, weights_of
+
+_ROUNDS, _CALLS = 5, 5
+#: The heaviest stage over the mean: close enough to stop trying, and far enough to be explained.
+_GOOD, _UNEVEN = 1.08, 1.25
+_MAX_EXAMPLE_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Stage:
+    file: str
+    #: For the example, alone on this machine.
+    seconds: float
+    weight_bytes: int
+    #: What it hands on, for the example.
+    output_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    folder: str
+    by: str
+    stages: tuple[Stage, ...]
+    #: The heaviest stage over the mean.
+    imbalance: float
+    #: Where that is over 1.25, the layer that no cut can divide.
+    obstacle: str | None
+    #: Inputs on which the stages together gave the original's answer.
+    checks: int
+
+
+def split(
+    path: StrPath,
+    folder: StrPath,
+    stages: int,
+    by: str = "time",
+    example_inputs: Any = None,
+    *,
+    example: Mapping[str, Any] | None = None,
+    free: Mapping[Axis, str] | None = None,
+    op_libraries: Iterable[StrPath] = (),
+    method: str | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """Cuts a TorchScript file into stages, and writes a folder for ``jitney serve --ray``.
+
+    Args:
+        by: Balances the stages' ``time`` on the example, or the ``size`` of their weights.
+        example_inputs: This and the rest are as for :func:`jitney.optimize`.
+    """
+    if by not in ("time", "size"):
+        raise Error(f"by is {by!r}; use time or size")
+    if not isinstance(stages, int) or stages < 1:
+        raise Error(f"stages is {stages!r}; it must be at least 1")
+    progress("Loading")
+    original = load(path, op_libraries=op_libraries, method=method, optimize=False)
+    require_torchscript(original, path, "split")
+    if original.stateful:
+        raise Error(f"cannot split a model with state ({original.info.state[0]}); use --replicas")
+    if given := dict(example or flat_example(original, example_inputs)):
+        learnt = learn_signature(original.signature, original.infer, given, free)
+        original = original.with_signature(learnt, given)
+    if not original.example:
+        raise Error(f"'{path}' stores no example; pass example_inputs, or --input")
+    taken = tuple(spec for spec in original.signature.inputs if spec.name in original.example)
+    original = original.with_signature(replace(original.signature, inputs=taken), original.example)
+    interface = plain_interface(original)
+
+    with quiet_torchscript(), torch.no_grad(), atomic_folder(folder, folders.SPLIT) as target:
+        reference = Reference.of(original)
+        steps = _steps(Path(path), original.method_name, original.example)
+        inputs = [original.example[spec.name] for spec in taken]
+        progress("Measuring each step")
+        found = survey(steps, inputs)
+        made, costs = _cut(steps, found, inputs, stages, by, target, progress)
+
+        progress("Checking")
+        small = sum(getattr(x, "nbytes", 0) for x in inputs) <= _MAX_EXAMPLE_BYTES
+        files = [stage.file for stage in made]
+        manifest = {
+            "version": folders.VERSION,
+            "name": Path(path).stem,
+            "files": files,
+            "sha256": [_digest(target / file) for file in files],
+            "weight_bytes": sum(stage.weight_bytes for stage in made),
+            "operators": original.info.operators,
+            "data_branch": original.info.data_branch,
+            "inputs": [spec.name for spec in taken],
+            "outputs": len(original.infer(original.example)),
+            "metadata": interface.metadata(original.signature, original.example if small else {}),
+        }
+        (target / folders.SPLIT).write_text(json.dumps(manifest, indent=2) + "\n")
+        try:
+            reference.check(load(target), lossy=False)
+        except Error as error:
+            raise Error(f"the stages do not compose to the original: {error}") from None
+        imbalance = _imbalance(made, by)
+        obstacle = _obstacle(steps, found, costs, stages) if imbalance > _UNEVEN else None
+    return Report(fspath(folder), by, made, imbalance, obstacle, len(reference.answers))
+
+
+def _steps(path: Path, method: str, example: Values) -> Steps:
+    module = torch.jit.load(str(path), map_location="cpu").eval()
+    arguments = module._c._get_method(method).schema.arguments[1:]
+    _, (graph,) = freeze(module, [method], [])
+    own, *values = graph.inputs()
+    if own.uses():
+        raise Error("it uses an attribute that cannot be frozen, such as a C++ object")
+    inputs = []
+    for value, argument in zip(values, arguments, strict=True):
+        if argument.name in example:
+            inputs.append(value)
+            continue
+        with graph.insert_point_guard(next(iter(graph.nodes()))):
+            value.replaceAllUsesWith(graph.insertConstant(argument.default_value))
+    torch._C._jit_pass_constant_propagation(graph)
+    torch._C._jit_pass_dce(graph)
+    return Steps(graph, inputs)
+
+
+def _cut(
+    steps: Steps,
+    found: Survey,
+    inputs: Sequence[Any],
+    count: int,
+    by: str,
+    folder: Path,
+    progress: Callable[[str], None],
+) -> tuple[tuple[Stage, ...], np.ndarray]:
+    """Writes the stages. Loading speeds some steps up more than others, so it measures the stages,
+    corrects the steps' costs, and tries again."""
+    costs = found.seconds.copy() if by == "time" else found.weight_bytes
+    tried: dict[tuple[int, ...], float] = {}
+    for _ in range(_ROUNDS if by == "time" else 0):
+        bounds = tuple(balance(costs, found.cuts, count))
+        progress(f"Timing the stages, try {len(tried) + 1}")
+        stages = _write(steps, bounds, inputs, folder)
+        tried[bounds] = _imbalance(stages, by)
+        for stage, (begin, end) in zip(stages, itertools.pairwise(bounds), strict=True):
+            costs[begin:end] *= stage.seconds / costs[begin:end].sum()
+        if tried[bounds] <= _GOOD:
+            return stages, costs
+    best = min(tried, key=tried.__getitem__) if tried else balance(costs, found.cuts, count)
+    return _write(steps, best, inputs, folder), costs
+
+
+def _write(
+    steps: Steps, bounds: Sequence[int], values: Sequence[Any], folder: Path
+) -> tuple[Stage, ...]:
+    calls: list[tuple[Model, Sequence[Any]]] = []
+    stages = []
+    for index, (begin, end) in enumerate(itertools.pairwise(bounds)):
+        file = folder / f"stage_{index}.pt"
+        file.write_bytes(steps.function(begin, end).save_to_buffer())
+        calls.append((model := load(file), values))
+        wire = to_wire(model(*values))
+        values = from_wire(wire)
+        stages.append(Stage(file.name, 0, model.info.weight_bytes, wire.nbytes))
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(_CALLS + 1):
+        for (model, given), seconds in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            model(*given)
+            seconds.append(time.perf_counter() - start)
+    return tuple(
+        replace(stage, seconds=statistics.median(seconds[1:]))
+        for stage, seconds in zip(stages, times, strict=True)
+    )
+
+
+def _imbalance(stages: Sequence[Stage], by: str) -> float:
+    costs = [stage.seconds if by == "time" else stage.weight_bytes for stage in stages]
+    return max(costs) / statistics.fmean(costs) if any(costs) else 1.0
+
+
+def _obstacle(steps: Steps, found: Survey, costs: np.ndarray, stages: int) -> str:
+    pieces = itertools.pairwise([0, *sorted(found.cuts), len(costs)])
+    begin, end = max(pieces, key=lambda piece: costs[piece[0] : piece[1]].sum())
+    node = steps.nodes[begin + int(costs[begin:end].argmax())]
+    weight = max(weights_of(node), key=torch.numel, default=None)
+    shape = "" if weight is None else f" with weights of {list(weight.shape)}"
+    share = costs[begin:end].sum() / costs.sum()
+    return (
+        f"{node.kind()}{shape} is {share:.0%} of the whole, and a stage's part is {1 / stages:.0%}"
+    )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

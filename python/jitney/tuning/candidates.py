@@ -1,0 +1,110 @@
+"""The ways to run a model. Each is built in a process of its own."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jitney.model import Model
+from jitney.probing import Values
+from jitney.quantization import quantize_file
+
+ORIGINAL = "Original"
+# The features that a compiler may use. A CPU's other flags differ between clouds for one chip.
+_INSTRUCTIONS = re.compile(r"(sse|ssse|avx|amx|fma|f16c|bmi|movbe|popcnt|asimd|sve|i8mm|bf16).*")
+
+
+@dataclass(frozen=True)
+class Job:
+    #: TorchScript, with a signature and an example.
+    source: Path
+    method: str
+    op_libraries: tuple[str, ...]
+    device: str
+    example: Values
+    #: Whether the example is real data, which can calibrate.
+    real: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    #: Writes the file at the path that it is given, and may give an error that it measured.
+    #: Without it the source is the file.
+    build: Callable[[Job, Path], float | None] | None = None
+    suffix: str = ".pt"
+    optimize: bool = True
+    lossy: bool = False
+    #: The candidate whose file it starts from, in place of the source.
+    base: str | None = None
+    #: What another machine must have to run it.
+    needs: dict[str, Any] = field(default_factory=dict)
+    #: Why it is not tried.
+    objection: str | None = None
+
+
+def recipes(model: Model, device: str, lossy: bool, one_method: bool) -> Iterator[Recipe]:
+    """The original comes first."""
+    others = [name for name in model.info.methods if name != model.method_name]
+    loses = None
+    if others and not one_method:
+        loses = f"it would lose the method {others[0]}; choose one with --method"
+    no_runtime = None if find_spec("onnxruntime") else "onnxruntime is not installed"
+    compiler = os.environ.get("CXX") or "g++"
+    no_compiler = None if shutil.which(compiler) else f"there is no compiler {compiler}; set CXX"
+
+    yield Recipe(ORIGINAL, optimize=False)
+    yield Recipe("TorchScript")
+    yield Recipe("ONNX Runtime", _export, ".onnx", objection=loses or no_runtime)
+    needs = {"torch": torch.__version__.partition("+")[0], "cpu": _cpu_features()}
+    yield Recipe("AOTInductor", _compile, ".pt2", needs=needs, objection=loses or no_compiler)
+    for bits in (8, 4) if lossy else ():
+        yield Recipe(f"TorchScript, {bits} bits", partial(_quantize, bits), lossy=True)
+    for bits in (8, 4) if lossy and device == "cpu" else ():
+        yield Recipe(
+            f"ONNX Runtime, {bits} bits",
+            _export,
+            ".onnx",
+            lossy=True,
+            base=f"TorchScript, {bits} bits",
+            objection=loses or no_runtime,
+        )
+
+
+def _cpu_features() -> list[str]:
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return [flag for flag in (found[1].split() if found else []) if _INSTRUCTIONS.fullmatch(flag)]
+
+
+def _export(job: Job, path: Path) -> None:
+    from jitney.export import export_onnx
+
+    export_onnx(
+        job.source, path, target="onnxruntime", op_libraries=job.op_libraries, method=job.method
+    )
+
+
+def _compile(job: Job, path: Path) -> None:
+    from jitney.tuning.compiling import compile_package
+
+    compile_package(job.source, path, job.method, job.op_libraries, job.device)
+
+
+def _quantize(bits: int, job: Job, path: Path) -> float | None:
+    report = quantize_file(
+        job.source,
+        path,
+        bits,
+        samples=[job.example],
+        calibrate=job.real,
+        op_libraries=job.op_libraries,
+        method=job.method,
+    )
+    return report.error

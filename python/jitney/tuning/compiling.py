@@ -1,0 +1,68 @@
+"""Compiles a TorchScript file with AOTInductor, into a package that is called as it was."""
+
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from jitney._nested import leaves
+from jitney.errors import ExportError
+from jitney.interface import plain_interface
+from jitney.model import load
+from jitney.probing import resized
+from jitney.quantization.freezing import freeze
+from jitney.tuning.replay import Replay
+
+#: A JSON object with the entries that an ONNX file has as metadata.
+_RECORD = "extra/jitney_metadata.json"
+
+
+class _Flat(Replay):
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(leaves(super().forward(*inputs)))
+
+
+def compile_package(
+    source: Path, path: Path, method: str, op_libraries: Sequence[str], device: str
+) -> None:
+    model = load(source, op_libraries=op_libraries, method=method, optimize=False)
+    signature, example = model.signature, model.example
+    if model.stateful:
+        raise ExportError("the model has state")
+    if custom := [name for name in model.info.operators if not name.startswith("aten::")]:
+        raise ExportError(f"a package cannot hold {custom[0]}")
+    if any(spec.type != "Tensor" or spec.optional or "." in spec.name for spec in signature.inputs):
+        raise ExportError("the model takes more than plain tensors")
+
+    free = {
+        (spec.name, axis): label
+        for spec in signature.inputs
+        for axis, label in enumerate(spec.shape or ())
+        if isinstance(label, str)
+    }
+    # torch.export takes a size of 1 for fixed.
+    sample = resized(example, [axis for axis in free if example[axis[0]].shape[axis[1]] == 1], 2)
+    names = [spec.name for spec in signature.inputs]
+    dynamic = [{axis: torch.export.Dim.AUTO for of, axis in free if of == name} for name in names]
+    module = torch.jit.load(str(source), map_location=device).eval()
+    frozen, (graph,) = freeze(module, [method], [])
+    with torch.no_grad():
+        program = torch.export.export(
+            _Flat(graph),
+            tuple(sample[name].to(device) for name in names),
+            dynamic_shapes=(tuple(dynamic),),
+        )
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(path), inductor_configs={"freezing": True}
+        )
+    del frozen
+
+    ports = ["input"] if len(names) == 1 else [f"input_{i}" for i in range(len(names))]
+    interface = replace(plain_interface(model), inputs=dict(zip(names, ports, strict=True)))
+    with zipfile.ZipFile(path, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        archive.writestr(f"{root}/{_RECORD}", json.dumps(interface.metadata(signature, example)))

@@ -1,0 +1,192 @@
+"""``optimize``: from a file to a folder with the fastest candidate in it."""
+
+import json
+import pickle
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from os import fspath
+from pathlib import Path
+from typing import Any
+
+from jitney import folders
+from jitney._native import thread_budget
+from jitney.bench.calls import rows_of
+from jitney.errors import Error, ModelWarning
+from jitney.files import atomic_folder
+from jitney.model import StrPath, load, require_torchscript
+from jitney.preparing import prepare
+from jitney.probing import Axis
+from jitney.reference import Reference
+from jitney.saving import flat_example
+from jitney.tuning.candidates import ORIGINAL, Job, Recipe, recipes
+from jitney.tuning.race import Entry, Race
+from jitney.tuning.report import Candidate, Report
+from jitney.tuning.trial import Dropped, Trial
+
+GOALS = ("latency", "throughput")
+_ORIGINAL_FILE = "original.pt"
+
+
+def optimize(
+    path: StrPath,
+    folder: StrPath,
+    example_inputs: Any = None,
+    *,
+    example: Mapping[str, Any] | None = None,
+    free: Mapping[Axis, str] | None = None,
+    goal: str = "latency",
+    p99: float | None = None,
+    max_error: float | None = None,
+    calibrate: bool = True,
+    time_limit: float = 300.0,
+    skip: Sequence[str] = (),
+    device: str = "cpu",
+    op_libraries: Iterable[StrPath] = (),
+    method: str | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """Tries each way to run a TorchScript file, checks it against the original, and writes a folder
+    with the fastest, for :func:`jitney.load` and ``jitney serve``.
+
+    Args:
+        example_inputs: A tuple of the method's arguments, or the only one. By default, the example
+            that the file stores.
+        example: In its place, inputs under the signature's flat names.
+        free: Their free dimensions, as for :func:`jitney.prepare`.
+        goal: ``latency`` times the example alone; ``throughput`` fills every core with batches.
+        p99: Seconds within which 99% of requests must be answered.
+        max_error: Allows quantized candidates whose relative error on the example is within this.
+        calibrate: Whether the example is real data, which quantization can learn from.
+        time_limit: Seconds in which a candidate must be built and checked.
+        skip: Candidates not to try, by the start of their names: ``aot``, ``onnx``.
+        progress: Is told of each step.
+    """
+    if goal not in GOALS:
+        raise Error(f"goal is {goal!r}; use {' or '.join(GOALS)}")
+    for name, value in {"p99": p99, "max_error": max_error, "time_limit": time_limit}.items():
+        if value is not None and not 0 < value <= 1e6:
+            raise Error(f"{name} is {value}; it must be positive, and at most a million")
+    libraries = tuple(fspath(Path(library).resolve()) for library in op_libraries)
+    progress("Loading")
+    original = load(path, device, libraries, method, optimize=False)
+    require_torchscript(original, path, "optimize")
+    given = dict(example or flat_example(original, example_inputs))
+    if original.signature.inputs and not (given or original.example):
+        raise Error(f"'{path}' stores no example; pass example_inputs, or --input")
+
+    with ExitStack() as stack:
+        target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=target)))
+        source = Path(shutil.copyfile(path, target / _ORIGINAL_FILE))
+        if given:
+            source = scratch / "model.pt"
+            prepare(path, source, given, free=free, method=method)
+            original = load(source, device, method=method, optimize=False)
+        job = Job(source, original.method_name, libraries, device, original.example, calibrate)
+        (scratch / "reference").write_bytes(pickle.dumps(Reference.of(original)))
+
+        ways = {r.name: r for r in recipes(original, device, bool(max_error), method is not None)}
+        entrants = _Entrants(job, scratch, max_error or 0)
+        for name, recipe in ways.items():
+            if name != ORIGINAL and name.lower().startswith(tuple(map(str.lower, skip))):
+                recipe = replace(recipe, objection="it was skipped")
+            if recipe.base and recipe.base not in entrants.trials and not recipe.objection:
+                recipe = replace(recipe, objection=f"it is made from {recipe.base}")
+            if recipe.objection:
+                entrants.rows[name] = Candidate(name, recipe.objection)
+                continue
+            progress(f"Building {name}")
+            entrants.build(recipe, stack.enter_context(closing(Trial(time_limit))))
+
+        rows = entrants.rows
+        race = Race(entrants.trials, goal, p99)
+        best = race.run(thread_budget(), rows_of(original.signature, job.example), progress)
+        for name, why in race.dropped.items():
+            rows[name] = replace(rows[name], dropped=why)
+        if ORIGINAL not in best:
+            raise Error(f"the original cannot be timed: {rows[ORIGINAL].dropped}")
+        for name, entry in best.items():
+            rows[name] = _timed(rows[name], entry, race.cost(best[ORIGINAL]) / race.cost(entry))
+        winner = race.best_of(list(best.values()))
+        if not race.meets_bound(winner):
+            warnings.warn(
+                f"no candidate meets the bound on p99; {winner.name} comes closest",
+                ModelWarning,
+                stacklevel=2,
+            )
+        kept = [file.replace(target / file.name).name for file in entrants.files[winner.name]]
+        manifest = _manifest(Path(path), job, goal, ways[winner.name], winner, kept)
+        (target / folders.OPTIMIZED).write_text(json.dumps(manifest, indent=2) + "\n")
+    return Report(fspath(folder), goal, rows[winner.name], tuple(rows.values()))
+
+
+class _Entrants:
+    """``trials`` has the candidates that were built and passed the check."""
+
+    def __init__(self, job: Job, scratch: Path, max_error: float) -> None:
+        self._job, self._scratch, self._max_error = job, scratch, max_error
+        self.rows: dict[str, Candidate] = {}
+        self.trials: dict[str, Trial] = {}
+        self.files: dict[str, list[Path]] = {}
+
+    def build(self, recipe: Recipe, trial: Trial) -> None:
+        name, job, row = recipe.name, self._job, Candidate(recipe.name)
+        if recipe.base:
+            job, row = replace(job, source=self.files[recipe.base][0]), self.rows[recipe.base]
+        place = Path(tempfile.mkdtemp(dir=self._scratch)) / f"model{recipe.suffix}"
+        try:
+            error, self.files[name] = trial.call(
+                "build",
+                job,
+                recipe,
+                place if recipe.build else job.source,
+                self._scratch / "reference",
+            )
+            size = sum(file.stat().st_size for file in self.files[name])
+            self.rows[name] = Candidate(name, error=max(error, row.error or 0), bytes=size)
+            if recipe.lossy and not error <= self._max_error:
+                raise Dropped(f"its error is over {self._max_error:g}")
+            self.trials[name] = trial
+        except Dropped as reason:
+            trial.close()
+            self.rows[name] = replace(self.rows.get(name, Candidate(name)), dropped=str(reason))
+
+
+def _timed(row: Candidate, entry: Entry, speedup: float) -> Candidate:
+    return replace(
+        row,
+        setting=entry.setting,
+        median=entry.median,
+        p99=entry.p99,
+        throughput=entry.throughput,
+        speedup=speedup,
+    )
+
+
+def _manifest(
+    path: Path, job: Job, goal: str, recipe: Recipe, winner: Entry, files: list[str]
+) -> dict[str, Any]:
+    cores, setting = thread_budget(), winner.setting
+    return {
+        "version": folders.VERSION,
+        "name": path.stem,
+        "method": job.method,
+        "original": _ORIGINAL_FILE,
+        "winner": {
+            "name": recipe.name,
+            "file": files[0],
+            "optimize": recipe.optimize,
+            "needs": recipe.needs,
+        },
+        "goal": goal,
+        "cores": cores,
+        "workers": cores // setting.threads,
+        # A lone call may use every core, unless that was found to be slower.
+        "threads": setting.threads if goal == "latency" and setting.threads < cores else None,
+        "max_batch_size": setting.batch_size,
+        "files": sorted({_ORIGINAL_FILE, *files}),
+    }

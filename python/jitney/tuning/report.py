@@ -1,0 +1,40 @@
+"""What :func:`jitney.optimize` found."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Setting:
+    #: Calls that run at once, and the threads of each.
+    workers: int
+    threads: int
+    #: The rows of a call. ``None`` for the example as it is.
+    batch_size: int | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    #: Why it is out. Then the rest may be unknown.
+    dropped: str | None = None
+    #: The norm of its outputs' difference from the original's, over the original's norm.
+    error: float | None = None
+    bytes: int | None = None
+    #: Its best setting, at which the next four were measured.
+    setting: Setting | None = None
+    #: Seconds for a call.
+    median: float | None = None
+    p99: float | None = None
+    #: Rows a second.
+    throughput: float | None = None
+    #: Over the original at its own best setting.
+    speedup: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    folder: str
+    goal: str
+    winner: Candidate
+    #: The original comes first.
+    candidates: tuple[Candidate, ...]

@@ -1,0 +1,67 @@
+"""Tells people what is served."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+import jitney
+from jitney.serving.options import Options
+from jitney.serving.service import Deployed
+
+from jitney_cli.curl import curl_line
+
+Log = Callable[[str, str, str], None]
+
+
+def describe_model(
+    url: str,
+    options: Options,
+    log: Log,
+    name: str,
+    version: int,
+    signature: jitney.Signature,
+    example: Mapping[str, Any],
+    deployed: Deployed,
+) -> None:
+    """At start-up: with a curl line, unless the log is JSON."""
+    if options.log_format == "json":
+        _log(log, name, version, signature, deployed)
+        return
+    click.echo(
+        f"{name if name.isprintable() else ascii(name)}{signature}, version {version}", err=True
+    )
+    click.echo(f"  {_batching(deployed)}", err=True)
+    click.echo(
+        f"  {curl_line(url, name, signature, example, options.api_key is not None)}", err=True
+    )
+
+
+class Announcer:
+    """Those from before the port is open are kept until it is, for a curl line that works."""
+
+    def __init__(self) -> None:
+        self._log: Log | None = None
+        self._early: list[tuple[str, int, jitney.Model, Deployed]] = []
+
+    def __call__(self, name: str, version: int, model: jitney.Model, deployed: Deployed) -> None:
+        if self._log is None:
+            self._early.append((name, version, model, deployed))
+        else:
+            _log(self._log, name, version, model.signature, deployed)
+
+    def begin(self, server: jitney.Server) -> None:
+        self._log = log = server.service.log
+        while self._early:
+            name, version, model, deployed = self._early.pop(0)
+            details = name, version, model.signature, model.example, deployed
+            describe_model(server.url, server.service.options, log, *details)
+
+
+def _log(
+    log: Log, name: str, version: int, signature: jitney.Signature, deployed: Deployed
+) -> None:
+    log("info", f"serving version {version}: {signature}. {_batching(deployed)}", name)
+
+
+def _batching(deployed: Deployed) -> str:
+    return f"{'Batches' if deployed.batches else 'Does not batch'}: {deployed.reason}"

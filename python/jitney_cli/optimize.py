@@ -1,0 +1,62 @@
+"""jitney optimize"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import jitney
+from jitney.tuning import Candidate, Report, Setting
+from rich.filesize import decimal
+
+from jitney_cli.display import duration, print_table, status
+from jitney_cli.inputs import inputs_for
+
+
+def optimize_model(
+    path: Path, folder: Path, specs: Sequence[str], p99: float | None, as_json: bool, **options: Any
+) -> None:
+    inputs = inputs_for(path, specs, options["op_libraries"], options["method"])
+    with status(each=True) as progress:
+        report = jitney.optimize(
+            path,
+            folder,
+            example=inputs.values,
+            free=inputs.free or None,
+            calibrate=not inputs.spelled_out,  # Noise teaches it nothing.
+            p99=None if p99 is None else p99 / 1e3,
+            progress=progress,
+            **options,
+        )
+    if as_json:
+        click.echo(json.dumps(asdict(report), indent=2).replace(": Infinity", ': "Infinity"'))
+        return
+    _print(report)
+    if inputs.spelled_out and options["max_error"]:
+        click.echo("The errors were measured on noise; pass real inputs with --input")
+
+
+def _print(report: Report) -> None:
+    heads = ["Candidate", "Speed-up", "Median", "p99", "Rows/s", "Error", "Size"]
+    print_table(heads, [_cells(row) for row in report.candidates if row.setting or row.bytes])
+    for row in report.candidates:
+        if row.dropped:
+            click.echo(f"Dropped {row.name}: {row.dropped}")
+    click.echo(f"\nWrote {report.folder}: {report.winner.name}, {_setting(report.winner.setting)}")
+
+
+def _cells(row: Candidate) -> list[str]:
+    timing = ["dropped", "", "", ""]
+    if row.median and row.p99:
+        timing = [f"{row.speedup:.2f}x", *map(duration, (row.median, row.p99))]
+        timing.append(f"{row.throughput:,.0f}")
+    return [row.name, *timing, f"{row.error:.2g}", decimal(row.bytes or 0)]
+
+
+def _setting(setting: Setting | None) -> str:
+    if setting is None:
+        return ""
+    parts = {"workers": setting.workers, "threads": setting.threads, "batch": setting.batch_size}
+    return ", ".join(f"{name} {count}" for name, count in parts.items() if count)

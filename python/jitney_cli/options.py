@@ -1,0 +1,50 @@
+"""Pieces for the commands that have many options."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+PORT = click.IntRange(0, 65535)
+COUNT = click.IntRange(1, 2**30)
+MEGABYTES = click.IntRange(1, 2**20)
+THREADS = click.IntRange(1, 4096)
+SECONDS = click.FloatRange(0, 1e9, min_open=True)
+DELAY = click.FloatRange(0, 1e9)
+
+
+def option(names: str, kind: Any, default: Any, help: str, **more: Any) -> Any:
+    metavar = (
+        "N" if isinstance(kind, click.IntRange) else "SECONDS" if kind in (SECONDS, DELAY) else None
+    )
+    shown = default is not None
+    return click.option(
+        *names.split(),
+        type=kind,
+        default=default,
+        help=help,
+        show_default=shown,
+        metavar=metavar,
+        **more,
+    )
+
+
+class Several(click.ParamType):  # type: ignore[type-arg]
+    """Values with commas between."""
+
+    name = "N,..."
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return [self._kind.convert(part, param, ctx) for part in value.split(",")]
+
+
+def together(*options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def apply(command: Callable[..., None]) -> Callable[..., None]:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return apply

@@ -1,0 +1,158 @@
+#include <cmath>
+
+#include "dense/kernel.h"
+#include "kernel_test.h"
+
+namespace jitney::dense {
+namespace {
+
+class Dense : public test::KernelTest {
+ protected:
+  // From [outputs, depth].
+  static std::vector<float> pack(const std::vector<float>& weight, int64_t outputs) {
+    const int64_t width = panel_width(GetParam());
+    const int64_t depth = std::ssize(weight) / outputs;
+    std::vector<float> packed((outputs + width - 1) / width * width * depth);
+    for (int64_t i = 0; i < std::ssize(weight); ++i) {
+      const int64_t output = i / depth;
+      packed[(output / width * depth + i % depth) * width + output % width] = weight[i];
+    }
+    return packed;
+  }
+
+  // From [outputs, 3, 3, channels].
+  static std::vector<float> transform(const std::vector<float>& weight, int64_t outputs) {
+    const int64_t channels = std::ssize(weight) / outputs / 9;
+    const auto factor = [](int64_t point, int64_t power) {
+      const double points[] = {0, kNear, -kNear, kFar, -kFar};
+      if (point == 5) return power == 2 ? 1.0 : 0.0;
+      double value = std::pow(points[point], power);
+      for (const double other : points) value /= other == points[point] ? 1 : points[point] - other;
+      return value;
+    };
+    std::vector<float> all;
+    for (int64_t point = 0; point < kPoints * kPoints; ++point) {
+      std::vector<float> matrix(outputs * channels);
+      for (int64_t tap = 0; tap < 9; ++tap) {
+        const auto scale =
+            static_cast<float>(factor(point / 6, tap / 3) * factor(point % 6, tap % 3));
+        for (int64_t i = 0; i < outputs * channels; ++i) {
+          matrix[i] += scale * weight[(i / channels * 9 + tap) * channels + i % channels];
+        }
+      }
+      const std::vector<float> packed = pack(matrix, outputs);
+      all.insert(all.end(), packed.begin(), packed.end());
+    }
+    return all;
+  }
+
+  Axis any_axis() {
+    Axis axis{0, between(1, 4), between(1, 2), between(0, 2), between(1, 2)};
+    axis.size = between(1, 9) + axis.dilation * (axis.kernel - 1);
+    return axis;
+  }
+
+  // Calls visit(tap, pixel) for the pixels of one window that lie in the input.
+  template <class F>
+  static void for_taps(const Windows& w, int64_t window, const F& visit) {
+    const int64_t line = window / w.across.steps();
+    for (int64_t tap = 0; tap < w.down.kernel * w.across.kernel; ++tap) {
+      const auto place = [](const Axis& a, int64_t step, int64_t i) {
+        return step * a.stride - a.padding + i * a.dilation;
+      };
+      const int64_t y = place(w.down, line % w.down.steps(), tap / w.across.kernel);
+      const int64_t x = place(w.across, window % w.across.steps(), tap % w.across.kernel);
+      if (y < 0 || y >= w.down.size || x < 0 || x >= w.across.size) continue;
+      const int64_t image = line / w.down.steps();
+      visit(tap, w.input + ((image * w.down.size + y) * w.across.size + x) * w.channels);
+    }
+  }
+
+  void check_convolution(Windows w, bool winograd) {
+    const int64_t outputs = between(1, 70);
+    const int64_t depth = w.down.kernel * w.across.kernel * w.channels;
+    const int64_t count = w.batch * w.down.steps() * w.across.steps() * outputs;
+    const auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -1, 1);
+    const auto weight = values<float>(outputs * depth, -1, 1);
+    const auto bias = values<float>(outputs, -1, 1);
+    const auto residual = values<float>(count, -1, 1);
+    // Zeros in their place show that Winograd's route is the one taken.
+    const auto packed = pack(winograd ? std::vector<float>(weight.size()) : weight, outputs);
+    const auto transformed = winograd ? transform(weight, outputs) : std::vector<float>();
+    std::vector<float> output(count);
+    w.input = input.data();
+    run<Multiply>(
+        Convolution{w, packed.data(), winograd ? transformed.data() : nullptr},
+        Result{outputs, bias.data(), residual.data(), Activation::clamp, -2, 3, output.data()});
+    for (int64_t i = 0; i < count; ++i) {
+      double sum = bias[i % outputs] + residual[i];
+      for_taps(w, i / outputs, [&](int64_t tap, const float* pixel) {
+        for (int64_t c = 0; c < w.channels; ++c) {
+          sum += double{pixel[c]} * weight[i % outputs * depth + tap * w.channels + c];
+        }
+      });
+      ASSERT_NEAR(output[i], std::clamp(sum, -2.0, 3.0), 1e-4) << i;
+    }
+  }
+};
+
+TEST_P(Dense, LinearMatchesPlainSumsAtEverySize) {
+  for (int64_t rows = 1; rows <= 210; rows += rows < 20 ? 1 : 19) {
+    const int64_t depth = between(1, 300);
+    const int64_t outputs = between(1, 140);
+    const auto input = values<float>(rows * depth, -1, 1);
+    const auto weight = values<float>(outputs * depth, -1, 1);
+    const auto bias = values<float>(outputs, -1, 1);
+    const auto packed = pack(weight, outputs);
+    std::vector<float> output(rows * outputs);
+    run<Multiply>(Linear{rows, depth, input.data(), packed.data()},
+                  Result{outputs, bias.data(), nullptr, Activation::none, 0, 0, output.data()});
+    for (int64_t i = 0; i < rows * outputs; ++i) {
+      double sum = bias[i % outputs];
+      for (int64_t k = 0; k < depth; ++k) {
+        sum += double{input[i / outputs * depth + k]} * weight[i % outputs * depth + k];
+      }
+      ASSERT_NEAR(output[i], sum, 5e-5) << rows << " x " << depth << " x " << outputs;
+    }
+  }
+}
+
+TEST_P(Dense, ConvolutionMatchesTheDefinition) {
+  for (int i = 0; i < 30; ++i) {
+    check_convolution({between(1, 3), between(1, 20), any_axis(), any_axis(), nullptr}, false);
+  }
+}
+
+TEST_P(Dense, WinogradMatchesTheDefinition) {
+  for (int i = 0; i < 6; ++i) {
+    const auto axis = [&] { return Axis{between(12, 19), 3, 1, between(0, 2), 1}; };
+    check_convolution({between(1, 3), between(1, 20), axis(), axis(), nullptr}, true);
+  }
+}
+
+TEST_P(Dense, MaxPoolMatchesTheDefinition) {
+  for (int i = 0; i < 30; ++i) {
+    const auto axis = [&] {
+      return Axis{between(3, 9), between(2, 3), between(1, 2), between(0, 1), 1};
+    };
+    Windows w{between(1, 3), between(1, 40), axis(), axis(), nullptr};
+    auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -2, 1);
+    input[between(0, std::ssize(input) - 1)] = NAN;
+    w.input = input.data();
+    std::vector<float> output(w.batch * w.down.steps() * w.across.steps() * w.channels);
+    run<MaxPool>(w, output.data());
+    for (int64_t j = 0; j < std::ssize(output); ++j) {
+      float most = -INFINITY;
+      for_taps(w, j / w.channels, [&](int64_t, const float* pixel) {
+        const float value = pixel[j % w.channels];
+        if (value > most || std::isnan(value)) most = value;
+      });
+      ASSERT_TRUE(std::isnan(most) ? std::isnan(output[j]) : output[j] == most) << j;
+    }
+  }
+}
+
+JITNEY_FOR_EACH_ISA(Dense);
+
+}  // namespace
+}  // namespace jitney::dense

@@ -1,0 +1,303 @@
+"""The passes that run on loading, against torch's own answers."""
+
+import corpus
+import jitney
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jitney.comparison import difference, lossy_difference
+from support import JITNEY, Accumulator, run
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+PACKS = jitney.cpu_capability() != "generic"
+
+
+def steps(model):
+    counted = (step.partition(": ") for step in model.info.optimizations)
+    return {what: int(count) for what, _, count in counted if count.isdecimal()}
+
+
+def assert_same(actual, expected):
+    assert difference(actual, expected) is None
+
+
+def trained(module):
+    for part in module.modules():
+        if isinstance(part, nn.BatchNorm2d):
+            for values in (part.running_mean, part.running_var, part.weight, part.bias):
+                values.data.uniform_(0.5, 2)
+    return module.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("entry", corpus.ENTRIES, ids=lambda entry: entry.name)
+def test_the_corpus_keeps_its_answers(entry, tmp_path):
+    for traced in (False, True) if entry.traceable else (False,):
+        entry.save(tmp_path / "m.pt", traced)
+        fast, plain = (jitney.load(tmp_path / "m.pt", optimize=on) for on in (True, False))
+        assert not any(step.startswith("none") for step in fast.info.optimizations)
+        lossy = any("quantize" in name for name in plain.info.operators)
+        for sizes in [(2, 6), (2, 6), (3, 9), (1, 7)]:
+            fast, plain, inputs = fast.stream(), plain.stream(), entry.inputs(*sizes)
+            assert (lossy_difference if lossy else difference)(
+                fast(*inputs), plain(*inputs)
+            ) is None
+
+
+@pytest.mark.parametrize("shape", [(700,), (1, 700), (3, 7, 700), (200, 700), (0, 700)])
+@pytest.mark.parametrize(
+    "after",
+    [nn.ReLU(True), nn.ReLU6(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.LeakyReLU(2.0)],
+    ids=str,
+)
+def test_a_linear_layer_and_its_activation(shape, after, bare):
+    module = trained(nn.Sequential(nn.Linear(700, 333), after))
+    x, path = 9 * torch.randn(*shape, 2)[..., 0], bare(module)
+    model = jitney.load(path)
+    assert steps(model).get("sums and activations fused into them", 0) == PACKS
+    assert_same(model(x), module(x))
+    assert torch.equal(jitney.load(path, optimize=False)(x), module(x))
+
+
+def test_what_the_kernels_do_not_take_goes_to_torch(loaded):
+    layer = trained(nn.Linear(7, 33))
+    model, x = loaded(layer), torch.randn(2, 7)
+    with pytest.raises(jitney.InputError, match="cannot be multiplied"):
+        model(torch.ones(2, 6))
+    with pytest.raises(jitney.InputError, match="same dtype"):
+        model(x.double())
+    with torch.autocast("cpu"):
+        assert_same(model(x), layer(x))
+    convolution = loaded(nn.Conv2d(3, 8, 3))
+    with pytest.raises(jitney.InputError, match="to have 3 channels"):
+        convolution(torch.ones(1, 4, 5, 5))
+    with pytest.raises(jitney.InputError, match="Kernel size can't be greater"):
+        convolution(torch.ones(1, 3, 2, 5))
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_convolution(tmp_path_factory, data):
+    def draw(least, most):
+        return data.draw(st.integers(least, most))
+
+    directions, usual = draw(1, 2), draw(0, 1)
+    channels, outputs = draw(1, 40), draw(4, 70)
+    kernel, stride, dilation = (
+        [fixed if usual else draw(1, most) for _ in range(directions)]
+        for fixed, most in [(3, 4), (1, 3), (1, 2)]
+    )
+    padding = [draw(0, 2) for _ in kernel] if max(stride) > 1 or draw(0, 1) else "same"
+    kind = [nn.Conv1d, nn.Conv2d][directions - 1]
+    module = trained(kind(channels, outputs, kernel, stride, padding, dilation, bias=draw(0, 1)))
+    x = torch.randn(*[draw(0, 3)] * draw(0, 1), channels, *(draw(7, 20) for _ in kernel))
+    path = tmp_path_factory.mktemp("convolution") / "m.pt"
+    (torch.jit.trace(module, x) if draw(0, 1) else torch.jit.script(module)).save(str(path))
+    result = jitney.load(path)(x)
+    assert_same(result, module(x))
+    assert result.is_contiguous()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU(True))
+        self.second = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16))
+
+    def forward(self, x):
+        y = self.second(self.first(x))
+        y += x
+        return F.relu(y, inplace=True)
+
+
+class Flat(nn.Module):
+    def forward(self, x):
+        return x.view(x.size(0), -1)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_residual_network_is_fused_whole(traced, loaded):
+    module = trained(nn.Sequential(Block(), nn.MaxPool2d(3, 2, 1), Block(), Flat()))
+    x = torch.randn(2, 16, 30, 27)
+    model = loaded(torch.jit.trace(module, x) if traced else module)
+    assert steps(model)["batch norms folded into convolutions"] == 4
+    assert steps(model).get("sums and activations fused into them", 0) == 6 * PACKS
+    assert ("channels kept last" in model.info.optimizations) == PACKS
+    for _ in range(3):
+        assert_same(model(x), module(x))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value, loaded):
+    module, x = trained(nn.Conv2d(16, 16, 3, padding=1)), torch.randn(2, 16, 16, 16)
+    x[0, 3, 5, 6] = value
+    result = loaded(module)(x)
+    assert (~result.isfinite()).sum() == 9 * 16
+    assert_same(result, module(x))
+
+
+class Convolves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 8, 1)
+
+
+class WritesThroughAReshape(Convolves):
+    def forward(self, x):
+        y = self.conv(x)
+        y.reshape(-1)[::2] = 0
+        return y
+
+
+class ReadsMemory(Convolves):
+    def forward(self, x):
+        return self.conv(x).as_strided([5], [2])
+
+
+class WritesBeforeTheSum(Convolves):
+    def forward(self, x):
+        y = self.conv(x)
+        x.mul_(2)
+        return y + x
+
+
+class SumsInPlace(Convolves):
+    def forward(self, x):
+        y = self.conv(x)
+        y += x.mean(0).double()
+        return y.relu()
+
+
+class UsesTheSumTwice(Convolves):
+    def forward(self, x):
+        y = self.conv(x)
+        return y.relu() - y
+
+
+@pytest.mark.parametrize(
+    "kind", [WritesThroughAReshape, ReadsMemory, WritesBeforeTheSum, SumsInPlace, UsesTheSumTwice]
+)
+def test_no_pass_changes_what_a_graph_can_observe(kind, loaded):
+    module, x = trained(kind()), torch.randn(2, 8, 3, 4)
+    model = loaded(module)
+    assert steps(model).get("convolutions packed", 0) == PACKS
+    assert_same(model(x), module(x.clone()))
+
+
+class Tutorial(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights, self.bias = nn.Parameter(torch.randn(15, 8)), nn.Parameter(torch.randn(15))
+
+    def forward(self, x: Tensor, h: Tensor, c: Tensor):
+        gates = F.linear(torch.cat([h, x], dim=1), self.weights, self.bias).chunk(3, dim=1)
+        c = c + F.elu(gates[2]) * torch.sigmoid(gates[0])
+        return torch.tanh(c) * torch.sigmoid(gates[1]), c
+
+
+class Respelled(Tutorial):
+    def forward(self, x: Tensor, h: Tensor, c: Tensor):
+        for _ in range(x.size(0)):
+            z = torch.addmm(self.bias[None], torch.cat([h, x], -1), self.weights.t())
+            i, o, g = z.chunk(3, -1)
+            c = i.sigmoid() * F.elu(g) + c
+            h = o.sigmoid() * c.tanh()
+        return h, c
+
+
+class OtherCandidate(Tutorial):
+    def forward(self, x: Tensor, h: Tensor, c: Tensor):
+        i, o, g = F.linear(torch.cat([h, x], 1), self.weights, self.bias).chunk(3, 1)
+        c = c + F.elu(g, 0.5) * i.sigmoid()
+        return c.tanh() * o.sigmoid(), c
+
+
+class SwappedGates(Tutorial):
+    def forward(self, x: Tensor, h: Tensor, c: Tensor):
+        o, i, g = F.linear(torch.cat([h, x], 1), self.weights, self.bias).chunk(3, 1)
+        c = c + F.elu(g) * i.sigmoid()
+        return c.tanh() * o.sigmoid(), c
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "fused"), [(Tutorial, 1), (Respelled, 1), (OtherCandidate, 0), (SwappedGates, 0)]
+)
+def test_only_a_true_lltm_cell_is_fused(kind, fused, traced, loaded):
+    module = trained(kind())
+    x, h, c = torch.randn(2, 3), torch.randn(2, 5), torch.randn(2, 5)
+    model = loaded(torch.jit.trace(module, (x, h, c)) if traced else module)
+    assert min(steps(model).get("LLTM cells fused", 0), 1) == fused
+    assert_same(model(x, h, c), module(x, h, c))
+    assert_same(model(x, h, c[:1]), module(x, h, c[:1]))  # The plain form broadcasts.
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.history = nn.Linear(4, 4), nn.Buffer(torch.zeros(2, 4))
+        self.latest = self.history[0]
+
+    def forward(self, x):
+        self.history[0].add_(self.layer(x))
+        return self.latest * 2
+
+
+class ReturnsAConstant(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Buffer(torch.ones(3))
+
+    def forward(self):
+        return self.table * 2
+
+
+def test_state_is_not_frozen_and_constants_are_not_handed_out(loaded):
+    module, x = trained(Remembers()), torch.randn(4)
+    model = loaded(module)
+    assert steps(model)["attributes frozen, and constants folded"] == 2
+    for _ in range(4):
+        assert_same(model(x), module(x))
+    assert loaded(Accumulator()).info.optimizations == []
+    constant = loaded(ReturnsAConstant())
+    constant().zero_()
+    assert constant().tolist() == [2, 2, 2]
+
+
+COUNTER = torch.library.Library("passes_test", "DEF")
+COUNTER.define("jitter(Tensor x) -> Tensor")
+COUNTER.impl("jitter", lambda x: x + torch.rand(()), "CPU")
+
+
+class Jittered(ReturnsAConstant):
+    def forward(self):
+        return torch.ops.passes_test.jitter(self.table)
+
+
+def test_a_foreign_operator_runs_on_every_call(loaded):
+    model = loaded(Jittered())
+    assert len({model()[0].item() for _ in range(6)}) == 6
+
+
+class Sensitive(Block):
+    def forward(self, x):
+        return (self.second(x) * 1e7).sin()
+
+
+def test_passes_that_change_the_examples_answer_are_undone(tmp_path):
+    module, x = trained(Sensitive()), torch.randn(1, 16, 8, 8)
+    jitney.save(module, tmp_path / "m.pt", x)
+    model = jitney.load(tmp_path / "m.pt")
+    assert model.info.optimizations == [
+        "none, since they would change the answer to the example: 'output' has other values"
+    ]
+    assert torch.equal(model(x), module(x))
+
+
+def test_inspect_shows_what_was_applied(tmp_path):
+    jitney.save(trained(Block()), tmp_path / "m.pt", torch.randn(1, 16, 8, 8))
+    shown = run(*JITNEY, "inspect", tmp_path / "m.pt")
+    assert "batch norms folded into convolutions: 2" in shown
+    assert "checked against the original on the example" in shown
