@@ -60,12 +60,20 @@ gpu: build
 	pytest -m gpu
 	python benchmarks/gpu.py
 
-# The AVX-512 kernels in an emulator, for machines that cannot run them.
-emulate: .venv/ready build/googletest
+# Processors that this machine is not.
+emulate: build build/googletest
 	$(CONFIGURE_TESTS) -B build/static -DJITNEY_KERNELS_ONLY=ON -DJITNEY_WERROR=$(WERROR) \
 		-DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/static
 	.ci/emulate-avx512 build/static/tests/kernel_tests
+	$(CONFIGURE_TESTS) -B build/aarch64 -DJITNEY_KERNELS_ONLY=ON -DJITNEY_WERROR=$(WERROR) \
+		-DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+		-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
+	cmake --build build/aarch64 --target kernel_tests
+	qemu-aarch64 build/aarch64/tests/kernel_tests --gtest_brief=1
+	qemu-x86_64 -cpu Haswell .venv/bin/python tests/ops/on_older_cpu.py avx2
+	qemu-x86_64 -cpu Nehalem .venv/bin/python tests/ops/on_older_cpu.py generic
 
 # What needs no torch: the kernels under AddressSanitizer and UBSan, and the scheduler under
 # ThreadSanitizer too. The checks that are off would guard every capture of every inlined lambda,

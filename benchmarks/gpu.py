@@ -172,7 +172,7 @@ def main() -> None:
         parser.error("this needs a GPU, and a jitney built with its CUDA kernels")
     warnings.filterwarnings("ignore")
     torch._dynamo.config.recompile_limit = 64
-    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    torch.cuda.set_stream(torch.cuda.Stream())
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in µs")
     for name in [chosen] if chosen else suites:
         print(f"\n| {name} | Called | Peer | Ratio | In a graph | Peer | Ratio |")

@@ -47,6 +47,7 @@ def _serve(
             Path(__file__).resolve().parent / "servers/on_ray.py",
             path,
             port,
+            ADDRESS,
         ]
     url, body = f"http://127.0.0.1:{port}/v2/models/model/infer", json.dumps({"inputs": [entry]})
     return started([*command, *flags], url, body.encode(), JSON, _START_SECONDS, gently=True)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -13,7 +14,6 @@ from pathlib import Path
 
 ADDRESS = "127.0.0.1:6379"
 _SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
 }
@@ -23,7 +23,7 @@ class Cluster:
     """The head runs no replica. The workers see ``private`` as an empty folder."""
 
     def __init__(self, private: Path, cpus: int = 2, dashboard: bool = False) -> None:
-        os.environ.update(_SETTINGS)
+        os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
         self._private, self._cpus = private, cpus
         self._folder = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
         head = ["--head", "--num-cpus=0", f"--include-dashboard={dashboard}"]

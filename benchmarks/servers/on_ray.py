@@ -1,4 +1,4 @@
-"""on_ray.py MODEL PORT WAY serves behind Ray's own proxy until SIGTERM.
+"""on_ray.py MODEL PORT ADDRESS WAY serves behind Ray's own proxy until SIGTERM.
 
 WAY is ``application`` for jitney's, or the wait in seconds of a plain ``@serve.batch`` deployment.
 """
@@ -13,7 +13,6 @@ from typing import Any
 import jitney.ray
 import ray
 import torch
-from cluster import ADDRESS
 from ray import serve
 from starlette.requests import Request
 
@@ -34,12 +33,12 @@ def plain(path: Path, wait: float) -> serve.Application:
             row = (await request.json())["inputs"][0]["data"]
             return {"outputs": [{"name": "output", "data": await self.run(row)}]}  # type: ignore[call-overload,unused-ignore]
 
-    return Plain.bind(path.read_bytes())
+    return Plain.bind(path.read_bytes())  # type: ignore[attr-defined]
 
 
 def main() -> None:
-    path, port, way = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    ray.init(ADDRESS, log_to_driver=False)
+    path, port, way = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[4]
+    ray.init(sys.argv[3], log_to_driver=False)
     serve.shutdown()  # One that runs already would keep its own settings.
     serve.start(
         proxy_location="HeadOnly",

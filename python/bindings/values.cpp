@@ -91,7 +91,8 @@ at::Tensor Arguments::share_array(py::handle given, const std::string& name) {
     if (!array.writeable()) read_only_.push_back(tensor);
     return tensor;
   } catch (const std::exception&) {
-    throw InputError(c10::str("input '", name, "' is an array of ", std::string(py::str(dtype)),
+    throw InputError(c10::str("input '", name, "' is an array of ",
+                              std::string(py::str(py::handle(dtype))),
                               ", which torch has no dtype for; convert it to numbers"));
   }
 }

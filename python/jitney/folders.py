@@ -16,7 +16,7 @@ def manifest_in(folder: Path) -> str | None:
     return next((name for name in (OPTIMIZED, SPLIT) if (folder / name).is_file()), None)
 
 
-def read_manifest(folder: Path, name: str, **fields: Any) -> dict[str, Any]:
+def read_manifest(folder: Path, name: str, /, **fields: Any) -> dict[str, Any]:
     """``fields`` gives the type of each that the caller relies on."""
     try:
         if (folder / name).stat().st_size > _MAX_BYTES:

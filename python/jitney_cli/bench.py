@@ -74,7 +74,8 @@ def bench_model(
             batch_sizes = _USUAL_BATCHES
 
     sized = [with_rows(signature, inputs, size) for size in batch_sizes or []] or [inputs]
-    runs = list(itertools.product(sized, concurrency or [1], rates or [None]))
+    paces: Sequence[float | None] = rates or (None,)
+    runs = list(itertools.product(sized, concurrency or [1], paces))
     results = []
     with status() as progress:
         for index, (given, count, rate) in enumerate(runs, 1):

@@ -58,7 +58,7 @@ def serve_models(
     if ray is not None:
         from jitney_cli.serve_on_ray import serve_on_ray
 
-        timing = {"watch": watch, "drain_delay": drain_delay}
+        timing: dict[str, Any] = {"watch": watch, "drain_delay": drain_delay}
         serve_on_ray(ray, paths, specs, **scaling | timing | loading | options)
         return
 

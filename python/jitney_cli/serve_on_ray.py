@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -31,7 +32,7 @@ def serve_on_ray(
     drain_delay: float,
     **options: Any,
 ) -> None:
-    if address == LOCAL:  # Without this, Ray listens on every interface.
+    if address == LOCAL:  # Without this, all of Ray's ports are on every interface.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from jitney.ray.deploying import Deployment, pipelines_in, replica_range
 
@@ -66,13 +67,23 @@ def serve_on_ray(
             try:
                 handle = serve.run(deployment.replicas(), name=name, route_prefix=None)
             except RuntimeError as error:
-                cause = str(error).rpartition("jitney.errors.")[2].partition("Error: ")[2]
-                raise jitney.LoadError(cause.strip() or str(error)) from error
+                raise jitney.LoadError(_why_it_failed(name) or str(error)) from error
             asyncio.run(_serve(deployment, handle, listener, watch, drain_delay))
         finally:
             if address != LOCAL:
                 serve.delete(name)
                 deployment.files.publish(None)
+
+
+def _why_it_failed(name: str) -> str:
+    """Ray's own error names only the deployment, whose status has the traceback."""
+    from ray import serve
+
+    application = serve.status().applications.get(name)
+    for deployment in application.deployments.values() if application else ():
+        if found := re.findall(r"^[\w.]+Error: (.*(?:\n  \S.*)*)", deployment.message, re.M):
+            return str(found[-1])
+    return ""
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -75,12 +75,13 @@ def test_a_flipped_bit_is_refused_or_harmless(tmp_path):
     model, x, path = mlp(), torch.randn(2, 4), tmp_path / "m.pt"
     jitney.save(model, path, x)
     data, chance, refused = path.read_bytes(), random.Random(0), 0
+    undamaged = jitney.load(path)(x)
     for _ in range(400):
         damaged = bytearray(data)
         damaged[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
         path.write_bytes(damaged)
         try:
-            assert torch.equal(jitney.load(path)(x), model(x))
+            assert torch.equal(jitney.load(path)(x), undamaged)
         except jitney.LoadError:
             refused += 1
     assert refused > 200
@@ -151,10 +152,12 @@ def test_an_absent_device_is_named(bare):
 
 
 @pytest.mark.filterwarnings("error::jitney.ModelWarning")
-def test_a_module_saved_while_training_runs_in_eval_mode(loaded):
+def test_a_module_saved_while_training_runs_in_eval_mode(bare, loaded):
     module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
-    model, x = loaded(module.train()), torch.randn(5, 4)
-    assert torch.equal(model(x), module.eval()(x))
+    path, x = bare(module.train(), "training.pt"), torch.randn(5, 4)
+    assert torch.equal(jitney.load(path, optimize=False)(x), module.eval()(x))
+    model = jitney.load(path)
+    assert torch.equal(model(x), loaded(module.eval())(x))
     assert not model.stateful
 
 

@@ -200,7 +200,7 @@ def test_each_kind_of_winner_is_called_as_the_original_was(build, name, tuned, t
     build(job, folder / name)
     model, original = jitney.load(folder), jitney.load(folder / "original.pt")
     assert (model.info.format != "torchscript", model.signature) == (True, original.signature)
-    for rows in (1, 3):
+    for rows in (1, 3, 40):
         image = torch.randn(rows, 3, 8, 8)
         result = model(offset=example[1], image=image)
         assert result._fields == Scores._fields

@@ -121,7 +121,7 @@ def replicas(folder):
             time.sleep(2)
             save_scale(folder, 3)
             eventually(lambda: answers[-200:] == [[3, 6]] * 200, 120)
-        assert {str(answer) for answer in answers} == {"[2.0, 4.0]", "[3.0, 6.0]"}, answers
+        assert set(map(tuple, answers)) == {(2, 4), (3, 6)}, set(map(str, answers))
         kept = next(i for i in sequences if i not in lost)
         assert infer(port, "sum", [kept, 1], sequence_id=kept) == [5 * kept, 5]
 
@@ -173,7 +173,7 @@ def pipeline(folder):
     first = split()
     with closing(Cluster(folder)) as cluster, on_ray(folder / "stages", "--ray", ADDRESS) as port:
         assert same(infer(port, "wide", x), first)
-        assert "shape" in infer(port, "wide", x[:, :3])[1]
+        assert infer(port, "wide", x[:, :3])[0] == 400
         stages = [min(cluster.replicas(f"Stage_0_{i}")) for i in range(2)]
         own = 2 * 4096 * 4096 * 4
         sizes = [resident(pid) for pid in stages]
@@ -238,17 +238,22 @@ def application(folder):
 
 def own_cluster(folder):
     save_scale(folder, 2)
-    with on_ray(folder, "--ray") as port:
+    with on_ray(folder, "--ray", env=os.environ | {"HOME": str(folder / ".home")}) as port:
         assert infer(port, "scale", [[1, 2]]) == [2, 4]
-        listening = [
-            fields[1]
+        exposed = {
+            f"socket:[{fields[9]}]"
             for table in ("tcp", "tcp6")
             for fields in map(str.split, Path(f"/proc/net/{table}").read_text().splitlines())
-            if fields[3] == "0A"
+            if fields[3] == "0A" and "0100007F:" not in fields[1]
+        }
+        # Ray Serve opens one port of each replica's on every interface, behind the token.
+        owners = [
+            (link.parents[1] / "cmdline").read_text()
+            for link in Path("/proc").glob("[0-9]*/fd/*")
+            if os.path.realpath(link).rpartition("/")[2] in exposed
         ]
-        assert all(address.partition(":")[0].endswith("0100007F") for address in listening), (
-            listening
-        )
+        assert [owner.startswith("ray::ServeReplica") for owner in owners] == [True], owners
+        assert (folder / ".home/.ray/auth_token").read_text()
 
 
 if __name__ == "__main__":

@@ -54,7 +54,9 @@ class Tally:
             achieved,
             achieved * batch_size,
             statistics.fmean(times),
-            *(percentile(times, share) for share in (50, 90, 99)),
+            percentile(times, 50),
+            percentile(times, 90),
+            percentile(times, 99),
             times[-1],
             tuple(notes),
         )

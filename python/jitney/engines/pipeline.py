@@ -29,7 +29,8 @@ class _Array:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_Array":
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        strides = tensor.stride()
+        order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
         dense = tensor.permute(order).cpu().resolve_conj().resolve_neg().contiguous()
         flat = dense.as_strided([dense.numel()], [1])
         return cls(flat.view(torch.uint8).numpy(), tensor.dtype, order, dense.shape)

@@ -128,7 +128,7 @@ class Deployment:
                 deployment.options(name=f"Stage_{number}_{index}").bind(self._plan, name, index)
                 for index in range(count)
             ]
-        router = f"{PinningRouter.__module__}:{PinningRouter.__name__}"
+        router: Any = f"{PinningRouter.__module__}:{PinningRouter.__name__}"
         return (
             serve.deployment(Replica)
             .options(

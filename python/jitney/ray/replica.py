@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from ray import serve
 
-from jitney._native import native
+from jitney._native import native, set_thread_budget
 from jitney.engines.pipeline import Pipeline, read_split
 from jitney.errors import LoadError
 from jitney.folders import SPLIT
@@ -28,21 +29,30 @@ _POLL_SECONDS = 1.0
 class Replica:
     """``stages`` has the handles of each pipeline's deployments, by the path of its manifest."""
 
-    def __init__(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:
+    async def __init__(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:  # type: ignore[misc]
+        # Warming a pipeline up waits for its stages, which Ray forbids on the event loop.
+        await asyncio.to_thread(self._start, plan, stages)
+
+    def _start(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:
         self._plan, self._stages = plan, stages
         self._id = serve.get_replica_context().replica_id.unique_id
         self._folder, self._libraries = plan.settle(self)
+        if stages:  # A worker that waits for them uses no core.
+            set_thread_budget(max(plan.threads, plan.options["workers"]))
         self._lock = threading.Lock()
         self._present: dict[str, str] = {}
         self._served: dict[str, tuple[int, Model, Deployed]] = {}
         self._release = plan.files.release() or {}
         self._mirror(self._release)
-        self._repository = Repository(
-            [self._folder / str(index) / top for index, top in enumerate(plan.tops)],
-            announce=self._announce,
-            load=self._load,
-            **plan.options,
-        )
+        try:
+            self._repository = Repository(
+                [self._folder / str(index) / top for index, top in enumerate(plan.tops)],
+                announce=self._announce,
+                load=self._load,
+                **plan.options,
+            )
+        except LoadError as error:
+            raise LoadError(self._with_users_paths(str(error))) from None
         threading.Thread(target=self._follow, name="jitney-releases", daemon=True).start()
 
     async def answer(self, requests: list[Request]) -> tuple[list[Response], float]:
@@ -90,10 +100,13 @@ class Replica:
             self._mirror(release)
             problems = self._repository.catch_up()
             self._served = {name: v for name, v in self._served.items() if name in release}
-            return problems
+            return {name: self._with_users_paths(text) for name, text in problems.items()}
+
+    def _with_users_paths(self, message: str) -> str:
+        return re.sub(rf"{re.escape(str(self._folder))}/\d+/", "", message)
 
     def _mirror(self, release: Release) -> None:
-        wanted = {}
+        wanted: dict[str, str] = {}
         for name, files in release.items():
             # A pipeline's weights go only to its stages.
             manifests = {file: digest for file, digest in files.items() if file in self._stages}

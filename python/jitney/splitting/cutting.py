@@ -8,6 +8,8 @@ import torch
 from jitney.quantization.matching import Node, Value
 
 _PLAIN = {"Tensor", "Int", "Float", "Bool", "String", "None", "List", "Tuple", "Optional"}
+# The second stands for what a branch that raises would have given.
+_CONSTANTS = ("prim::Constant", "prim::Uninitialized")
 
 
 def reads(node: Node) -> Iterator[Value]:
@@ -19,7 +21,7 @@ def reads(node: Node) -> Iterator[Value]:
 
 
 def is_constant(value: Value) -> bool:
-    return bool(value.node().kind() == "prim::Constant")
+    return value.node().kind() in _CONSTANTS
 
 
 def can_travel(kind: Any) -> bool:
@@ -27,12 +29,25 @@ def can_travel(kind: Any) -> bool:
     return plain and all(map(can_travel, kind.containedTypes()))
 
 
+def may_be_unset(value: Value) -> bool:
+    """As what an early return would have given is, where it was not taken."""
+    node, place = value.node(), value.offset()
+    if node.kind() == "prim::Loop":
+        return may_be_unset(node.inputsAt(place + 2))
+    return node.kind() == "prim::Uninitialized" or any(
+        may_be_unset(list(block.outputs())[place])
+        for block in node.blocks()
+        if node.kind() == "prim::If"
+        and all(inner.kind() != "prim::RaiseException" for inner in block.nodes())
+    )
+
+
 class Steps:
     """A graph's outermost nodes, without its constants. Cut ``i`` lies before step ``i``."""
 
     def __init__(self, graph: Any, inputs: Sequence[Value]) -> None:
         self._graph = graph  # It owns the nodes.
-        self.nodes = [node for node in graph.nodes() if node.kind() != "prim::Constant"]
+        self.nodes = [node for node in graph.nodes() if node.kind() not in _CONSTANTS]
         last_use = {
             value.unique(): index
             for index, node in enumerate([*self.nodes, graph.return_node()])
@@ -47,7 +62,8 @@ class Steps:
 
     def function(self, begin: int, end: int) -> Any:
         """Takes what crosses one cut, and returns a tuple of what crosses the other."""
-        graph, copies = torch._C.Graph(), {}
+        graph: Any = torch._C.Graph()
+        copies = {}
         for index, value in enumerate(self.crossing[begin]):
             copy = copies[value.unique()] = graph.addInput(f"value_{index}")
             is_tensor = value.type().kind() == "TensorType"

@@ -1,5 +1,6 @@
 """Runs a graph one step at a time, to learn what each costs and where it can be cut."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from jitney._nested import leaves
 from jitney.quantization.matching import Node
-from jitney.splitting.cutting import Steps, can_travel, is_constant, reads
+from jitney.splitting.cutting import Steps, can_travel, is_constant, may_be_unset, reads
 
 _RUNS = 3
 
@@ -27,12 +28,14 @@ class Survey:
 
 
 def survey(steps: Steps, inputs: Sequence[Any]) -> Survey:
-    functions = [steps.function(i, i + 1) for i in range(len(steps.nodes))]
-    seconds = np.full(len(functions), np.inf)
+    count = len(steps.nodes)
+    inner = [i for i in range(1, count) if not any(map(may_be_unset, steps.crossing[i]))]
+    functions = {run: steps.function(*run) for run in itertools.pairwise([0, *inner, count])}
+    seconds = np.full(count, np.inf)
     for _ in range(_RUNS):
         values = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
         cuts, shared = {}, []
-        for index, function in enumerate(functions):
+        for (index, end), function in functions.items():
             tensors = _tensors(values)
             if index and all(can_travel(value.type()) for value in steps.crossing[index]):
                 cuts[index] = sum(x.nbytes for x in tensors)
@@ -41,7 +44,8 @@ def survey(steps: Steps, inputs: Sequence[Any]) -> Survey:
             with torch.jit.optimized_execution(False):
                 start = time.perf_counter()
                 values = function(*values)
-                seconds[index] = min(seconds[index], time.perf_counter() - start)
+                each = (time.perf_counter() - start) / max(end - index, 1)
+            seconds[index:end] = np.minimum(seconds[index:end], each)
     # Views of one tensor arrive as separate copies, and a write to one would miss the others.
     for index, tensor, version in shared:
         if tensor._version != version:

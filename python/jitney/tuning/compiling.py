@@ -1,10 +1,14 @@
 """Compiles a TorchScript file with AOTInductor, into a package that is called as it was."""
 
 import json
+import re
 import zipfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,6 +28,19 @@ _RECORD = "extra/jitney_metadata.json"
 class _Flat(Replay):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(leaves(super().forward(*inputs)))
+
+
+def _any_batch_in_convolutions() -> AbstractContextManager[object]:
+    """torch picks a convolution's kernel by whether the batch is under 16, and would make a limit
+    of the answer. Every kernel takes any batch."""
+    select = torch._C._select_conv_backend
+
+    def unguarded(input: Any, *args: Any, **kwargs: Any) -> Any:
+        shapes = getattr(getattr(input, "fake_mode", None), "shape_env", None)
+        with shapes.suppress_guards() if shapes else nullcontext():
+            return select(input, *args, **kwargs)
+
+    return mock.patch.object(torch._C, "_select_conv_backend", unguarded)
 
 
 def compile_package(
@@ -50,7 +67,7 @@ def compile_package(
     dynamic = [{axis: torch.export.Dim.AUTO for of, axis in free if of == name} for name in names]
     module = torch.jit.load(str(source), map_location=device).eval()
     frozen, (graph,) = freeze(module, [method], [])
-    with torch.no_grad():
+    with torch.no_grad(), _any_batch_in_convolutions():
         program = torch.export.export(
             _Flat(graph),
             tuple(sample[name].to(device) for name in names),
@@ -64,5 +81,8 @@ def compile_package(
     ports = ["input"] if len(names) == 1 else [f"input_{i}" for i in range(len(names))]
     interface = replace(plain_interface(model), inputs=dict(zip(names, ports, strict=True)))
     with zipfile.ZipFile(path, "a") as archive:
+        sources = [name for name in archive.namelist() if name.endswith("wrapper.cpp")]
+        if bound := re.search(rb"_size\[\d+\] > (\d+)\)", archive.read(sources[0])):
+            raise ExportError(f"a free dimension would be limited to {int(bound[1])}")
         root = archive.namelist()[0].partition("/")[0]
         archive.writestr(f"{root}/{_RECORD}", json.dumps(interface.metadata(signature, example)))

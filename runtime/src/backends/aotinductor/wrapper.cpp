@@ -27,7 +27,7 @@ std::optional<Text> between(Text text, Text begin, Text end) {
 
 std::vector<Text> split(Text text, char separator) {
   std::vector<Text> parts;
-  while (!text.empty()) {
+  while (text.find_first_not_of(' ') != Text::npos) {  // One size is written "{5L, }".
     parts.push_back(text.substr(0, text.find(separator)));
     text.remove_prefix(std::min(text.size(), parts.back().size() + 1));
   }
