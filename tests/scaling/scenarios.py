@@ -1,5 +1,6 @@
 """What test_cluster.py runs: scenarios.py NAME FOLDER."""
 
+import http.client
 import json
 import os
 import signal
@@ -230,7 +231,15 @@ def application(folder):
         run(Path(sys.executable).with_name("serve"), "deploy", folder / "serve.yaml")
         eventually(lambda: answer() == [2, 4] and len(cluster.replicas("Replica")) == 2, 180)
         assert_grpc_answers([2, 4])
-        with load(answer) as answers:
+        body = json.dumps(body_of(x=np.float32([[1, 2]])))
+        for _ in range(3):  # Crowds that leave without their answers.
+            crowd = [http.client.HTTPConnection("127.0.0.1", 8000) for _ in range(64)]
+            for client in crowd:
+                client.request("POST", "/v2/models/scale/infer", body)
+            assert crowd[0].getresponse().status == 200
+            for client in crowd:
+                client.close()
+        with load(answer, clients=32) as answers:
             os.kill(victim := min(cluster.replicas("Replica")), signal.SIGKILL)
             eventually(lambda: len(cluster.replicas("Replica").keys() - {victim}) == 2, 120)
         assert all(answer == [2, 4] for answer in answers), {str(a) for a in answers}

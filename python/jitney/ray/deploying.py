@@ -35,6 +35,13 @@ _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
 }
+# The gateway never blocks, and Ray's threads around it would only hand each request to and fro.
+_ONE_THREAD = {
+    "env_vars": {
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    }
+}
 # Calls under way for each replica, above which there come more.
 _TARGET_LOAD = 4
 
@@ -183,7 +190,7 @@ def application(
         serve.deployment(Ingress)
         .options(
             # Losing the head ends the cluster anyway.
-            ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD},
+            ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_THREAD},
             max_ongoing_requests=deployment.options.max_connections,
             **_COMMON,
         )

@@ -1,6 +1,7 @@
 """Stands before the replicas. It retries what a lost one had, and keeps a sequence on its own."""
 
 import asyncio
+import contextvars
 import json
 import weakref
 from collections import OrderedDict
@@ -16,9 +17,11 @@ from jitney.serving import asgi
 from jitney.serving.options import Options
 from jitney.serving.service import Response
 
-# A call through Ray costs about a millisecond, so requests that come together travel together:
-# as many as a replica answers within this time.
+# A call through Ray costs milliseconds, so requests that come together travel together: as many as
+# a replica answers within this time.
 _BUNDLE_SECONDS, _MAX_BUNDLE = 0.02, 32
+# Where so many fit, the call is most of the cost, and a bundle fills while another is under way.
+_CHEAP_BUNDLE, _MAX_HOLD_SECONDS = 16, 0.1
 _READY_SECONDS = 2.0
 _MAX_SEQUENCES = 1 << 18
 _JSON = {"Content-Type": "application/json"}
@@ -38,6 +41,7 @@ class Gateway:
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: dict[str, list[_Waiting]] = {}
         self._bundle_sizes: dict[str, int] = {}
+        self._under_way: dict[str, asyncio.Task[None]] = {}
         self._owners: OrderedDict[tuple[str, str], str] = OrderedDict()
         self._turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
             weakref.WeakValueDictionary()
@@ -84,32 +88,43 @@ class Gateway:
         if step := Step.of(request, self.options.max_body_bytes):
             self._start(self._settle([reply], lambda: self._step(request, step, reply)))
             return
-        if not self._waiting:
-            self._loop.call_soon(self._flush)
         self._waiting.setdefault(request.target, []).append((request, reply))
+        self._loop.call_soon(self._flush, request.target)
 
     def _start(self, work: Any) -> asyncio.Task[None]:
-        task = self._loop.create_task(work)
+        # In a request's context, Ray would give every call that request's id, and end them with it.
+        task = self._loop.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        for target, entries in waiting.items():
-            size = self._bundle_sizes.get(target, 1)
-            for first in range(0, len(entries), size):
-                self._send(target, entries[first : first + size])
+    def _flush(self, target: str) -> None:
+        entries, size = self._waiting.pop(target, []), self._bundle_sizes.get(target, 1)
+        entries = [entry for entry in entries if not entry[1].cancelled()]
+        for first in range(0, len(entries), size):
+            bundle = entries[first : first + size]
+            if target in self._under_way and len(bundle) < size >= _CHEAP_BUNDLE:
+                self._waiting[target] = bundle
+            else:
+                self._send(target, bundle)
 
     def _send(self, target: str, bundle: list[_Waiting]) -> None:
         async def call() -> list[Response]:
             responses, seconds = await self._answer.remote([request for request, _ in bundle])
             if responses[0].status == 200 and len(self._bundle_sizes) < _MAX_SEQUENCES:
-                fitting = len(bundle) * _BUNDLE_SECONDS / max(seconds, 1e-6)
+                fitting = _BUNDLE_SECONDS / max(seconds, 1e-6)
                 self._bundle_sizes[target] = max(1, min(int(fitting), _MAX_BUNDLE))
             return list(responses)
 
-        task = self._start(self._settle([reply for _, reply in bundle], call))
+        def let_go(*_: object) -> None:
+            if self._under_way.get(target) is task:
+                del self._under_way[target]
+                self._flush(target)
+            timer.cancel()
+
+        task = self._under_way[target] = self._start(self._settle([r for _, r in bundle], call))
+        task.add_done_callback(let_go)
+        timer = self._loop.call_later(_MAX_HOLD_SECONDS, let_go)  # Its replica may be gone.
         if len(bundle) == 1:  # Ray then drops it, if it has not begun.
             bundle[0][1].add_done_callback(lambda reply: reply.cancelled() and task.cancel())
 

@@ -39,7 +39,7 @@ class Replica:
         self._folder, self._libraries = plan.settle(self)
         if stages:  # A worker that waits for them uses no core.
             set_thread_budget(max(plan.threads, plan.options["workers"]))
-        self._lock = threading.Lock()
+        self._lock, self._under_way = threading.Lock(), 0
         self._present: dict[str, str] = {}
         self._served: dict[str, tuple[int, Model, Deployed]] = {}
         self._release = plan.files.release() or {}
@@ -56,12 +56,16 @@ class Replica:
         threading.Thread(target=self._follow, name="jitney-releases", daemon=True).start()
 
     async def answer(self, requests: list[Request]) -> tuple[list[Response], float]:
-        """Also gives the seconds that they took."""
+        """Also gives the seconds that each took, without its wait for others."""
         start, service = time.perf_counter(), self._repository.service
-        responses = await asyncio.gather(
-            *(asyncio.wrap_future(service.handle(*request)) for request in requests)
-        )
-        return responses, time.perf_counter() - start
+        crowd = self._under_way = self._under_way + len(requests)
+        try:
+            responses = await asyncio.gather(
+                *(asyncio.wrap_future(service.handle(*request)) for request in requests)
+            )
+        finally:
+            self._under_way -= len(requests)
+        return responses, (time.perf_counter() - start) / crowd
 
     async def step(self, request: Request, step: Step, owner: str | None) -> tuple[Response, str]:
         """A request of a sequence that ``owner`` has served so far. Also gives this one's name."""
