@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from jitney.bench.calls import wait_until_idle
+
 Work = Callable[[], object]
 
 _ROUNDS = 7
 _TURN_SECONDS = 0.03
-# Another library's idle threads spin for a while, and would take a core from the next turn.
-_REST_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def measure(candidates: Mapping[str, Work]) -> dict[str, float]:
     rounds: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(_ROUNDS):
         for name, work in candidates.items():
-            time.sleep(_REST_SECONDS)
+            wait_until_idle()
             calls: list[float] = []
             end = time.perf_counter() + _TURN_SECONDS
             while len(calls) < 3 or time.perf_counter() < end:

@@ -75,7 +75,10 @@ def passes(names: list[str], folder: Path) -> None:
 
 
 def optimize(names: list[str], folder: Path, max_error: float | None, skip: list[str]) -> None:
-    print("| Model | Winner | Over torch.jit.load | Each, over the original |\n|---|---|--:|---|")
+    print(
+        "| Model | Winner | Over torch.jit.load | Over the best by hand | Each, as it found them |"
+    )
+    print("|---|---|--:|--:|---|")
     ratios = []
     for name in names:
         path, inputs = _save(name, folder), MODELS[name][1](1)
@@ -83,14 +86,21 @@ def optimize(names: list[str], folder: Path, max_error: float | None, skip: list
         report = jitney.optimize(
             path, folder / "out", inputs, free=free, max_error=max_error, skip=skip
         )
-        times = _times(inputs, plain=torch.jit.load(path), ours=jitney.load(folder / "out"))
+        ours = jitney.load(folder / "out")
+        times = _times(inputs, plain=torch.jit.load(path), ours=ours)
         ratios.append(times["plain"] / times["ours"])
+        jitney.export_onnx(path, exported := folder / "by_hand.onnx", inputs, target="onnxruntime")
+        pairs = (_times(inputs, other=jitney.load(file), ours=ours) for file in (path, exported))
+        by_hand = min(pair["other"] / pair["ours"] for pair in pairs)
         others = "; ".join(
             f"{row.name} {row.dropped or format(row.speedup, '.2f')}"
             for row in report.candidates[1:]
         )
-        print(f"| {name} | {report.winner.name} | {ratios[-1]:.2f} | {others} |", flush=True)
-    print(f"| Geometric mean | | **{statistics.geometric_mean(ratios):.2f}** | |")
+        print(
+            f"| {name} | {report.winner.name} | {ratios[-1]:.2f} | {by_hand:.2f} | {others} |",
+            flush=True,
+        )
+    print(f"| Geometric mean | | **{statistics.geometric_mean(ratios):.2f}** | | |")
 
 
 def main() -> None:

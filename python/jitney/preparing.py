@@ -110,12 +110,16 @@ def prepare(
     return signature
 
 
+def labels_in(text: str) -> list[str]:
+    return [line.strip() for line in text.rstrip().splitlines()]
+
+
 def read_labels(path: StrPath) -> list[str]:
     """One to a line; or JSON: a list, or an object by index as TorchServe has it."""
     try:
         text = Path(path).read_text("utf-8-sig")
         if not text.lstrip().startswith(("[", "{")):
-            return text.rstrip("\r\n").splitlines()
+            return labels_in(text)
         found = json.loads(text)
         entries = found if isinstance(found, list) else [found[str(i)] for i in range(len(found))]
         return [str(entry[-1] if isinstance(entry, list) else entry) for entry in entries]

@@ -162,8 +162,7 @@ class Modelled:
         ("throughput", 0.02, ("nimble", 4, 1, 4)),
     ],
 )
-def test_the_goal_and_the_bound_choose_the_setting(goal, p99, expected, monkeypatch):
-    monkeypatch.setattr("jitney.tuning.race._REST_SECONDS", 0)
+def test_the_goal_and_the_bound_choose_the_setting(goal, p99, expected):
     trials = {
         "nimble": Modelled(1e-3, 2e-3),
         "bulky": Modelled(1e-2, 1e-3),

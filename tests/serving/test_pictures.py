@@ -92,7 +92,8 @@ def test_a_signature_alone_keeps_the_files_other_contents(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["a\r\nb c\r\n\r\n", '["a", "b c"]', '{"1": ["n2", "b c"], "0": "a"}']
+    "text",
+    ["a \nb c\t\n  \n", "a\r\nb c\r\n\r\n", '["a", "b c"]', '{"1": ["n2", "b c"], "0": "a"}'],
 )
 def test_labels_as_people_keep_them(text, tmp_path):
     (tmp_path / "labels").write_text(text, "utf-8-sig")

@@ -81,6 +81,16 @@ def drive(
     return tally
 
 
+def wait_until_idle() -> None:
+    """A library's idle threads spin for a while, ONNX Runtime's for long, and would take a core
+    from whatever is timed next. It gives up after a second."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+
+
 def _wait_for(outputs: Any, gpus: set[torch.device]) -> None:
     gpus.update(x.device for x in leaves(outputs) if torch.is_tensor(x) and x.is_cuda)
     for device in list(gpus):

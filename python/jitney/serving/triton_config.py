@@ -13,6 +13,7 @@ from tritonclient.grpc import model_config_pb2
 from jitney.datatypes import dtype_of
 from jitney.errors import LoadError
 from jitney.model import Alias, Model
+from jitney.preparing import labels_in
 from jitney.serving.options import QueueOptions
 from jitney.signature import Signature, ValueSpec
 
@@ -147,7 +148,7 @@ class Config:
             text = (self._folder / _inside(name, "label_filename")).read_text(
                 "utf-8-sig", "replace"
             )
-            labels = tuple(text.splitlines())
+            labels = tuple(labels_in(text))
         return ValueSpec(
             tensor.name,
             "List[str]" if kind == "STRING" else "Tensor",

@@ -95,7 +95,7 @@ def optimize(
             if name != ORIGINAL and name.lower().startswith(tuple(map(str.lower, skip))):
                 recipe = replace(recipe, objection="it was skipped")
             if recipe.base and recipe.base not in entrants.trials and not recipe.objection:
-                recipe = replace(recipe, objection=f"it is made from {recipe.base}")
+                recipe = replace(recipe, objection=f"it needs the dropped {recipe.base}")
             if recipe.objection:
                 entrants.rows[name] = Candidate(name, recipe.objection)
                 continue

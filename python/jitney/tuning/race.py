@@ -1,7 +1,6 @@
 """Times candidates and their settings in turns, so that a noisy moment costs all of them alike."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,8 +10,6 @@ from jitney.tuning.trial import Dropped, Trial
 
 _BATCH_SIZES = (1, 4, 16, 64)
 _TURN_SECONDS = 0.06
-# Another process's idle threads spin for a while, and would take a core from the next turn.
-_REST_SECONDS = 0.03
 #: Rounds, and how much slower than the best an entry may then be and stay in the race.
 _HEATS = ((2, 1.6), (4, 1.25), (7, 1.0))
 # Larger batches are tried while the next is likely to take less than this.
@@ -103,7 +100,6 @@ class Race:
 
     def _take_turn(self, entry: Entry) -> None:
         if entry.name not in self.dropped:
-            time.sleep(_REST_SECONDS)
             entry.turns.append(self._trials[entry.name].call("time", entry.setting, _TURN_SECONDS))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from jitney.bench.calls import drive, with_rows
+from jitney.bench.calls import drive, wait_until_idle, with_rows
 from jitney.errors import Error
 from jitney.model import Model, load
 from jitney.reference import Reference
@@ -133,4 +133,5 @@ def serve(descriptor: int) -> None:
         except Exception as error:
             text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             reply = text.strip().partition("\n")[0][:_MAX_REASON], None
+        wait_until_idle()
         connection.send_bytes(pickle.dumps(reply))
