@@ -181,8 +181,8 @@ struct PackedProduct {
       for (int r = 0; r < Rows; ++r) shared.parts[r][thread] = sums[r];
     });
     each_thread<kThreads>([&](int thread) {
-      const int r = thread / kBlock;
-      const int lane = thread % kBlock;
+      const int r = thread / int{kBlock};
+      const int lane = thread % int{kBlock};
       const int64_t column = block * kBlock + lane;
       if (r >= Rows || first + r >= rows || column >= weights.outputs) return;
       float sum = 0;

@@ -49,7 +49,7 @@ std::vector<Tap> taps_along(Tensor at, int64_t side, const Problem& p, at::Scala
       index = index.minimum(period - index - (p.border == Border::reflect ? 1 : 0));
     }
     tap.index = index.clamp(0, side - 1);
-    tap.inside = p.border == Border::constant ? tap.index == index : index == index;
+    tap.inside = p.border == Border::constant ? tap.index == index : tap.index >= 0;
   }
   return taps;
 }
