@@ -13,7 +13,7 @@ using Text = std::string_view;
 
 [[noreturn]] void refuse(Text what) {
   fail<LoadError>("jitney cannot tell ", what, " from the package's source, and the compiled code ",
-                  "does not check it; compile it again with this torch, or use the torch.export ",
+                  "does not check it; compile it again with torch 2.13, or use the torch.export ",
                   "program itself");
 }
 
@@ -90,6 +90,39 @@ Input read_input(Text source, size_t index, const std::string& name) {
   return input;
 }
 
+// torch 2.11 spells no layout out. There, a free size that the code does not read is one that it
+// takes for another's, and only their bounds can show whose.
+void tie_sizes(Text body, const std::vector<std::string>& names, std::vector<Input>& inputs) {
+  std::vector<const Axis*> read;
+  std::vector<Axis*> tied;
+  for (size_t i = 0; i < names.size(); ++i) {
+    const auto has = [&](const std::string& text) { return body.find(text) != Text::npos; };
+    const std::string& name = names[i];
+    const bool assumed = !has("assert_size_stride(" + name + ",") &&
+                         (has(name + ".data_ptr") || has(name + ",") || has(name + ")"));
+    std::vector<Axis>& axes = inputs[i].axes;
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      // In row-major order, the strides that are not known come first.
+      if (assumed && axis > 0 && axes[axis - 1].stride && !axes[axis].stride) {
+        refuse(c10::str("the layout of input ", i));
+      }
+      if (axes[axis].size.symbols().empty()) continue;
+      if (has(c10::str("= ", name, "_size[", axis, "];"))) {
+        read.push_back(&axes[axis]);
+      } else if (assumed) {
+        tied.push_back(&axes[axis]);
+      }
+    }
+  }
+  for (Axis* axis : tied) {
+    const auto alike = [&](const Axis* a) {
+      return a->least == axis->least && a->most == axis->most;
+    };
+    if (std::ranges::count_if(read, alike) != 1) refuse("which sizes must be equal");
+    axis->size = (*std::ranges::find_if(read, alike))->size;
+  }
+}
+
 // Errs towards finding a write. Fused kernels take pointers, which are const unless they write,
 // and torch's own kernels write only to their first argument.
 bool may_write(Text body, const std::string& name) {
@@ -163,9 +196,11 @@ Wrapper read_wrapper(Text source) {
     return between(source, c10::str(table, "_info_[", index, "].", name, " = "), ";");
   };
   const auto unquoted = [](Text text) { return std::string(text.substr(1, text.size() - 2)); };
+  std::vector<std::string> names;
   for (size_t i = 0; const auto name = field("inputs", i, "name"); ++i) {
-    wrapper.inputs.push_back(read_input(source, i, unquoted(*name)));
+    wrapper.inputs.push_back(read_input(source, i, names.emplace_back(unquoted(*name))));
   }
+  tie_sizes(*body, names, wrapper.inputs);
   while (field("outputs", wrapper.outputs, "name")) ++wrapper.outputs;
   for (size_t i = 0; const auto name = field("constants", i, "name"); ++i) {
     wrapper.weight_bytes += integer_of(field("constants", i, "data_size")).value_or(0);
