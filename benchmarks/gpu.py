@@ -140,7 +140,7 @@ def _lltms(steps: int, batch: int, features: int, state: int, training: bool) ->
 
 def lltm() -> Cases:
     for sizes in (1, 16, 32, 128), (20, 16, 32, 128), (20, 64, 512, 1024):
-        name = "{} steps, batch {}, {} to {}".format(*sizes)
+        name = "{} steps, batch {}, {} to {}".format(*sizes).replace("1 steps", "1 step")
         yield name, _lltms(*sizes, training=False)
         yield "the same, and its gradients", _lltms(*sizes, training=True)
 
@@ -155,7 +155,7 @@ def linear() -> Cases:
             x = torch.randn(rows, 4096, device="cuda")
             half = x.half()
             yield (
-                f"4096², {bits} bits, {rows} rows",
+                f"4096², {bits} bits, {rows} row{'s' * (rows > 1)}",
                 {
                     "jitney": _in_turns(lambda f, x=x: f(x), layers),  # type: ignore[misc]
                     "float16": _in_turns(lambda f, x=half: f(x), halves),  # type: ignore[misc]

@@ -1,6 +1,6 @@
 // A CUDA kernel here is a struct whose operator() does the work of one element or, if it has a type
-// Shared, of one block of kThreads threads, whose registers must leave room for kResident blocks.
-// The host can call that too, so the tests check all of its arithmetic and indexing without a GPU.
+// Shared, of one block of kThreads threads. The host can call that too, so the tests check all of
+// its arithmetic and indexing without a GPU.
 #pragma once
 
 #include <cmath>

@@ -18,8 +18,7 @@ __global__ void __launch_bounds__(kElementsInBlock) each_element(const Work work
 }
 
 template <class Work>
-__global__ void __launch_bounds__(Work::kThreads, Work::kResident)
-    each_block(const Work work, int64_t first) {
+__global__ void __launch_bounds__(Work::kThreads) each_block(const Work work, int64_t first) {
   __shared__ typename Work::Shared shared;
   work(first + blockIdx.x, shared);
 }

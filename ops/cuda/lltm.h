@@ -71,7 +71,6 @@ struct LltmCell {
   static constexpr int kSamples = 4;
   static constexpr int kLanes = 32;
   static constexpr int kThreads = kSamples * kLanes;
-  static constexpr int kResident = 4;
   struct Shared {
     T parts[3][kThreads];
   };
@@ -118,7 +117,6 @@ struct LltmCell {
 template <class T>
 struct LltmSteps {
   static constexpr int kThreads = 1024;
-  static constexpr int kResident = 1;
   static constexpr int kMaxState = 256;
   struct Shared {
     T vector[3 * kMaxState], cell[kMaxState], parts[kThreads];

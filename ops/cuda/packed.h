@@ -22,7 +22,6 @@ struct alignas(16) Four {
 // Rounds activations. A block takes one long group of a row, or several short ones.
 struct RoundRows {
   static constexpr int kThreads = 256;
-  static constexpr int kResident = 4;
   static constexpr int kChunks = kThreads / kQuads;
   // Magnitudes as bits, which put NaN above all else.
   struct Shared {
@@ -138,7 +137,6 @@ struct PackedWeights {
 template <int Bits, int Rows>
 struct PackedProduct {
   static constexpr int kThreads = 256;
-  static constexpr int kResident = 2;
   static constexpr int kSlices = kThreads / 4;
   struct Shared {
     Four<float> parts[Rows][kThreads + 4];  // The padding puts each row in other banks.

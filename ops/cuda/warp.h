@@ -62,22 +62,15 @@ struct Taps {
   int index[Count];  // Negative where the constant border takes the pixel's place.
   R weight[Count], slope[Count];
 
-  // Whether every tap lies inside. False for NaN.
-  static JITNEY_HOST_DEVICE bool fit(double at, int64_t side) {
-    constexpr int kMargin = Count == 4 ? 1 : 0;
-    return at >= kMargin && at < static_cast<int>(side) - 1 - kMargin;
-  }
-
-  JITNEY_HOST_DEVICE Taps(double at, int64_t side, warp::Border border)
-      : Taps(warp::bring_near(at, side, border)) {
-    for (int& i : index) i = place(i, static_cast<int>(side), border);
-  }
-
-  // For a coordinate whose taps fit.
-  explicit JITNEY_HOST_DEVICE Taps(double at) {
+  JITNEY_HOST_DEVICE Taps(double at, int64_t side, warp::Border border) {
+    at = warp::bring_near(at, side, border);
     const double whole = Count == 1 ? rint(at) : floor(at);
     const auto f = static_cast<R>(at - whole);
-    for (int i = 0; i < Count; ++i) index[i] = static_cast<int>(whole) + i - (Count == 4 ? 1 : 0);
+    const int first = static_cast<int>(whole) - (Count == 4 ? 1 : 0);
+    for (int i = 0; i < Count; ++i) index[i] = first + i;
+    if (first < 0 || first + Count > side) {
+      for (int& i : index) i = place(i, static_cast<int>(side), border);
+    }
     if constexpr (Count == 1) {
       weight[0] = 1;
       slope[0] = 0;
@@ -149,14 +142,7 @@ struct Tiles {
     const int64_t end = smaller(top + rows, height);
     for (int64_t y = top + thread / kWidth; y < end; y += kThreads / kWidth) {
       const auto sum = [&](int k) { return slopes[k] * static_cast<double>(y) + starts[k]; };
-      const double w = sum(2);
-      const double inverse = 1 / w;
-      // One step of Newton's makes a quotient of the product, so whole numbers stay whole.
-      const auto over_w = [&](double value) {
-        const double guess = value * inverse;
-        return fma(fma(-guess, w, value), inverse, guess);
-      };
-      body(Location{n, y, x, over_w(sum(0)), over_w(sum(1)), w});
+      body(Location{n, y, x, sum(0) / sum(2), sum(1) / sum(2), sum(2)});
     }
   }
 };
@@ -171,7 +157,6 @@ JITNEY_HOST_DEVICE T* pixel_at(const warp::BasicImages<Data>& images, int64_t n,
 template <class T, int Count>
 struct WarpForward {
   static constexpr int kThreads = Tiles::kThreads;
-  static constexpr int kResident = Count < 4 && sizeof(T) < 8 ? 8 : 4;
   struct Shared {};
   using R = Real<T>;
 
@@ -181,81 +166,43 @@ struct WarpForward {
 
   JITNEY_HOST_DEVICE void operator()(int64_t tile, Shared&) const {
     each_thread<kThreads>([&](int thread) {
+      const R fill = decode(encode<T>(static_cast<R>(p.fill)));
       tiles.each_pixel(tile, thread, p.maps, [&](const Location& at) {
-        const bool fits = Axis::fit(at.u, p.source.width) && Axis::fit(at.v, p.source.height);
-        if (!fits || !write_inner(at)) write_any(at);
+        const bool finite = at.finite();
+        const Taps<R, Count> across(finite ? at.u : 0, p.source.width, p.border);
+        const Taps<R, Count> down(finite ? at.v : 0, p.source.height, p.border);
+        const auto sample = [&](int64_t c) {
+          return encode<T>(finite ? blend(across, down, at.n, c, fill) : fill);
+        };
+        const auto target = [&](int64_t c) { return pixel_at<T>(result, at.n, c, at.y, at.x); };
+        int64_t c = 0;
+        // No load can pass a store, so three channels are read before any is written.
+        for (; Count < 4 && c + 3 <= p.channels; c += 3) {
+          const T values[] = {sample(c), sample(c + 1), sample(c + 2)};
+          for (int k = 0; k < 3; ++k) *target(c + k) = values[k];
+        }
+        JITNEY_GPU_UNROLL(1)
+        for (; c < p.channels; ++c) *target(c) = sample(c);
       });
     });
   }
 
  private:
-  using Axis = Taps<R, Count>;
-
-  // Gives false if a tap of no weight may have made a sum NaN, or changed the sign of a zero.
-  [[nodiscard]] JITNEY_HOST_DEVICE bool write_inner(const Location& at) const {
-    const Axis across(at.u);
-    const Axis down(at.v);
-    const T* source = pixel_at<const T>(p.source, at.n, 0, down.index[0], across.index[0]);
-    T* target = pixel_at<T>(result, at.n, 0, at.y, at.x);
-    bool plain = true;
-    const auto next = [&] {
-      R sum = 0;
-      for (int i = 0; i < Count; ++i) {
-        const T* row = source + i * p.source.stride_y;
-        R line = across.weight[0] * decode(row[0]);
-        for (int j = 1; j < Count; ++j)
-          line += across.weight[j] * decode(row[j * p.source.stride_x]);
-        sum = i == 0 ? down.weight[0] * line : sum + down.weight[i] * line;
+  [[nodiscard]] JITNEY_HOST_DEVICE R blend(const Taps<R, Count>& across, const Taps<R, Count>& down,
+                                           int64_t n, int64_t c, R fill) const {
+    R sum = -R{0};  // Adding to it keeps the sign of a zero.
+    for (int i = 0; i < Count; ++i) {
+      R line = -R{0};
+      for (int j = 0; j < Count; ++j) {
+        const int y = down.index[i];
+        const int x = across.index[j];
+        const R value = (y | x) < 0 ? fill : decode(*pixel_at<const T>(p.source, n, c, y, x));
+        // A sample on a pixel's centre ignores its neighbours, even if they are NaN.
+        if (across.weight[j] != 0) line += across.weight[j] * value;
       }
-      source += p.source.stride_c;
-      plain = plain && (std::is_integral_v<T> || std::abs(sum) > 0);
-      return encode<T>(sum);
-    };
-    int64_t left = p.channels;
-    // No load can pass a store, so three channels are read before any is written.
-    JITNEY_GPU_UNROLL(1)
-    for (; Count < 4 && left >= 3; left -= 3, target += 3 * result.stride_c) {
-      const T values[] = {next(), next(), next()};
-      for (int k = 0; k < 3; ++k) target[k * result.stride_c] = values[k];
+      if (down.weight[i] != 0) sum += down.weight[i] * line;
     }
-    JITNEY_GPU_UNROLL(1)
-    for (; left > 0; --left, target += result.stride_c) *target = next();
-    constexpr int kLast = Count - 1;
-    return plain ||
-           across.weight[0] * across.weight[kLast] * down.weight[0] * down.weight[kLast] != 0;
-  }
-
-  JITNEY_HOST_DEVICE void write_any(const Location& at) const {
-    const R fill = decode(encode<T>(static_cast<R>(p.fill)));
-    const auto far = [](double v, int64_t side) {
-      return v < -2 || v > static_cast<int>(side) + 1;
-    };
-    const bool blank = !at.finite() || (p.border == warp::Border::constant &&
-                                        (far(at.u, p.source.width) || far(at.v, p.source.height)));
-    if (blank) {
-      for (int64_t c = 0; c < p.channels; ++c) {
-        *pixel_at<T>(result, at.n, c, at.y, at.x) = encode<T>(fill);
-      }
-      return;
-    }
-    const Axis across(at.u, p.source.width, p.border);
-    const Axis down(at.v, p.source.height, p.border);
-    JITNEY_GPU_UNROLL(1)
-    for (int64_t c = 0; c < p.channels; ++c) {
-      R sum = -R{0};  // Adding to it keeps the sign of a zero.
-      for (int i = 0; i < Count; ++i) {
-        R line = -R{0};
-        for (int j = 0; j < Count; ++j) {
-          const int y = down.index[i];
-          const int x = across.index[j];
-          const R value = (y | x) < 0 ? fill : decode(*pixel_at<const T>(p.source, at.n, c, y, x));
-          // A sample on a pixel's centre ignores its neighbours, even if they are NaN.
-          if (across.weight[j] != 0) line += across.weight[j] * value;
-        }
-        if (down.weight[i] != 0) sum += down.weight[i] * line;
-      }
-      *pixel_at<T>(result, at.n, c, at.y, at.x) = encode<T>(sum);
-    }
+    return sum;
   }
 };
 
@@ -263,7 +210,6 @@ struct WarpForward {
 template <class T, int Count>
 struct WarpBackward {
   static constexpr int kThreads = Tiles::kThreads;
-  static constexpr int kResident = Count < 4 && sizeof(T) < 8 ? 5 : 2;
   struct Shared {
     warp::Matrix parts[kThreads];
   };
@@ -293,10 +239,8 @@ struct WarpBackward {
 
  private:
   JITNEY_HOST_DEVICE void differentiate(const Location& at, warp::Matrix& of_map) const {
-    using Axis = Taps<T, Count>;
-    const bool fits = Axis::fit(at.u, p.source.width) && Axis::fit(at.v, p.source.height);
-    const Axis across = fits ? Axis(at.u) : Axis(at.u, p.source.width, p.border);
-    const Axis down = fits ? Axis(at.v) : Axis(at.v, p.source.height, p.border);
+    const Taps<T, Count> across(at.u, p.source.width, p.border);
+    const Taps<T, Count> down(at.v, p.source.height, p.border);
     const bool for_map = of_maps != nullptr && Count > 1;
     T of_u = 0;
     T of_v = 0;
