@@ -19,7 +19,7 @@ def test_it_is_as_large_as_the_docs_say():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("file", corpus.files(), ids=name_of)
+@pytest.mark.parametrize("file", list(corpus.files()), ids=name_of)
 def test_it_exports_right_with_free_dimensions(file, tmp_path):
     entry, traced = file
     source, target = tmp_path / "m.pt", tmp_path / "m.onnx"
