@@ -32,6 +32,15 @@ class Identity(nn.Module):
         return x
 
 
+class Times(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * self.factor
+
+
 class Accumulator(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,6 @@
 """Writes files so that a failure leaves the old one whole."""
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -97,3 +98,8 @@ def extra_files(path: str | os.PathLike[str]) -> dict[str, bytes]:
             for name, parts in names.items()
             if len(parts) == 3 and parts[1] == "extra" and parts[2]
         }
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -20,6 +20,7 @@ _SPEC_HELP = (
 )
 
 _inputs = click.option("--input", "specs", metavar="SPEC", multiple=True, help=_SPEC_HELP)
+_folder = click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
 _device = click.option("--device", metavar="cpu|cuda[:N]", default="cpu", help="[default: cpu]")
 _json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 _model = click.argument("path", metavar="MODEL", type=click.Path(path_type=Path, readable=False))
@@ -198,7 +199,7 @@ def prepare(**options: Any) -> None:
 
 @cli.command()
 @_model
-@click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
+@_folder
 @_inputs
 @optimize_options
 @_device
@@ -235,7 +236,7 @@ def bench(**options: Any) -> None:
 
 @cli.command()
 @_model
-@click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
+@_folder
 @click.option("--stages", metavar="N", required=True, type=click.IntRange(1, 256))
 @click.option(
     "--by",

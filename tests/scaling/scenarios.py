@@ -17,7 +17,7 @@ import torch
 import tritonclient.grpc as grpc
 from servers.cluster import ADDRESS, Cluster
 from servers.isolation import isolate
-from support import Accumulator, body_of, eventually, request, run, serving
+from support import Accumulator, Times, body_of, eventually, request, run, serving
 from torch import nn
 
 LIBRARY = """
@@ -29,22 +29,13 @@ TORCH_LIBRARY(far, m) {
 GRPC_PORT = 8001
 
 
-class Scales(nn.Module):
-    def __init__(self, factor):
-        super().__init__()
-        self.factor = factor
-
-    def forward(self, x):
-        return x * self.factor
-
-
 class Foreign(nn.Module):
     def forward(self, x):
         return torch.ops.far.twice(x)
 
 
 def save_scale(folder, factor):
-    jitney.save(Scales(float(factor)), folder / "scale.pt", torch.ones(1, 2))
+    jitney.save(Times(float(factor)), folder / "scale.pt", torch.ones(1, 2))
 
 
 def infer(port, model, x, **parameters):

@@ -16,19 +16,10 @@ import pytest
 import torch
 import tritonclient.grpc
 from jitney.serving import Repository
-from support import Accumulator, body_of, eventually, mlp, request, serving
+from support import Accumulator, Times, body_of, eventually, mlp, request, serving
 from torch import Tensor, nn
 
 ONES = np.ones((1, 2), "f")
-
-
-class Times(nn.Module):
-    def __init__(self, factor):
-        super().__init__()
-        self.factor = factor
-
-    def forward(self, x):
-        return x * self.factor
 
 
 class Pair(nn.Module):

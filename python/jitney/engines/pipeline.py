@@ -1,6 +1,5 @@
 """A folder of stages from ``jitney split``, run here or on other machines."""
 
-import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 
 from jitney._nested import leaves, map_leaves
 from jitney.errors import LoadError
+from jitney.files import digest_of
 from jitney.folders import SPLIT, read_manifest
 from jitney.interface import KEY
 from jitney.signature import ValueSpec
@@ -120,9 +120,8 @@ def open_here(folder: Path, device: str) -> Pipeline:
     manifest, stages = read_split(folder), []
     for name, digest in zip(manifest["files"], manifest["sha256"], strict=True):
         stages.append(load(folder / name, device))
-        with (folder / name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                raise LoadError(f"'{name}' does not belong with the other stages; split it again")
+        if digest_of(folder / name) != digest:
+            raise LoadError(f"'{name}' does not belong with the other stages; split it again")
 
     def through(batches: list[Wire]) -> list[Wire]:
         for stage in stages:

@@ -1,6 +1,5 @@
 """``split``: from a file to a folder of stages that has been checked."""
 
-import hashlib
 import itertools
 import json
 import statistics
@@ -18,7 +17,7 @@ from jitney import folders
 from jitney._modules import quiet_torchscript
 from jitney.engines.pipeline import from_wire, to_wire
 from jitney.errors import Error
-from jitney.files import atomic_folder
+from jitney.files import atomic_folder, digest_of
 from jitney.interface import plain_interface
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Axis, Values, learn_signature
@@ -110,7 +109,7 @@ def split(
             "version": folders.VERSION,
             "name": Path(path).stem,
             "files": files,
-            "sha256": [_digest(target / file) for file in files],
+            "sha256": [digest_of(target / file) for file in files],
             "weight_bytes": sum(stage.weight_bytes for stage in made),
             "operators": original.info.operators,
             "data_branch": original.info.data_branch,
@@ -212,8 +211,3 @@ def _obstacle(steps: Steps, found: Survey, costs: np.ndarray, stages: int) -> st
     return (
         f"{node.kind()}{shape} is {share:.0%} of the whole, and a stage's part is {1 / stages:.0%}"
     )
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
