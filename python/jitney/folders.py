@@ -45,5 +45,11 @@ def tuned_settings(folder: Path) -> dict[str, Any]:
         return {}
     count = int | None
     return read_manifest(
-        folder, OPTIMIZED, original=str, cores=int, workers=int, threads=count, max_batch_size=count
+        folder,
+        OPTIMIZED,
+        original=str,
+        cores=int,
+        workers=count,
+        threads=count,
+        max_batch_size=count,
     )

@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from jitney import bench
 from jitney.bench.calls import with_rows
 from jitney.probing import Values
 
-from jitney_cli.display import duration, print_table, status
+from jitney_cli.display import duration, print_json, print_table, status
 from jitney_cli.inputs import generated_inputs, read_inputs
 
 _USUAL_BATCHES, _USUAL_CONCURRENCY = [1, 4, 16], [1, 4, 16, 64]
@@ -86,7 +84,7 @@ def bench_model(
         operators = bench.profile(load, sized[0]) if profile else []
     if as_json:
         report = {"target": subject, "measurements": results, "operators": operators}
-        click.echo(json.dumps(report, indent=2, default=asdict))
+        print_json(report)
     else:
         _print(subject, results, operators)
     if plot is not None:

@@ -1,7 +1,11 @@
 """How commands show results and progress."""
 
+import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, is_dataclass
+from typing import Any
 
 import click
 from rich.console import Console
@@ -18,10 +22,30 @@ def labelled_rows(rows: Mapping[str, Sequence[str]]) -> str:
     )
 
 
+def print_json(report: Any, indent: int | None = 2) -> None:
+    """Dataclasses become objects, and non-finite numbers the strings that the server uses too."""
+    click.echo(json.dumps(_plain(report), indent=indent))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return _plain(asdict(value)) if is_dataclass(value) and not isinstance(value, type) else value
+
+
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """The first column is text, and the others are figures."""
-    figures = (Column(head, justify="right", no_wrap=True) for head in heads[1:])
-    table = Table(Column(heads[0], overflow="fold"), *figures, box=None, pad_edge=False)
+    """The first column is text, as is one without a head. The others are figures."""
+    columns = (
+        Column(head, justify="right", no_wrap=True)
+        if index and head
+        else Column(head, overflow="fold")
+        for index, head in enumerate(heads)
+    )
+    table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
     console = Console(markup=False, highlight=False, emoji=False)

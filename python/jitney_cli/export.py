@@ -1,9 +1,7 @@
 """jitney export"""
 
-import json
 import runpy
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import jitney
 from jitney.export import Report
 from rich.filesize import decimal
 
-from jitney_cli.display import labelled_rows, status
+from jitney_cli.display import labelled_rows, print_json, status
 from jitney_cli.inputs import inputs_for
 
 
@@ -43,7 +41,10 @@ def export_model(
             progress=progress,
             **options,
         )
-    click.echo(json.dumps(asdict(report), indent=2) if as_json else _as_text(report))
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(_as_text(report))
 
 
 def _as_text(report: Report) -> str:

@@ -1,6 +1,5 @@
 """jitney inspect"""
 
-import json
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import click
 import jitney
 from rich.filesize import decimal
 
-from jitney_cli.display import labelled_rows
+from jitney_cli.display import labelled_rows, print_json
 
 
 def inspect_model(
@@ -40,7 +39,10 @@ def inspect_model(
         "missing": missing,
         "warnings": info.warnings,
     }
-    click.echo(json.dumps(report, indent=2) if as_json else _as_text(report, signature))
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(_as_text(report, signature))
 
 
 def _as_text(report: dict[str, Any], signature: jitney.Signature) -> str:

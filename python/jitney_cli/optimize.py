@@ -1,8 +1,6 @@
 """jitney optimize"""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,7 @@ import jitney
 from jitney.tuning import Candidate, Report, Setting
 from rich.filesize import decimal
 
-from jitney_cli.display import duration, print_table, status
+from jitney_cli.display import duration, print_json, print_table, status
 from jitney_cli.inputs import inputs_for
 
 
@@ -31,7 +29,7 @@ def optimize_model(
             **options,
         )
     if as_json:
-        click.echo(json.dumps(asdict(report), indent=2).replace(": Infinity", ': "Infinity"'))
+        print_json(report)
         return
     _print(report)
     if inputs.spelled_out and options["max_error"]:

@@ -1,8 +1,6 @@
 """jitney prepare"""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ import click
 import jitney
 from jitney.preparing import read_labels
 
+from jitney_cli.display import print_json
 from jitney_cli.inputs import inputs_for
 
 
@@ -34,6 +33,7 @@ def prepare_model(
         method=method,
         **steps,
     )
-    click.echo(
-        json.dumps(asdict(signature), indent=2) if as_json else f"Wrote {output}: {signature}"
-    )
+    if as_json:
+        print_json(signature)
+    else:
+        click.echo(f"Wrote {output}: {signature}")

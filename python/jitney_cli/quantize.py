@@ -1,8 +1,6 @@
 """jitney quantize"""
 
-import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,8 @@ from jitney.quantization import Report, quantize_file
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import track
-from rich.table import Column, Table
 
+from jitney_cli.display import print_json, print_table
 from jitney_cli.inputs import read_inputs
 
 
@@ -52,7 +50,7 @@ def quantize_model(
         **options,
     )
     if as_json:
-        click.echo(json.dumps(asdict(report), indent=2).replace(": Infinity", ': "Infinity"'))
+        print_json(report)
     else:
         _print(report, output)
 
@@ -62,18 +60,18 @@ def _progress(items: Sequence[Any], description: str) -> Iterable[Any]:
 
 
 def _print(report: Report, output: Path) -> None:
-    numbers = (Column(name, justify="right", no_wrap=True) for name in ("Bits", "Size", "Error"))
-    table = Table(Column("Layer", overflow="fold"), "Shape", *numbers, "", box=None, pad_edge=False)
-    for layer in report.layers:
-        table.add_row(
+    rows = [
+        [
             layer.name,
             "x".join(map(str, layer.shape)),
             str(layer.bits or "float"),
             decimal(layer.bytes),
             "" if layer.error is None else f"{layer.error:.4f}",
             layer.reason,
-        )
-    Console(markup=False, highlight=False, emoji=False).print(table)
+        ]
+        for layer in report.layers
+    ]
+    print_table(["Layer", "Shape", "Bits", "Size", "Error", ""], rows)
     before, after = (
         sum(getattr(x, key) for x in report.layers) for key in ("float_bytes", "bytes")
     )

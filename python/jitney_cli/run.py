@@ -1,7 +1,5 @@
 """jitney run"""
 
-import json
-import math
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 from jitney.files import atomic_path
 
+from jitney_cli.display import print_json
 from jitney_cli.inputs import read_inputs
 
 # How much is shown of an output that has labels.
@@ -40,7 +39,7 @@ def run_model(
     if output is not None:
         _save(arrays, output)
     if as_json:
-        click.echo(json.dumps({name: _as_json(array) for name, array in arrays.items()}))
+        print_json({name: _as_json(array) for name, array in arrays.items()}, indent=None)
         return
     for name, array in arrays.items():
         click.echo(f"{name}: {array.dtype}{list(array.shape)}")
@@ -61,13 +60,8 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _as_json(array: np.ndarray) -> dict[str, Any]:
-    """Non-finite numbers are the strings that the server uses too."""
-    data = [
-        json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-        for value in array.ravel().tolist()
-    ]
     dtype = "str" if array.dtype.kind == "U" else str(array.dtype)
-    return {"dtype": dtype, "shape": list(array.shape), "data": data}
+    return {"dtype": dtype, "shape": list(array.shape), "data": array.ravel().tolist()}
 
 
 def _save(arrays: dict[str, np.ndarray], path: Path) -> None:

@@ -1,8 +1,6 @@
 """jitney split"""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import click
 import jitney
 from rich.filesize import decimal
 
-from jitney_cli.display import duration, print_table, status
+from jitney_cli.display import duration, print_json, print_table, status
 from jitney_cli.inputs import inputs_for
 
 
@@ -28,7 +26,7 @@ def split_model(
             **options,
         )
     if as_json:
-        click.echo(json.dumps(asdict(report), indent=2))
+        print_json(report)
         return
     print_table(
         ["Stage", "Time", "Weights", "Hands on"],

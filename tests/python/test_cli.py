@@ -9,6 +9,8 @@ import pytest
 import torch
 import tritonclient.http as triton
 from click.testing import CliRunner
+from jitney.tuning import Candidate
+from jitney_cli.display import print_json
 from jitney_cli.main import cli
 from support import Accumulator, Identity, Mixed, mixed_arguments, mlp, run, serving
 
@@ -141,3 +143,10 @@ def test_serve_takes_a_signature_for_a_bare_file_and_stops_on_sigterm(bare):
             process.send_signal(signal.SIGTERM)
             assert process.wait(30) == 0
     np.testing.assert_array_equal(result, module(x).detach())
+
+
+def test_reports_are_strict_json_and_keep_their_text(capsys):
+    row = Candidate("limit: Infinity", error=float("inf"), speedup=float("nan"))
+    print_json({"rows": (row,)})
+    [shown] = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["rows"]
+    assert (shown["name"], shown["error"], shown["speedup"]) == (row.name, "Infinity", "NaN")

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import closing
 from typing import NamedTuple
 
 import jitney
@@ -12,6 +13,7 @@ import pytest
 import torch
 from jitney.comparison import difference, relative_error
 from jitney.serving import Repository
+from jitney.tuning import Setting
 from jitney.tuning.candidates import _compile, _export
 from jitney.tuning.race import Race
 from jitney.tuning.trial import Dropped, Trial
@@ -136,7 +138,12 @@ def test_a_crash_or_a_hang_costs_one_row(call, seconds, reason):
     trial = Trial(seconds)
     with pytest.raises(Dropped, match=reason):
         trial.call("time", Calls(*call))
-    trial.close()
+    assert trial._process.returncode is not None
+
+
+def test_a_program_that_a_candidate_starts_does_not_wait_for_input():
+    with closing(Trial(120)) as trial, pytest.raises(Dropped, match="missing 1 required"):
+        trial.call("time", Calls(os.system, ("cat",)))
 
 
 class Modelled:
@@ -172,6 +179,19 @@ def test_the_goal_and_the_bound_choose_the_setting(goal, p99, expected):
     best = race.best_of(list(race.run(4, 1, lambda _: None).values()))
     assert (best.name, *vars(best.setting).values()) == expected
     assert race.dropped == {"bad": "it crashed"}
+
+
+def test_on_a_gpu_only_the_batch_size_is_tuned():
+    steps = []
+    race = Race({"a": Modelled(1e-2, 1e-3), "b": Modelled(1e-2, 2e-3)}, "throughput", None, False)
+    assert race.run(16, 1, steps.append)["a"].setting == Setting(1, 16, 64)
+    assert "Timing 8 settings in turns" in steps
+
+
+def test_settings_that_were_not_tuned_keep_the_servers_defaults(tuned, tmp_path):
+    manifest = changed(tuned, tmp_path) / "optimized.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"workers": None}))
+    assert Repository([manifest.parent]).service.options.workers is None
 
 
 class Scores(NamedTuple):

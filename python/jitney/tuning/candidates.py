@@ -32,6 +32,10 @@ class Job:
     #: Whether the example is real data, which can calibrate.
     real: bool
 
+    @property
+    def on_cpu(self) -> bool:
+        return torch.device(self.device).type == "cpu"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -50,7 +54,7 @@ class Recipe:
     objection: str | None = None
 
 
-def recipes(model: Model, device: str, lossy: bool, one_method: bool) -> Iterator[Recipe]:
+def recipes(model: Model, on_cpu: bool, lossy: bool, one_method: bool) -> Iterator[Recipe]:
     """The original comes first."""
     others = [name for name in model.info.methods if name != model.method_name]
     loses = None
@@ -67,7 +71,7 @@ def recipes(model: Model, device: str, lossy: bool, one_method: bool) -> Iterato
     yield Recipe("AOTInductor", _compile, ".pt2", needs=needs, objection=loses or no_compiler)
     for bits in (8, 4) if lossy else ():
         yield Recipe(f"TorchScript, {bits} bits", partial(_quantize, bits), lossy=True)
-    for bits in (8, 4) if lossy and device == "cpu" else ():
+    for bits in (8, 4) if lossy and on_cpu else ():
         yield Recipe(
             f"ONNX Runtime, {bits} bits",
             _export,

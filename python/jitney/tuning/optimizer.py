@@ -89,7 +89,9 @@ def optimize(
         job = Job(source, original.method_name, libraries, device, original.example, calibrate)
         (scratch / "reference").write_bytes(pickle.dumps(Reference.of(original)))
 
-        ways = {r.name: r for r in recipes(original, device, bool(max_error), method is not None)}
+        ways = {
+            r.name: r for r in recipes(original, job.on_cpu, bool(max_error), method is not None)
+        }
         entrants = _Entrants(job, scratch, max_error or 0)
         for name, recipe in ways.items():
             if name != ORIGINAL and name.lower().startswith(tuple(map(str.lower, skip))):
@@ -103,7 +105,7 @@ def optimize(
             entrants.build(recipe, stack.enter_context(closing(Trial(time_limit))))
 
         rows = entrants.rows
-        race = Race(entrants.trials, goal, p99)
+        race = Race(entrants.trials, goal, p99, job.on_cpu)
         best = race.run(thread_budget(), rows_of(original.signature, job.example), progress)
         for name, why in race.dropped.items():
             rows[name] = replace(rows[name], dropped=why)
@@ -184,7 +186,7 @@ def _manifest(
         },
         "goal": goal,
         "cores": cores,
-        "workers": cores // setting.threads,
+        "workers": cores // setting.threads if job.on_cpu else None,
         # A lone call may use every core, unless that was found to be slower.
         "threads": setting.threads if goal == "latency" and setting.threads < cores else None,
         "max_batch_size": setting.batch_size,

@@ -43,8 +43,10 @@ class Entry:
 class Race:
     """``dropped`` says why each candidate that failed on the way is out."""
 
-    def __init__(self, trials: dict[str, Trial], goal: str, p99: float | None) -> None:
-        self._trials, self._goal = trials, goal
+    def __init__(
+        self, trials: dict[str, Trial], goal: str, p99: float | None, on_cpu: bool = True
+    ) -> None:
+        self._trials, self._goal, self._on_cpu = trials, goal, on_cpu
         # Under full load, a request may wait for one call before its own.
         self._bound = None if p99 is None else p99 / (1 if goal == "latency" else 2)
         self._entries: list[Entry] = []
@@ -89,7 +91,8 @@ class Race:
 
     def _enter(self, name: str, cores: int, rows: int) -> None:
         batches = self._goal == "throughput" and self._trials[name].call("batches")
-        for threads in _thread_counts(cores):
+        # A GPU does not use the host's threads: their counts would tie, and all stay in the race.
+        for threads in _thread_counts(cores) if self._on_cpu else [cores]:
             workers = 1 if self._goal == "latency" else cores // threads
             for size in _BATCH_SIZES if batches else [None]:
                 entry = Entry(name, Setting(workers, threads, size), size or rows)

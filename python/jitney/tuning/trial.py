@@ -52,6 +52,7 @@ class Trial:
         try:
             self._connection.send_bytes(pickle.dumps((method, arguments)))
             if not self._connection.poll(self._seconds):
+                self.close()  # It would take a core from those that are timed next.
                 raise Dropped(f"it took over {self._seconds:g} s; see --time-limit")
             failure, result = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
@@ -119,8 +120,12 @@ class _Runner:
 def serve(descriptor: int) -> None:
     """The child's end."""
 
+    # The parent holds the other end of stdin, and a compiler that read it would wait for ever.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
     def end_with_parent() -> None:
-        os.read(0, 1)
+        os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
