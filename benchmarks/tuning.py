@@ -33,9 +33,48 @@ def mlp(*widths: int) -> nn.Module:
     return nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])
 
 
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, growth: int) -> None:
+        super().__init__()
+        wide = inputs * growth
+        self.adds = stride == 1 and inputs == outputs
+        self.layers = nn.Sequential(
+            *(_convolution(inputs, wide, 1) if growth > 1 else []),
+            *_convolution(wide, wide, 3, stride, groups=wide),
+            *_convolution(wide, outputs, 1)[:-1],
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.layers(x)
+        return x + y if self.adds else y
+
+
+def _convolution(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return [layer, nn.BatchNorm2d(outputs, momentum=1.0), nn.ReLU6(inplace=True)]
+
+
+def mobilenet_v2() -> nn.Module:
+    """With random weights, and the statistics of two photographs so that no layer fades away."""
+    layers, width = [*_convolution(3, 32, 3, 2), Bottleneck(32, 16, 1, 1)], 16
+    for outputs, count, stride in zip(
+        (24, 32, 64, 96, 160, 320), (2, 3, 4, 3, 3, 1), (2, 2, 2, 1, 2, 1), strict=True
+    ):
+        for index in range(count):
+            layers.append(Bottleneck(width, outputs, stride if index == 0 else 1, 6))
+            width = outputs
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)
+    module = nn.Sequential(*layers, *_convolution(width, 1280, 1), *head)
+    module(pretrained.crops(2))
+    return module
+
+
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], tuple[Tensor, ...]]]] = {
     "MLP": (lambda: mlp(1024, 2048, 2048, 10), lambda rows: (torch.randn(rows, 1024),)),
     "ResNet-18": (pretrained.ResNet18, lambda rows: (pretrained.crops(rows),)),
+    "MobileNetV2": (mobilenet_v2, lambda rows: (pretrained.crops(rows),)),
     "MiniLM": (
         pretrained.MiniLM,
         lambda rows: pretrained.sentences(pretrained.paragraphs()[:rows]),

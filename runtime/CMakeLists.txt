@@ -26,6 +26,7 @@ add_library(jitney SHARED
   src/backends/torchscript/guards.cpp src/backends/torchscript/data_flow.cpp
   src/backends/torchscript/optimizer.cpp src/backends/torchscript/passes/freezing.cpp
   src/backends/torchscript/passes/packing.cpp src/backends/torchscript/passes/lltm.cpp
+  src/backends/torchscript/passes/batch_norm.cpp src/backends/torchscript/passes/strides.cpp
   src/batching/scheduler.cpp src/batching/worker_pool.cpp src/batching/merging.cpp
   src/batching/preparation.cpp src/batching/sequences.cpp src/batching/endpoint.cpp
   src/batching/batcher.cpp

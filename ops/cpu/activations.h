@@ -36,6 +36,10 @@ JITNEY_INLINE V sigmoid_denominator(V x) {
 
 JITNEY_INLINE F32 silu(F32 x) { return x / sigmoid_denominator(x); }
 
+JITNEY_INLINE F32 hardswish(F32 x) {
+  return x * (min(max(x + 3.0F, F32{}), splat<F32>(6.0F)) * (1.0F / 6));
+}
+
 template <class V>
 JITNEY_INLINE V elu(V x) {
   return x > 0 ? x : expm1(x);

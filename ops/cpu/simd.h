@@ -15,6 +15,7 @@
 #endif
 
 #include "cpu/isa.h"
+#include "sizes.h"
 
 #define JITNEY_INLINE inline __attribute__((always_inline))
 #define JITNEY_LAMBDA __attribute__((always_inline))
@@ -75,9 +76,6 @@ JITNEY_INLINE void with_constant(int64_t value, const F& body) {
   }
   body(std::integral_constant<int, Last>{});
 }
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // For scalars and vectors. A NaN in `a` comes through.
 template <class V>

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "sizes.h"
+
 #ifdef __CUDACC__
 #define JITNEY_HOST_DEVICE __host__ __device__
 #else
@@ -65,10 +67,6 @@ JITNEY_HOST_DEVICE void add_atomically(T* to, T value) {
 template <class T>
 JITNEY_HOST_DEVICE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
-}
-
-JITNEY_HOST_DEVICE constexpr int64_t parts_of(int64_t count, int64_t each) {
-  return (count + each - 1) / each;
 }
 
 template <class To, class From>

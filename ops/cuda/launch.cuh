@@ -34,7 +34,7 @@ const char* launch(const Work& work, int64_t count, void* stream) {
       each_block<<<grid(count - first), Work::kThreads, 0, queue>>>(work, first);
     }
   } else {
-    each_element<<<grid(parts_of(count, kElementsInBlock)), kElementsInBlock, 0, queue>>>(work,
+    each_element<<<grid(ceil_div(count, kElementsInBlock)), kElementsInBlock, 0, queue>>>(work,
                                                                                           count);
   }
   const cudaError_t status = cudaGetLastError();

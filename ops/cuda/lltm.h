@@ -79,7 +79,7 @@ struct LltmCell {
   int64_t batch, features;
   const T *input, *weight, *bias, *h;
 
-  [[nodiscard]] int64_t blocks() const { return gates.state * parts_of(batch, kSamples); }
+  [[nodiscard]] int64_t blocks() const { return gates.state * ceil_div(batch, kSamples); }
 
   JITNEY_HOST_DEVICE void operator()(int64_t block, Shared& shared) const {
     const int64_t state = gates.state;

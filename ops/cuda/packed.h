@@ -38,12 +38,12 @@ struct RoundRows {
   [[nodiscard]] JITNEY_HOST_DEVICE int64_t span() const {
     return group >= 4 * kThreads ? group : 4 * kThreads / group * group;
   }
-  [[nodiscard]] JITNEY_HOST_DEVICE int64_t blocks_in_row() const { return parts_of(depth, span()); }
+  [[nodiscard]] JITNEY_HOST_DEVICE int64_t blocks_in_row() const { return ceil_div(depth, span()); }
 
   JITNEY_HOST_DEVICE void operator()(int64_t block, Shared& shared) const {
     const int64_t row = block / blocks_in_row();
     const int64_t begin = block % blocks_in_row() * span();
-    const int64_t chunks = parts_of(depth, kChunk);
+    const int64_t chunks = ceil_div(depth, kChunk);
     const int64_t end = smaller(begin + span(), chunks * kChunk);
     const auto value = [&](int64_t k) { return k < depth ? input[row * depth + k] : 0; };
     each_thread<kThreads>([&](int thread) {
@@ -104,7 +104,7 @@ struct PackedWeights {
 
     JITNEY_HOST_DEVICE Piece(const PackedWeights& w, int64_t block, uint32_t chunk, int quarter)
         : scales(w.scales[(block * w.groups + chunk / w.chunks_in_group) * 4 + quarter]) {
-      const Four<Quad>* tile = w.tiles + (block * parts_of(w.depth, kChunk) + chunk) * Bits * 4;
+      const Four<Quad>* tile = w.tiles + (block * ceil_div(w.depth, kChunk) + chunk) * Bits * 4;
       Four<Quad> lines[Bits];
       for (int i = 0; i < Bits; ++i) lines[i] = tile[4 * i + quarter];
       JITNEY_GPU_UNROLL(4)
@@ -150,13 +150,13 @@ struct PackedProduct {
   float* output;      // [rows, outputs]
 
   [[nodiscard]] int64_t blocks() const {
-    return parts_of(weights.outputs, kBlock) * parts_of(rows, Rows);
+    return ceil_div(weights.outputs, kBlock) * ceil_div(rows, Rows);
   }
 
   JITNEY_HOST_DEVICE void operator()(int64_t index, Shared& shared) const {
-    const int64_t block = index / parts_of(rows, Rows);
-    const int64_t first = index % parts_of(rows, Rows) * Rows;
-    const int64_t chunks = parts_of(weights.depth, kChunk);
+    const int64_t block = index / ceil_div(rows, Rows);
+    const int64_t first = index % ceil_div(rows, Rows) * Rows;
+    const int64_t chunks = ceil_div(weights.depth, kChunk);
     each_thread<kThreads>([&](int thread) {
       Four<float> sums[Rows] = {};
       JITNEY_GPU_UNROLL(2)
@@ -209,7 +209,7 @@ struct Unpack {
   Four<float>* matrix;  // [depth, outputs], where both include their padding.
 
   JITNEY_HOST_DEVICE void operator()(int64_t index) const {
-    const int64_t quarters = 4 * parts_of(weights.outputs, kBlock);
+    const int64_t quarters = 4 * ceil_div(weights.outputs, kBlock);
     const int64_t chunk = index / quarters;
     const int64_t column = index % quarters;
     const PackedWeights::Piece<Bits> piece(weights, column / 4, chunk,

@@ -122,7 +122,7 @@ struct Tiles {
   int rows;  // Of one tile.
 
   [[nodiscard]] JITNEY_HOST_DEVICE int64_t in_image() const {
-    return parts_of(height, rows) * parts_of(width, kWidth);
+    return ceil_div(height, rows) * ceil_div(width, kWidth);
   }
 
   // Calls body(location) for a thread's pixels of a tile.
@@ -130,7 +130,7 @@ struct Tiles {
   JITNEY_HOST_DEVICE void each_pixel(int64_t tile, int thread, const warp::Matrix* maps,
                                      const Body& body) const {
     const int64_t n = tile / in_image();
-    const int64_t across = parts_of(width, kWidth);
+    const int64_t across = ceil_div(width, kWidth);
     const int64_t within = tile - n * in_image();
     const int64_t top = within / across * rows;
     const int64_t x = within % across * kWidth + thread % kWidth;

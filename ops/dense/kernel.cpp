@@ -1,32 +1,12 @@
 #include "dense/kernel.h"
 
+#include "dense/grouped.h"
 #include "dense/product.h"
+#include "dense/windows.h"
 #include "dense/winograd.h"
 
 namespace jitney::JITNEY_ISA::panels {
 namespace {
-
-using dense::Axis;
-using dense::Windows;
-
-int64_t count_of(const Windows& w) { return w.batch * w.down.steps() * w.across.steps(); }
-
-// Calls body(image, top, left) for the windows from `first` to `end`.
-template <class F>
-JITNEY_INLINE void for_windows(const Windows& w, int64_t first, int64_t end, const F& body) {
-  const int64_t height = w.down.steps();
-  const int64_t width = w.across.steps();
-  for (int64_t line = first / width; line * width < end; ++line) {
-    const float* image = w.input + line / height * w.down.size * w.across.size * w.channels;
-    const int64_t top = line % height * w.down.stride - w.down.padding;
-    for (int64_t x = max<int64_t>(first - line * width, 0); x < min(end - line * width, width);
-         ++x) {
-      body(image, top, x * w.across.stride - w.across.padding);
-    }
-  }
-}
-
-JITNEY_INLINE bool within(const Axis& axis, int64_t at) { return at >= 0 && at < axis.size; }
 
 // Runs are short, and a call of memcpy costs as much as one.
 JITNEY_INLINE void copy(const float* from, int64_t count, float* to) {
@@ -40,8 +20,7 @@ void gather(const Windows& windows, int64_t first, int64_t count, float* to) {
   const Windows w = windows;  // A copy, which the stores cannot alias.
   const int64_t run = w.across.kernel * w.channels;
   for_windows(w, first, first + count, [&](const float* image, int64_t top, int64_t left) {
-    const bool whole =
-        w.across.dilation == 1 && left >= 0 && left + w.across.kernel <= w.across.size;
+    const bool whole = w.across.dilation == 1 && holds(w.across, left);
     for (int64_t i = 0; i < w.down.kernel; ++i, to += run) {
       const int64_t y = top + i * w.down.dilation;
       if (whole && within(w.down, y)) {
@@ -131,6 +110,12 @@ template <>
 void Multiply::run<JITNEY_ISA::kIsa>(const Convolution& convolution, const Result& result,
                                      const cpu::Executor& executor) {
   JITNEY_ISA::panels::convolve(convolution, result, executor);
+}
+
+template <>
+void Multiply::run<JITNEY_ISA::kIsa>(const GroupedConvolution& convolution, const Result& result,
+                                     const cpu::Executor& executor) {
+  JITNEY_ISA::panels::Grouped(convolution, result).run(executor);
 }
 
 template <>

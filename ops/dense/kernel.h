@@ -15,7 +15,11 @@ constexpr int64_t panel_width(cpu::Isa isa) {
   return isa >= cpu::Isa::avx512 ? 64 : isa == cpu::Isa::avx2 ? 16 : 8;
 }
 
-enum class Activation : uint8_t { none, clamp, leaky_relu, gelu, gelu_tanh, silu };
+constexpr int64_t vector_width(cpu::Isa isa) {
+  return isa >= cpu::Isa::avx512 ? 16 : isa == cpu::Isa::avx2 ? 8 : 4;
+}
+
+enum class Activation : uint8_t { none, clamp, leaky_relu, gelu, gelu_tanh, silu, hardswish };
 
 // output = activation(sum + bias + residual). Arrays are contiguous, and every size is at least 1.
 struct Result {
@@ -36,9 +40,10 @@ struct Linear {
 // One direction of a sliding window.
 struct Axis {
   int64_t size, kernel, stride, padding, dilation;
+  int64_t overhang = 0;  // More padding, at the end alone.
 
   [[nodiscard]] constexpr int64_t steps() const {
-    return (size + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1;
+    return (size + 2 * padding + overhang - dilation * (kernel - 1) - 1) / stride + 1;
   }
 };
 
@@ -61,11 +66,22 @@ struct Convolution {
   const float* transformed;
 };
 
+// Both the channels and the outputs are a multiple of `groups`.
+struct GroupedConvolution {
+  Windows windows;
+  int64_t groups;
+  // [groups][vectors][down.kernel][across.kernel][a group's channels][vector_width()]. Where each
+  // group has one channel and one output, the vectors run over all outputs instead.
+  const float* weights;
+};
+
 struct Multiply {
   template <cpu::Isa>
   static void run(const Linear&, const Result&, const cpu::Executor&);
   template <cpu::Isa>
   static void run(const Convolution&, const Result&, const cpu::Executor&);
+  template <cpu::Isa>
+  static void run(const GroupedConvolution&, const Result&, const cpu::Executor&);
 };
 
 // Each window must cover some of the input. A NaN wins.

@@ -3,6 +3,7 @@
 #include <ATen/ops/conv1d.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/gelu.h>
+#include <ATen/ops/hardswish.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/max_pool2d.h>
@@ -11,6 +12,7 @@
 
 #include "adapter.h"
 #include "dense/packing.h"
+#include "sizes.h"
 
 namespace jitney::dense {
 namespace {
@@ -24,11 +26,10 @@ bool suits_kernels(const Tensor& input) {
          c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
 }
 
-void check_packed(const Tensor& packed, const Tensor& bias, int64_t depth, int64_t matrices = 1) {
-  const int64_t width = panel_width(cpu::active_isa());
+void check_packed(const Tensor& packed, const Tensor& bias, const Layout& layout, int64_t depth) {
+  const int64_t columns = layout.parts * round_up(layout.outputs / layout.parts, layout.width);
   TORCH_CHECK(is_plain(packed) && is_plain(bias) && packed.is_contiguous() &&
-                  bias.is_contiguous() && bias.numel() > 0 &&
-                  packed.numel() == matrices * depth * ((bias.numel() + width - 1) / width * width),
+                  bias.is_contiguous() && bias.numel() > 0 && packed.numel() == depth * columns,
               "the packed weights are malformed");
 }
 
@@ -72,6 +73,8 @@ struct Tail {
         return at::gelu_(y, "tanh");
       case Activation::silu:
         return at::silu_(y);
+      case Activation::hardswish:
+        return at::hardswish_(y);
       default:
         return y;
     }
@@ -82,9 +85,10 @@ Tensor linear(const Tensor& input, const Tensor& packed, const Tensor& bias, May
               int64_t sum, int64_t activation, double low, double high) {
   const Tail tail{residual, sum, activation, low, high};
   const int64_t depth = packed.size(1);
-  check_packed(packed, bias, depth);
+  const Layout layout(bias.numel(), depth, 1);
+  check_packed(packed, bias, layout, depth);
   if (!suits_kernels(input) || input.dim() == 0 || input.size(-1) != depth) {
-    return tail.by_torch(at::linear(input, unpack(packed, bias.numel()), bias));
+    return tail.by_torch(at::linear(input, unpack(packed, layout), bias));
   }
   at::DimVector sizes(input.sizes());
   sizes.back() = bias.numel();
@@ -126,16 +130,19 @@ Tensor channels_last(const Windows& windows, int64_t channels) {
 // those that torch gives for contiguous weights.
 Tensor convolution(const Tensor& input, const Tensor& packed, Maybe transformed, const Tensor& bias,
                    at::IntArrayRef kernel, at::IntArrayRef stride, at::IntArrayRef padding,
-                   at::IntArrayRef dilation, bool any_strides, Maybe residual, int64_t sum,
-                   int64_t activation, double low, double high) {
+                   at::IntArrayRef dilation, int64_t groups, bool any_strides, Maybe residual,
+                   int64_t sum, int64_t activation, double low, double high) {
   const Tail tail{residual, sum, activation, low, high};
   const bool flat = kernel.size() == 1;
   const int64_t sizes[] = {flat ? 1 : kernel.at(0), kernel.back()};
   TORCH_CHECK(sizes[0] > 0 && sizes[1] > 0, "the kernel is empty");
   const int64_t outputs = bias.numel();
-  const int64_t channels = packed.size(1) / sizes[0] / sizes[1];
-  check_packed(packed, bias, sizes[0] * sizes[1] * channels);
-  if (transformed) check_packed(*transformed, bias, channels, kPoints * kPoints);
+  const int64_t channels = packed.size(1) / sizes[0] / sizes[1];  // Of one group.
+  TORCH_CHECK(groups > 0 && outputs % groups == 0, "the outputs do not fall into ", groups,
+              " groups");
+  const Layout layout(outputs, channels, groups);
+  check_packed(packed, bias, layout, sizes[0] * sizes[1] * channels);
+  if (transformed) check_packed(*transformed, bias, layout, channels * kPoints * kPoints);
 
   Tensor images;
   std::optional<Windows> windows;
@@ -145,24 +152,27 @@ Tensor convolution(const Tensor& input, const Tensor& packed, Maybe transformed,
     images = (flat ? images.unsqueeze(2) : images).contiguous(kChannelsLast);
     windows = windows_over(images, sizes, stride, padding, dilation);
   }
-  if (!windows || windows->channels != channels) {
-    const Tensor weight = unpack(packed, outputs)
+  if (!windows || windows->channels != channels * groups) {
+    const Tensor weight = unpack(packed, layout)
                               .reshape({outputs, sizes[0], sizes[1], channels})
                               .permute({0, 3, 1, 2})
                               .contiguous();
     return tail.by_torch(flat ? at::conv1d(input, weight.squeeze(2), bias, stride.slice(1),
-                                           padding.slice(1), dilation.slice(1))
-                              : at::conv2d(input, weight, bias, stride, padding, dilation));
+                                           padding.slice(1), dilation.slice(1), groups)
+                              : at::conv2d(input, weight, bias, stride, padding, dilation, groups));
   }
 
   const Tensor output = channels_last(*windows, outputs);
   const bool stays = any_strides || (!flat && input.suggest_memory_format() == kChannelsLast);
   const bool whole = !residual || (stays && batched && !flat && tail.fits(output, kChannelsLast));
-  run_kernel<Multiply>(
-      Convolution{.windows = *windows,
-                  .weights = packed.const_data_ptr<float>(),
-                  .transformed = transformed ? transformed->const_data_ptr<float>() : nullptr},
-      tail.result(bias, output, whole));
+  const Result result = tail.result(bias, output, whole);
+  const auto* weights = packed.const_data_ptr<float>();
+  if (groups == 1) {
+    const float* points = transformed ? transformed->const_data_ptr<float>() : nullptr;
+    run_kernel<Multiply>(Convolution{*windows, weights, points}, result);
+  } else {
+    run_kernel<Multiply>(GroupedConvolution{*windows, groups, weights}, result);
+  }
   Tensor y = stays ? output : output.contiguous();
   if (flat) y = y.squeeze(2);
   if (!batched) y = y.squeeze(0);
@@ -172,11 +182,15 @@ Tensor convolution(const Tensor& input, const Tensor& packed, Maybe transformed,
 // torch's own finds the indices too, which take twice the result's memory.
 Tensor max_pool2d(const Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
                   at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode) {
-  if (!ceil_mode && suits_kernels(input) && input.dim() == 4 &&
-      input.is_contiguous(kChannelsLast) && input.suggest_memory_format() == kChannelsLast) {
-    const auto w = windows_over(input, kernel, stride.empty() ? kernel : stride, padding, dilation);
+  if (suits_kernels(input) && input.dim() == 4 && input.is_contiguous(kChannelsLast) &&
+      input.suggest_memory_format() == kChannelsLast) {
+    auto w = windows_over(input, kernel, stride.empty() ? kernel : stride, padding, dilation);
     const auto covers = [](const Axis& a) { return a.dilation == 1 && 2 * a.padding <= a.kernel; };
     if (w && covers(w->down) && covers(w->across)) {
+      for (Axis* a : {&w->down, &w->across}) {
+        // One more window, over what the others leave, unless it would begin past the input.
+        if (ceil_mode && a->steps() * a->stride < a->size + a->padding) a->overhang = a->stride - 1;
+      }
       Tensor output = channels_last(*w, w->channels);
       run_kernel<MaxPool>(*w, output.mutable_data_ptr<float>());
       return output;
@@ -192,8 +206,8 @@ TORCH_LIBRARY_FRAGMENT(jitney_runtime, m) {
       linear);
   m.def(
       "convolution(Tensor input, Tensor packed, Tensor? transformed, Tensor bias, int[] kernel, "
-      "int[] stride, int[] padding, int[] dilation, bool any_strides, Tensor? residual, int sum, "
-      "int activation, float low, float high) -> Tensor",
+      "int[] stride, int[] padding, int[] dilation, int groups, bool any_strides, "
+      "Tensor? residual, int sum, int activation, float low, float high) -> Tensor",
       convolution);
   m.def(
       "max_pool2d(Tensor input, int[] kernel, int[] stride, int[] padding, int[] dilation, "

@@ -8,8 +8,7 @@ namespace jitney::dense {
 namespace {
 
 // [..., outputs, depth] to [..., panels, depth, width]
-at::Tensor in_panels(const at::Tensor& matrices) {
-  const int64_t width = panel_width(cpu::active_isa());
+at::Tensor in_panels(const at::Tensor& matrices, int64_t width) {
   const int64_t missing = -matrices.size(-2) & (width - 1);
   const at::Tensor whole =
       missing == 0 ? matrices : at::constant_pad_nd(matrices, {0, 0, 0, missing});
@@ -18,6 +17,11 @@ at::Tensor in_panels(const at::Tensor& matrices) {
 
 }  // namespace
 
+Layout::Layout(int64_t outputs, int64_t channels, int64_t groups)
+    : outputs(outputs),
+      parts(channels == 1 && outputs == groups ? 1 : groups),
+      width(groups == 1 ? panel_width(cpu::active_isa()) : vector_width(cpu::active_isa())) {}
+
 bool packing_pays() { return cpu::active_isa() != cpu::Isa::generic; }
 
 bool is_plain(const at::Tensor& tensor) {
@@ -25,8 +29,10 @@ bool is_plain(const at::Tensor& tensor) {
          tensor.scalar_type() == at::kFloat && !tensor.is_neg();
 }
 
-at::Tensor pack(const at::Tensor& weight) {
-  return in_panels(weight.dim() == 2 ? weight : weight.permute({0, 2, 3, 1}).flatten(1));
+at::Tensor pack(const at::Tensor& weight, int64_t groups) {
+  const at::Tensor matrix = weight.dim() == 2 ? weight : weight.permute({0, 2, 3, 1}).flatten(1);
+  const Layout layout(weight.size(0), weight.size(1), groups);
+  return in_panels(matrix.unflatten(0, {layout.parts, -1}), layout.width).flatten(0, 1);
 }
 
 std::optional<at::Tensor> transform(const at::Tensor& weight) {
@@ -49,11 +55,15 @@ std::optional<at::Tensor> transform(const at::Tensor& weight) {
   const at::Tensor one_way = at::from_blob(&rows, {kPoints, 3}, at::kDouble);
   const at::Tensor values =
       at::kron(one_way, one_way).mm(weight.to(at::kDouble).reshape({-1, 9}).t());
-  return in_panels(values.to(at::kFloat).view({-1, outputs, channels}));
+  return in_panels(values.to(at::kFloat).view({-1, outputs, channels}),
+                   panel_width(cpu::active_isa()));
 }
 
-at::Tensor unpack(const at::Tensor& packed, int64_t outputs) {
-  return packed.transpose(1, 2).flatten(0, 1).narrow(0, 0, outputs);
+at::Tensor unpack(const at::Tensor& packed, const Layout& layout) {
+  return packed.transpose(1, 2)
+      .reshape({layout.parts, -1, packed.size(1)})
+      .narrow(1, 0, layout.outputs / layout.parts)
+      .flatten(0, 1);
 }
 
 }  // namespace jitney::dense

@@ -16,13 +16,21 @@ JITNEY_API bool packing_pays();
 // On the CPU, float32 and dense.
 JITNEY_API bool is_plain(const at::Tensor& tensor);
 
-// From [outputs, depth] or [outputs, channels, height, width].
-JITNEY_API at::Tensor pack(const at::Tensor& weight);
+// From [outputs, depth] or [outputs, a group's channels, height, width].
+JITNEY_API at::Tensor pack(const at::Tensor& weight, int64_t groups);
 
 // Convolution::transformed, or nothing where it would not repay its memory.
 JITNEY_API std::optional<at::Tensor> transform(const at::Tensor& weight);
 
+// The outputs fall into equal `parts`, each of which is padded to whole panels of `width`.
+struct Layout {
+  // `channels` are those of one group.
+  Layout(int64_t outputs, int64_t channels, int64_t groups);
+
+  int64_t outputs, parts, width;
+};
+
 // [outputs, depth]
-at::Tensor unpack(const at::Tensor& packed, int64_t outputs);
+at::Tensor unpack(const at::Tensor& packed, const Layout& layout);
 
 }  // namespace jitney::dense

@@ -1,19 +1,20 @@
-// Rows times packed weights, and what follows the sums.
+// Rows times packed weights.
 #pragma once
 
-#include "cpu/activations.h"
 #include "cpu/matmul.h"
-#include "dense/kernel.h"
+#include "dense/finishing.h"
 
 namespace jitney::JITNEY_ISA::panels {
-
-using dense::Activation;
-using dense::Result;
 
 constexpr int64_t kWidth = dense::panel_width(kIsa);
 constexpr int kVectors = kWidth / kLanes;
 constexpr int kRows = 6;
 constexpr int64_t kMostRows = int64_t{16} * kRows;  // In a block.
+// This many weights stay in L1. Blocks can then be low, and so go through memory almost in order.
+constexpr int64_t kNearWeights = 8192;
+constexpr int64_t kLowRows = int64_t{4} * kRows;
+// This many sums may wait to be finished together.
+constexpr int64_t kSums = kWidth > 32 ? kMostRows * kWidth : 4096;
 
 // sums = left * panel, for at most kRows rows.
 struct Tile {
@@ -26,6 +27,9 @@ struct Tile {
   // Weights that are needed next are fetched meanwhile, this many for each of the panel's rows.
   const float* ahead;
   int64_t ahead_step;
+  // Where the sums go once they are finished, which is fetched too.
+  const float* output;
+  int64_t output_stride;
 };
 
 template <int Rows, int Vectors>
@@ -35,6 +39,10 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   F32 sum[kWays][Rows][Vectors] = {};
   const float* left[Rows];
   unrolled<Rows>([&](auto r) JITNEY_LAMBDA { left[r] = tile.left + r * tile.left_stride; });
+  unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
+    for (int c = 0; c < Vectors * kLanes; c += 16)
+      __builtin_prefetch(tile.output + r * tile.output_stride + c);
+  });
   const float* panel = tile.panel;
   const auto step = [&](auto way, int64_t k) JITNEY_LAMBDA {
     F32 right[Vectors];
@@ -52,10 +60,12 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   const int64_t depth = tile.depth;
   const int64_t ahead_step = tile.ahead_step;
   const float* ahead = tile.ahead;
+  // With four steps of five rows, GCC regroups them and spills a sum.
+  constexpr int kUnroll = Rows == 5 ? 2 : 4;
   int64_t k = 0;
-  for (; k < depth % 4; ++k) step(std::integral_constant<int, 0>{}, k);
-  for (; k < depth; k += 4) {
-    unrolled<4>([&](auto i) JITNEY_LAMBDA {
+  for (; k < depth % kUnroll; ++k) step(std::integral_constant<int, 0>{}, k);
+  for (; k < depth; k += kUnroll) {
+    unrolled<kUnroll>([&](auto i) JITNEY_LAMBDA {
       __builtin_prefetch(ahead, 0, 2);
       ahead += ahead_step;
       step(std::integral_constant<int, i % kWays>{}, k + i);
@@ -86,48 +96,8 @@ inline void multiply(Tile tile, int64_t rows, int64_t columns) {
       with_constant<1, kRows>(height, [&](auto r) { multiply<r(), vectors()>(tile); });
       tile.left += height * tile.left_stride;
       tile.sums += height * tile.sums_stride;
+      tile.output += height * tile.output_stride;
       tile.ahead += tile.ahead_step * tile.depth;
-    }
-  });
-}
-
-// Calls body(activate) with the function of a vector that `result` asks for.
-template <class F>
-JITNEY_INLINE void with_activation(const Result& result, const F& body) {
-  const F32 low = splat<F32>(result.low);
-  const F32 high = splat<F32>(result.high);
-  switch (result.activation) {
-    case Activation::none:
-      return body([](F32 x) JITNEY_LAMBDA { return x; });
-    case Activation::clamp:
-      return body([=](F32 x) JITNEY_LAMBDA { return min(max(x, low), high); });
-    case Activation::leaky_relu:
-      return body([=](F32 x) JITNEY_LAMBDA { return x > 0 ? x : x * low; });
-    case Activation::gelu:
-      return body([](F32 x) JITNEY_LAMBDA { return gelu(x); });
-    case Activation::gelu_tanh:
-      return body([](F32 x) JITNEY_LAMBDA { return gelu_tanh(x); });
-    case Activation::silu:
-      return body([](F32 x) JITNEY_LAMBDA { return silu(x); });
-  }
-}
-
-// Makes outputs of sums that begin at `row` and `column`.
-inline void finish(const Result& result, const float* sums, int64_t sums_stride, int64_t row,
-                   int64_t rows, int64_t column, int64_t columns) {
-  const int64_t stride = result.outputs;
-  const float* bias = result.bias + column;
-  const float* residual = result.residual;
-  float* output = result.output;
-  with_activation(result, [&](const auto& activate) JITNEY_LAMBDA {
-    for (int64_t r = 0; r < rows; ++r) {
-      const int64_t at = (row + r) * stride + column;
-      for (int64_t c = 0; c < columns; c += kLanes) {
-        const int64_t count = columns - c;
-        F32 value = load<F32>(sums + r * sums_stride + c) + load<F32>(bias + c, count);
-        if (residual != nullptr) value += load<F32>(residual + at + c, count);
-        store(output + at + c, activate(value), count);
-      }
     }
   });
 }
@@ -137,32 +107,40 @@ inline void finish(const Result& result, const float* sums, int64_t sums_stride,
 template <class F>
 void multiply_rows(int64_t rows, int64_t depth, const float* weights, const Result& result,
                    bool gathers, const F& rows_at, const cpu::Executor& executor) {
+  const int64_t count = ceil_div(result.outputs, kWidth);
   // A block of rows stays in L2 while the panels pass, unless it would have too few to repay them.
-  const int64_t most = min(max<int64_t>(48 * 1024 / depth / kRows, 9) * kRows, kMostRows);
+  const int64_t most = depth * result.outputs <= kNearWeights
+                           ? kLowRows
+                           : min(max<int64_t>(48 * 1024 / depth / kRows, 9) * kRows, kMostRows);
   const int64_t tiles = ceil_div(rows, kRows);
   const int64_t blocks = ceil_div(rows, most);
-  const int64_t count = ceil_div(result.outputs, kWidth);
+  const int64_t span = min(count, kSums / (most * kWidth));  // In panels.
   const auto part = [&](int64_t begin, int64_t end) {
     const Buffer<float> scratch(gathers ? min(most, rows) * depth : 0);
-    F32 block_sums[kMostRows * kVectors];
+    F32 block_sums[kSums / kLanes];
     auto* sums = reinterpret_cast<float*>(block_sums);
     for (int64_t block = begin / count; block * count < end; ++block) {
       const int64_t first = tiles * block / blocks * kRows;
       const int64_t height = min(tiles * (block + 1) / blocks * kRows, rows) - first;
       const float* left = rows_at(first, height, scratch.data());
       const int64_t last = min(end - block * count, count);
-      for (int64_t i = max<int64_t>(begin - block * count, 0); i < last; ++i) {
-        const int64_t columns = min(kWidth, result.outputs - i * kWidth);
-        multiply({.left = left,
-                  .left_stride = depth,
-                  .panel = weights + i * depth * kWidth,
-                  .depth = depth,
-                  .sums = sums,
-                  .sums_stride = kWidth,
-                  .ahead = weights + (i + 1 < last ? i + 1 : i) * depth * kWidth,
-                  .ahead_step = 0},
-                 height, columns);
-        finish(result, sums, kWidth, first, height, i * kWidth, columns);
+      for (int64_t from = max<int64_t>(begin - block * count, 0); from < last; from += span) {
+        const int64_t to = min(from + span, last);
+        for (int64_t i = from; i < to; ++i) {
+          multiply({.left = left,
+                    .left_stride = depth,
+                    .panel = weights + i * depth * kWidth,
+                    .depth = depth,
+                    .sums = sums + (i - from) * kWidth,
+                    .sums_stride = span * kWidth,
+                    .ahead = weights + (i + 1 < last ? i + 1 : i) * depth * kWidth,
+                    .ahead_step = 0,
+                    .output = result.output + first * result.outputs + i * kWidth,
+                    .output_stride = result.outputs},
+                   height, min(kWidth, result.outputs - i * kWidth));
+        }
+        finish(result, sums, span * kWidth, first, height, from * kWidth,
+               min(to * kWidth, result.outputs) - from * kWidth);
       }
     }
   };

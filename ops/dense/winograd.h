@@ -148,7 +148,9 @@ class Winograd {
                 .sums = sums + i * kWidth,
                 .sums_stride = outputs_,
                 .ahead = weights_ + min(index + 1, kSquare * count - 1) * size,
-                .ahead_step = 0},
+                .ahead_step = 0,
+                .output = sums,
+                .output_stride = 0},
                tiles, min(kWidth, result_.outputs - i * kWidth));
     }
   }

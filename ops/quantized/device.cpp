@@ -94,7 +94,7 @@ cuda::Four<T>* fours(const Tensor& tensor) {
 
 Tensor linear_in_cuda(const Layer& layer, const Tensors& tensors, const Tensor& rows) {
   const int64_t count = rows.size(0);
-  const int64_t chunks = cuda::parts_of(layer.depth, kChunk);
+  const int64_t chunks = ceil_div(layer.depth, kChunk);
   const Tensor tiles = aligned(tensors.tiles);
   const Tensor weight_scales = aligned(tensors.scales);
   const cuda::PackedWeights weights{

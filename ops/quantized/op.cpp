@@ -7,6 +7,7 @@
 #include "quantized/device.h"
 #include "quantized/kernel.h"
 #include "route.h"
+#include "sizes.h"
 
 namespace jitney::quantized {
 namespace {
@@ -16,8 +17,6 @@ using at::Tensor;
 // Keeps every product of sizes below, and a depthwise layer's integer sums, from overflowing.
 constexpr int64_t kMaxSize = int64_t{1} << 28;
 constexpr int64_t kMaxTaps = int64_t{1} << 16;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The arguments that both operators take.
 struct Packed {

@@ -2,6 +2,7 @@
 
 #include "dense/kernel.h"
 #include "kernel_test.h"
+#include "sizes.h"
 
 namespace jitney::dense {
 namespace {
@@ -9,10 +10,10 @@ namespace {
 class Dense : public test::KernelTest {
  protected:
   // From [outputs, depth].
-  static std::vector<float> pack(const std::vector<float>& weight, int64_t outputs) {
-    const int64_t width = panel_width(GetParam());
+  static std::vector<float> pack(const std::vector<float>& weight, int64_t outputs,
+                                 int64_t width = panel_width(GetParam())) {
     const int64_t depth = std::ssize(weight) / outputs;
-    std::vector<float> packed((outputs + width - 1) / width * width * depth);
+    std::vector<float> packed(round_up(outputs, width) * depth);
     for (int64_t i = 0; i < std::ssize(weight); ++i) {
       const int64_t output = i / depth;
       packed[(output / width * depth + i % depth) * width + output % width] = weight[i];
@@ -120,6 +121,41 @@ TEST_P(Dense, LinearMatchesPlainSumsAtEverySize) {
 TEST_P(Dense, ConvolutionMatchesTheDefinition) {
   for (int i = 0; i < 30; ++i) {
     check_convolution({between(1, 3), between(1, 20), any_axis(), any_axis(), nullptr}, false);
+  }
+}
+
+TEST_P(Dense, GroupedConvolutionMatchesTheDefinition) {
+  for (int i = 0; i < 60; ++i) {
+    const bool depthwise = i % 2 == 0;
+    const int64_t groups = between(2, depthwise ? 70 : 5);
+    const int64_t channels = depthwise ? 1 : between(1, 9);
+    const int64_t width = depthwise ? 1 : between(2, 40);
+    const int64_t outputs = groups * width;
+    Windows w{between(1, 3), groups * channels, any_axis(), any_axis(), nullptr};
+    const int64_t depth = w.down.kernel * w.across.kernel * channels;
+    const auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -1, 1);
+    const auto weight = values<float>(outputs * depth, -1, 1);
+    const auto bias = values<float>(outputs, -1, 1);
+    std::vector<float> packed;
+    const int64_t part = depthwise ? outputs : width;
+    for (auto at = weight.begin(); at != weight.end(); at += part * depth) {
+      const auto vectors = pack({at, at + part * depth}, part, vector_width(GetParam()));
+      packed.insert(packed.end(), vectors.begin(), vectors.end());
+    }
+    std::vector<float> output(w.batch * w.down.steps() * w.across.steps() * outputs);
+    w.input = input.data();
+    run<Multiply>(GroupedConvolution{w, groups, packed.data()},
+                  Result{outputs, bias.data(), nullptr, Activation::none, 0, 0, output.data()});
+    for (int64_t j = 0; j < std::ssize(output); ++j) {
+      const int64_t o = j % outputs;
+      double sum = bias[o];
+      for_taps(w, j / outputs, [&](int64_t tap, const float* pixel) {
+        for (int64_t c = 0; c < channels; ++c) {
+          sum += double{pixel[o / width * channels + c]} * weight[o * depth + tap * channels + c];
+        }
+      });
+      ASSERT_NEAR(output[j], sum, 2e-5) << groups << " groups of " << channels << " to " << width;
+    }
   }
 }
 

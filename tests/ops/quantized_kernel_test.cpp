@@ -4,11 +4,10 @@
 
 #include "kernel_test.h"
 #include "quantized/kernel.h"
+#include "sizes.h"
 
 namespace jitney::quantized {
 namespace {
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // A value, once rounded among others whose largest magnitude is given.
 double rounded(float x, float largest) {

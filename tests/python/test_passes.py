@@ -49,7 +49,15 @@ def test_the_corpus_keeps_its_answers(entry, tmp_path):
 @pytest.mark.parametrize("shape", [(700,), (1, 700), (3, 7, 700), (200, 700), (0, 700)])
 @pytest.mark.parametrize(
     "after",
-    [nn.ReLU(True), nn.ReLU6(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.LeakyReLU(2.0)],
+    [
+        nn.ReLU(True),
+        nn.ReLU6(),
+        nn.GELU(),
+        nn.GELU("tanh"),
+        nn.SiLU(),
+        nn.Hardswish(),
+        nn.LeakyReLU(2.0),
+    ],
     ids=str,
 )
 def test_a_linear_layer_and_its_activation(shape, after, bare):
@@ -77,27 +85,54 @@ def test_what_the_kernels_do_not_take_goes_to_torch(loaded):
         convolution(torch.ones(1, 3, 2, 5))
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(st.data())
 def test_any_convolution(tmp_path_factory, data):
     def draw(least, most):
         return data.draw(st.integers(least, most))
 
     directions, usual = draw(1, 2), draw(0, 1)
-    channels, outputs = draw(1, 40), draw(4, 70)
+    groups, channels, outputs = data.draw(
+        st.tuples(st.just(1), st.integers(1, 40), st.integers(4, 70))
+        | st.tuples(st.integers(4, 70), st.just(1), st.just(1))
+        | st.tuples(st.integers(2, 5), st.integers(1, 9), st.integers(4, 35))
+    )
+    channels, outputs = groups * channels, groups * outputs
     kernel, stride, dilation = (
         [fixed if usual else draw(1, most) for _ in range(directions)]
         for fixed, most in [(3, 4), (1, 3), (1, 2)]
     )
     padding = [draw(0, 2) for _ in kernel] if max(stride) > 1 or draw(0, 1) else "same"
     kind = [nn.Conv1d, nn.Conv2d][directions - 1]
-    module = trained(kind(channels, outputs, kernel, stride, padding, dilation, bias=draw(0, 1)))
+    module = trained(kind(channels, outputs, kernel, stride, padding, dilation, groups, draw(0, 1)))
     x = torch.randn(*[draw(0, 3)] * draw(0, 1), channels, *(draw(7, 20) for _ in kernel))
     path = tmp_path_factory.mktemp("convolution") / "m.pt"
     (torch.jit.trace(module, x) if draw(0, 1) else torch.jit.script(module)).save(str(path))
-    result = jitney.load(path)(x)
+    model = jitney.load(path)
+    result = model(x)
     assert_same(result, module(x))
     assert result.is_contiguous()
+    assert padding == "same" or steps(model).get("convolutions packed", 0) == PACKS
+
+
+@pytest.mark.parametrize("groups", [1, 3, 12])
+def test_a_convolution_gives_its_weights_back_to_torch(groups, loaded):
+    module, x = trained(nn.Conv2d(12, 12, (3, 2), groups=groups)), torch.randn(2, 12, 5, 5)
+    model = loaded(module)
+    with torch.autocast("cpu"):
+        assert_same(model(x), module(x))
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize(
+    "window", [(3, 2, 0), (3, 2, 1), (2, 2, 1), (2, 3, 0), (1, 2, 0), (4, 3, 2)]
+)
+def test_pooling_at_every_remainder(window, ceil_mode, loaded):
+    module = trained(nn.Sequential(nn.Conv2d(4, 9, 1), nn.MaxPool2d(*window, ceil_mode=ceil_mode)))
+    model = loaded(module)
+    for size in range(2, 9):
+        x = torch.randn(2, 4, size + 1, 12 - size)
+        assert_same(model(x), module(x))
 
 
 class Block(nn.Module):
@@ -130,11 +165,12 @@ def test_a_residual_network_is_fused_whole(traced, loaded):
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value, loaded):
-    module, x = trained(nn.Conv2d(16, 16, 3, padding=1)), torch.randn(2, 16, 16, 16)
+@pytest.mark.parametrize("groups", [1, 4, 16])
+def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value, groups, loaded):
+    module, x = trained(nn.Conv2d(16, 16, 3, padding=1, groups=groups)), torch.randn(2, 16, 16, 16)
     x[0, 3, 5, 6] = value
     result = loaded(module)(x)
-    assert (~result.isfinite()).sum() == 9 * 16
+    assert (~result.isfinite()).sum() == 9 * 16 // groups
     assert_same(result, module(x))
 
 
@@ -148,6 +184,13 @@ class WritesThroughAReshape(Convolves):
     def forward(self, x):
         y = self.conv(x)
         y.reshape(-1)[::2] = 0
+        return y
+
+
+class WritesThroughAConversion(Convolves):
+    def forward(self, x):
+        y = self.conv(x)
+        y.to(torch.float32, memory_format=torch.channels_last).zero_()
         return y
 
 
@@ -177,7 +220,15 @@ class UsesTheSumTwice(Convolves):
 
 
 @pytest.mark.parametrize(
-    "kind", [WritesThroughAReshape, ReadsMemory, WritesBeforeTheSum, SumsInPlace, UsesTheSumTwice]
+    "kind",
+    [
+        WritesThroughAReshape,
+        WritesThroughAConversion,
+        ReadsMemory,
+        WritesBeforeTheSum,
+        SumsInPlace,
+        UsesTheSumTwice,
+    ],
 )
 def test_no_pass_changes_what_a_graph_can_observe(kind, loaded):
     module, x = trained(kind()), torch.randn(2, 8, 3, 4)

@@ -55,7 +55,8 @@ Value* through(Value* value, std::string_view name) {
 // Each part of a list of three, if nothing else is done with the list.
 std::array<Value*, 3> parts_of(Value* list) {
   std::array<Value*, 3> parts{};
-  if (Node* node = only_user(list); node != nullptr && node->outputs().size() == 3) {
+  if (Node* node = only_user(list);
+      node != nullptr && node->kind() == c10::prim::ListUnpack && node->outputs().size() == 3) {
     std::ranges::copy(node->outputs(), parts.begin());
     return parts;
   }

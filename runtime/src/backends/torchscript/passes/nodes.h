@@ -6,11 +6,15 @@
 
 #include <algorithm>
 
+#include "backends/torchscript/graphs.h"
+
 namespace jitney::torchscript {
 
 using torch::jit::Graph;
 using torch::jit::Node;
 using torch::jit::Value;
+
+constexpr const char* kPackedConvolution = "jitney_runtime::convolution";
 
 // Whether it is one of these operators of torch's.
 inline bool is(const Node* node, std::initializer_list<std::string_view> names) {
@@ -65,6 +69,33 @@ inline at::Tensor tensor_of(const Value* value) {
 
 inline bool is_tensor(const Value* value) {
   return value->type()->kind() == c10::TypeKind::TensorType;
+}
+
+// Not a transposed one. Its weight is input 1 and its bias input 2, and both are constant.
+inline bool is_convolution(Node* node) {
+  const bool general = is(node, {"_convolution", "convolution"});
+  return (general || is(node, {"conv1d", "conv2d"})) && tensor_of(node->input(1)).defined() &&
+         (node->input(2)->mustBeNone() || tensor_of(node->input(2)).defined()) &&
+         (!general || number_of(node->namedInput("transposed")) == 0);
+}
+
+template <class F>
+std::vector<Node*> nodes_where(Graph& graph, const F& test) {
+  std::vector<Node*> nodes = nodes_of(graph, /*subgraphs=*/false);
+  std::erase_if(nodes, [&](Node* node) { return !test(node); });
+  return nodes;
+}
+
+// The one node that reads the elements of `value`, as its first input and in the same block.
+inline Node* only_reader(Value* value) {
+  Node* reader = nullptr;
+  for (const torch::jit::Use& use : value->uses()) {
+    if (is(use.user, {"dim", "size"})) continue;
+    if (reader != nullptr || use.offset != 0) return nullptr;
+    reader = use.user;
+  }
+  return reader != nullptr && reader->owningBlock() == value->node()->owningBlock() ? reader
+                                                                                    : nullptr;
 }
 
 // input W' + bias, however it was written, with constant weights.

@@ -33,12 +33,13 @@ class Packer {
     at::Tensor weights;
     std::optional<at::Tensor> transformed;
   };
-  const Packed& packed(const at::Tensor& weight, bool transform);
+  const Packed& packed(const at::Tensor& weight, int64_t groups, bool transform);
   void pack_linear(torch::jit::Node* node);
   void pack_convolution(torch::jit::Node* node);
   void replace(torch::jit::Node* layer, const char* op, std::vector<torch::jit::NamedValue> inputs);
 
-  std::map<std::tuple<const void*, std::vector<int64_t>, std::vector<int64_t>, bool>, Packed>
+  std::map<std::tuple<const void*, std::vector<int64_t>, std::vector<int64_t>, int64_t, bool>,
+           Packed>
       packed_;
 };
 
