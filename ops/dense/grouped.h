@@ -16,8 +16,7 @@ class Grouped {
         taps_(windows_.down.kernel * windows_.across.kernel),
         depth_(windows_.channels / convolution.groups),
         width_(result.outputs / convolution.groups),
-        depthwise_(depth_ == 1 && width_ == 1),
-        stride_(round_up(result.outputs + (depthwise_ ? 0 : kLanes), kLanes)) {}
+        stride_(round_up(result.outputs + kLanes, kLanes)) {}
 
   void run(const cpu::Executor& executor) const {
     const int64_t count = count_of(windows_);
@@ -32,11 +31,7 @@ class Grouped {
       for (int64_t first = begin * kRows; first < last; first += height) {
         const int64_t rows = min(height, last - first);
         locate(first, rows, zeros.data(), pixels.data());
-        if (depthwise_) {
-          add_up_depthwise(pixels.data(), ceil_div(rows, kRows), sums.data());
-        } else {
-          add_up(pixels.data(), ceil_div(rows, kRows), sums.data());
-        }
+        add_up(pixels.data(), ceil_div(rows, kRows), sums.data());
         finish(result_, sums.data(), stride_, first, rows, 0, result_.outputs);
       }
     };
@@ -44,7 +39,6 @@ class Grouped {
   }
 
  private:
-  static constexpr std::integral_constant<int64_t, 1> kOne{};
   static_assert(kLanes == dense::vector_width(kIsa));
 
   // Fills [tiles][taps][kRows]. Padding, and what makes the last tile whole, is `zeros`.
@@ -74,21 +68,6 @@ class Grouped {
     }
   }
 
-  void add_up_depthwise(const float* const* pixels, int64_t tiles, float* sums) const {
-    const int64_t channels = result_.outputs;
-    int64_t c = 0;
-    for (; c + 2 * kLanes <= channels; c += 2 * kLanes) {
-      multiply(pixels, tiles, weights_ + c * taps_, kOne, sums, {c, c + kLanes},
-               [=](const float* pixel, int v)
-                   JITNEY_LAMBDA { return load<F32>(pixel + c + v * kLanes); });
-    }
-    for (; c < channels; c += kLanes) {
-      multiply(pixels, tiles, weights_ + c * taps_, kOne, sums, {c},
-               [=](const float* pixel, int)
-                   JITNEY_LAMBDA { return load<F32>(pixel + c, channels - c); });
-    }
-  }
-
   // A vector that overhangs its group spills into the sums of the next, which come later.
   void add_up(const float* const* pixels, int64_t tiles, float* sums) const {
     const int64_t in_group = ceil_div(width_, kLanes);
@@ -101,21 +80,22 @@ class Grouped {
                             JITNEY_LAMBDA { return splat<F32>(pixel[channels[i]]); };
       const auto same = [=](const float* pixel, int) JITNEY_LAMBDA { return each(pixel, 0); };
       if (v + 1 == vectors) {
-        multiply(pixels, tiles, weights, depth_, sums, {column(v)}, same);
+        multiply(pixels, tiles, weights, sums, {column(v)}, same);
       } else if (channels[0] == channels[1]) {
-        multiply(pixels, tiles, weights, depth_, sums, {column(v), column(v + 1)}, same);
+        multiply(pixels, tiles, weights, sums, {column(v), column(v + 1)}, same);
       } else {
-        multiply(pixels, tiles, weights, depth_, sums, {column(v), column(v + 1)}, each);
+        multiply(pixels, tiles, weights, sums, {column(v), column(v + 1)}, each);
       }
     }
   }
 
   // The sums of the vectors at `columns`. read(pixel + k, v) is vector v's factor at depth k.
-  template <class Depth, int Vectors, class F>
+  template <int Vectors, class F>
   __attribute__((noinline)) void multiply(const float* const* pixels, int64_t tiles,
-                                          const float* weights, Depth depth, float* sums,
+                                          const float* weights, float* sums,
                                           const int64_t (&columns)[Vectors], F read) const {
     const int64_t stride = stride_;
+    const int64_t depth = depth_;
     const int64_t size = taps_ * depth * kLanes;
     for (; tiles > 0; --tiles, sums += kRows * stride) {
       F32 sum[kRows][Vectors] = {};
@@ -145,8 +125,7 @@ class Grouped {
   const Result& result_;
   int64_t taps_;
   int64_t depth_, width_;  // A group's inputs and outputs.
-  bool depthwise_;
-  int64_t stride_;  // Between two rows of sums.
+  int64_t stride_;         // Between two rows of sums.
 };
 
 }  // namespace jitney::JITNEY_ISA::panels

@@ -1,7 +1,9 @@
 #include "dense/kernel.h"
 
+#include "dense/depthwise.h"
 #include "dense/grouped.h"
 #include "dense/product.h"
+#include "dense/transpose.h"
 #include "dense/windows.h"
 #include "dense/winograd.h"
 
@@ -115,7 +117,16 @@ void Multiply::run<JITNEY_ISA::kIsa>(const Convolution& convolution, const Resul
 template <>
 void Multiply::run<JITNEY_ISA::kIsa>(const GroupedConvolution& convolution, const Result& result,
                                      const cpu::Executor& executor) {
+  if (convolution.groups == convolution.windows.channels && convolution.groups == result.outputs) {
+    return JITNEY_ISA::panels::Depthwise(convolution, result).run(executor);
+  }
   JITNEY_ISA::panels::Grouped(convolution, result).run(executor);
+}
+
+template <>
+void Transpose::run<JITNEY_ISA::kIsa>(const Matrices& matrices, float* output,
+                                      const cpu::Executor& executor) {
+  JITNEY_ISA::panels::transpose(matrices, output, executor);
 }
 
 template <>

@@ -84,6 +84,19 @@ struct Multiply {
   static void run(const GroupedConvolution&, const Result&, const cpu::Executor&);
 };
 
+struct Matrices {
+  int64_t batch, rows, columns;
+  const float* input;
+};
+
+// To [batch, columns, rows].
+struct Transpose {
+  static constexpr int kLeast = 8;  // Rows and columns.
+
+  template <cpu::Isa>
+  static void run(const Matrices&, float* output, const cpu::Executor&);
+};
+
 // Each window must cover some of the input. A NaN wins.
 struct MaxPool {
   template <cpu::Isa>

@@ -149,7 +149,7 @@ Tensor convolution(const Tensor& input, const Tensor& packed, Maybe transformed,
   const bool batched = input.dim() == std::ssize(kernel) + 2;
   if (suits_kernels(input) && (batched || input.dim() == std::ssize(kernel) + 1)) {
     images = batched ? input : input.unsqueeze(0);
-    images = (flat ? images.unsqueeze(2) : images).contiguous(kChannelsLast);
+    images = laid_out(flat ? images.unsqueeze(2) : images, kChannelsLast);
     windows = windows_over(images, sizes, stride, padding, dilation);
   }
   if (!windows || windows->channels != channels * groups) {
@@ -173,7 +173,7 @@ Tensor convolution(const Tensor& input, const Tensor& packed, Maybe transformed,
   } else {
     run_kernel<Multiply>(GroupedConvolution{*windows, groups, weights}, result);
   }
-  Tensor y = stays ? output : output.contiguous();
+  Tensor y = stays ? output : laid_out(output, at::MemoryFormat::Contiguous);
   if (flat) y = y.squeeze(2);
   if (!batched) y = y.squeeze(0);
   return whole ? y : tail.by_torch(y);

@@ -4,6 +4,8 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/kron.h>
 
+#include "adapter.h"
+
 namespace jitney::dense {
 namespace {
 
@@ -27,6 +29,27 @@ bool packing_pays() { return cpu::active_isa() != cpu::Isa::generic; }
 bool is_plain(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          tensor.scalar_type() == at::kFloat && !tensor.is_neg();
+}
+
+at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format) {
+  if (!is_plain(tensor) || tensor.requires_grad() || tensor.dim() < 3 ||
+      tensor.is_contiguous(format) || tensor.numel() == 0) {
+    return tensor.contiguous(format);
+  }
+  const bool to_first = format == at::MemoryFormat::Contiguous;
+  const int64_t channels = tensor.size(1);
+  const int64_t pixels = tensor.numel() / tensor.size(0) / channels;
+  if (std::min(channels, pixels) < Transpose::kLeast ||
+      !(to_first ? tensor.movedim(1, -1) : tensor).is_contiguous()) {
+    return tensor.contiguous(format);
+  }
+  at::Tensor output = at::detail::empty_cpu(tensor.sizes(), at::kFloat, false, format);
+  run_kernel<Transpose>(Matrices{.batch = tensor.size(0),
+                                 .rows = to_first ? pixels : channels,
+                                 .columns = to_first ? channels : pixels,
+                                 .input = tensor.const_data_ptr<float>()},
+                        output.mutable_data_ptr<float>());
+  return output;
 }
 
 at::Tensor pack(const at::Tensor& weight, int64_t groups) {

@@ -16,6 +16,9 @@ JITNEY_API bool packing_pays();
 // On the CPU, float32 and dense.
 JITNEY_API bool is_plain(const at::Tensor& tensor);
 
+// As tensor.contiguous(format), but several times faster where that moves the channels.
+JITNEY_API at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format);
+
 // From [outputs, depth] or [outputs, a group's channels, height, width].
 JITNEY_API at::Tensor pack(const at::Tensor& weight, int64_t groups);
 

@@ -132,6 +132,7 @@ TEST_P(Dense, GroupedConvolutionMatchesTheDefinition) {
     const int64_t width = depthwise ? 1 : between(2, 40);
     const int64_t outputs = groups * width;
     Windows w{between(1, 3), groups * channels, any_axis(), any_axis(), nullptr};
+    w.across.size += i % 3 == 0 ? between(0, 60) : 0;
     const int64_t depth = w.down.kernel * w.across.kernel * channels;
     const auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -1, 1);
     const auto weight = values<float>(outputs * depth, -1, 1);
@@ -184,6 +185,22 @@ TEST_P(Dense, MaxPoolMatchesTheDefinition) {
         if (value > most || std::isnan(value)) most = value;
       });
       ASSERT_TRUE(std::isnan(most) ? std::isnan(output[j]) : output[j] == most) << j;
+    }
+  }
+}
+
+TEST_P(Dense, TransposeMovesEveryElement) {
+  for (int i = 0; i < 30; ++i) {
+    const auto side = [&] { return between(Transpose::kLeast, i % 3 == 0 ? 20 : 270); };
+    Matrices m{between(1, 3), side(), side(), nullptr};
+    const int64_t size = m.rows * m.columns;
+    const auto input = values<float>(m.batch * size, -1, 1);
+    std::vector<float> output(input.size());
+    m.input = input.data();
+    run<Transpose>(m, output.data());
+    for (int64_t j = 0; j < std::ssize(input); ++j) {
+      const int64_t row = j % size / m.columns;
+      ASSERT_EQ(output[j / size * size + j % m.columns * m.rows + row], input[j]) << j;
     }
   }
 }

@@ -14,6 +14,7 @@
 #include "backends/torchscript/optimizer.h"
 #include "backends/torchscript/state.h"
 #include "comparison.h"
+#include "dense/packing.h"
 #include "text.h"
 #include "values.h"
 
@@ -172,7 +173,7 @@ class TorchScriptBackend : public Backend {
     return map_tensors(stack.front(), [&](const at::Tensor& tensor) {
       const bool reorder = effects.any_strides && tensor.layout() == at::kStrided;
       const at::Tensor own = effects.may_return_own_memory ? tensor.clone() : tensor;
-      return reorder && !own.is_nested() ? own.contiguous() : own;
+      return reorder && !own.is_nested() ? dense::laid_out(own, at::MemoryFormat::Contiguous) : own;
     });
   }
 
