@@ -5,9 +5,11 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <initializer_list>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -51,12 +53,27 @@ inline void check_same_device(const char* op, const at::Tensor& first,
   }
 }
 
-// An uninitialised tensor on the device of `like`. Those on the CPU skip the dispatcher, which
-// costs as much as a small kernel.
+// An uninitialised tensor. It skips the dispatcher, which costs as much as a small kernel.
+inline at::Tensor empty_on_cpu(at::IntArrayRef sizes, at::ScalarType dtype,
+                               std::optional<at::MemoryFormat> format = std::nullopt) {
+  at::Tensor tensor = at::detail::empty_cpu(sizes, dtype, false, format);
+  // malloc takes large blocks fresh from the system, and their first writes then spend longer in
+  // page faults than in the kernel. Huge pages, where the system grants them, make those few.
+  constexpr size_t kHugePage = 2 << 20;
+  size_t bytes = tensor.nbytes();
+  if (bytes >= 4 * kHugePage) {
+    void* begin = tensor.mutable_data_ptr();
+    std::align(kHugePage, kHugePage, begin, bytes);
+    madvise(begin, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return tensor;
+}
+
+// The same on the device of `like`.
 inline at::Tensor empty_on(const at::Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                            std::optional<at::MemoryFormat> format = std::nullopt) {
   if (!like.is_cpu()) return at::empty_symint(sizes, like.options().dtype(dtype), format);
-  return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype, false, format);
+  return empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype, format);
 }
 
 inline at::Tensor as_dtype(const at::Tensor& tensor, at::ScalarType dtype) {

@@ -92,7 +92,7 @@ Tensor linear(const Tensor& input, const Tensor& packed, const Tensor& bias, May
   }
   at::DimVector sizes(input.sizes());
   sizes.back() = bias.numel();
-  Tensor output = at::detail::empty_cpu(sizes, at::kFloat);
+  Tensor output = empty_on_cpu(sizes, at::kFloat);
   const Tensor rows = input.contiguous();
   const bool whole = tail.fits(output, at::MemoryFormat::Contiguous);
   run_kernel<Multiply>(Linear{.rows = rows.numel() / depth,
@@ -121,9 +121,8 @@ std::optional<Windows> windows_over(const Tensor& images, at::IntArrayRef kernel
 }
 
 Tensor channels_last(const Windows& windows, int64_t channels) {
-  return at::detail::empty_cpu(
-      {windows.batch, channels, windows.down.steps(), windows.across.steps()}, at::kFloat, false,
-      kChannelsLast);
+  return empty_on_cpu({windows.batch, channels, windows.down.steps(), windows.across.steps()},
+                      at::kFloat, kChannelsLast);
 }
 
 // `kernel` has one size or two, and the next three always two. Unless `any_strides`, the result has

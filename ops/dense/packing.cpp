@@ -43,7 +43,7 @@ at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format) {
       !(to_first ? tensor.movedim(1, -1) : tensor).is_contiguous()) {
     return tensor.contiguous(format);
   }
-  at::Tensor output = at::detail::empty_cpu(tensor.sizes(), at::kFloat, false, format);
+  at::Tensor output = empty_on_cpu(tensor.sizes(), at::kFloat, format);
   run_kernel<Transpose>(Matrices{.batch = tensor.size(0),
                                  .rows = to_first ? pixels : channels,
                                  .columns = to_first ? channels : pixels,
