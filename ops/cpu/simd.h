@@ -158,6 +158,12 @@ JITNEY_INLINE void pin([[maybe_unused]] V& v) {
 #endif
 }
 
+// Makes the compiler forget what it knows of an integer or a pointer.
+template <class T>
+JITNEY_INLINE void hide(T& value) {
+  asm volatile("" : "+r"(value));
+}
+
 // Any address is safe, also one outside the array at `base`.
 template <class T>
 JITNEY_INLINE void prefetch(const T* base, int64_t elements) {
@@ -173,11 +179,12 @@ JITNEY_INLINE V load(const Lane<V>* from, int64_t count) {
   if (count >= kSize<V>) [[likely]] {
     return load<V>(from);
   }
-  if constexpr (std::is_same_v<V, F32>) {
+  if constexpr (std::is_same_v<V, F32> || std::is_same_v<V, I32>) {
 #ifdef __AVX512F__
-    return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1U << count) - 1), from);
+    return bits_as<V>(_mm512_maskz_loadu_ps(static_cast<__mmask16>((1U << count) - 1), from));
 #elif defined(__AVX2__)
-    return _mm256_maskload_ps(from, bits_as<Raw>(iota<I32>() < static_cast<int32_t>(count)));
+    return bits_as<V>(_mm256_maskload_ps(reinterpret_cast<const float*>(from),
+                                         bits_as<Raw>(iota<I32>() < static_cast<int32_t>(count))));
 #endif
   }
   return from_lanes<V>([&](int i) JITNEY_LAMBDA { return i < count ? from[i] : Lane<V>{}; });
@@ -187,6 +194,16 @@ JITNEY_INLINE void store(Lane<V>* to, V v, int64_t count) {
   if (count >= kSize<V>) [[likely]] {
     return store(to, v);
   }
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64 || sizeof(V) == 16) {
+    const uint64_t bytes = (uint64_t{1} << (max<int64_t>(count, 0) * sizeof(Lane<V>))) - 1;
+    if constexpr (sizeof(V) == 64) {
+      return _mm512_mask_storeu_epi8(to, bytes, bits_as<Raw>(v));
+    } else {
+      return _mm_mask_storeu_epi8(to, static_cast<__mmask16>(bytes), bits_as<__m128i>(v));
+    }
+  }
+#endif
   unrolled<kSize<V> - 1>([&](auto i) JITNEY_LAMBDA {
     if (i < count) to[i] = v[i()];
   });
@@ -296,7 +313,13 @@ JITNEY_INLINE U32 pick_bytes(U32 words) {
 // The low sizeof(T) bytes of every word, side by side.
 template <class T>
 JITNEY_INLINE Vec<T, kLanes> narrow(U32 words) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#ifdef __AVX512F__
+  // GCC 12 would move them one by one.
+  if constexpr (sizeof(T) == 1)
+    return bits_as<Vec<T, kLanes>>(_mm512_cvtepi32_epi8(bits_as<Raw>(words)));
+  if constexpr (sizeof(T) == 2)
+    return bits_as<Vec<T, kLanes>>(_mm512_cvtepi32_epi16(bits_as<Raw>(words)));
+#elif defined(__AVX2__)
   if constexpr (sizeof(T) < 4) {
     const I8 control = from_lanes<I8>([](int i) JITNEY_LAMBDA {
       constexpr int kBytes = sizeof(T);

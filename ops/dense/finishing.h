@@ -36,7 +36,7 @@ JITNEY_INLINE void with_activation(const Result& result, const F& body) {
 inline void finish(const Result& result, const float* sums, int64_t sums_stride, int64_t row,
                    int64_t rows, int64_t column, int64_t columns) {
   const int64_t stride = result.outputs;
-  const float* bias = result.bias + column;
+  const float* bias = result.bias;
   const float* residual = result.residual;
   float* output = result.output;
   with_activation(result, [&](const auto& activate) JITNEY_LAMBDA {
@@ -44,7 +44,8 @@ inline void finish(const Result& result, const float* sums, int64_t sums_stride,
       for (int64_t r = 0; r < rows; ++r) {
         const int64_t at = (row + r) * stride + column;
         const auto step = [&](int64_t c, int64_t count) JITNEY_LAMBDA {
-          F32 value = load<F32>(sums + r * sums_stride + c) + load<F32>(bias + c, count);
+          F32 value = load<F32>(sums + r * sums_stride + c, count);
+          if (bias != nullptr) value += load<F32>(bias + column + c, count);
           if constexpr (adds) value += load<F32>(residual + at + c, count);
           store(output + at + c, activate(value), count);
         };

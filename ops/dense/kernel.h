@@ -24,7 +24,7 @@ enum class Activation : uint8_t { none, clamp, leaky_relu, gelu, gelu_tanh, silu
 // output = activation(sum + bias + residual). Arrays are contiguous, and every size is at least 1.
 struct Result {
   int64_t outputs;
-  const float* bias;      // [outputs]
+  const float* bias;      // [outputs]; optional.
   const float* residual;  // Shaped as the output; optional.
   Activation activation;
   float low, high;  // Of the clamp. `low` is also the leak.

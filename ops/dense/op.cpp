@@ -56,12 +56,7 @@ struct Tail {
   }
 
   [[nodiscard]] Tensor by_torch(Tensor y) const {
-    if (residual) {
-      const auto form = static_cast<Sum>(sum);
-      y = form == Sum::y_in_place ? y.add_(*residual)
-          : form == Sum::y_plus_r ? y.add(*residual)
-                                  : residual->add(y);
-    }
+    if (residual) y = summed(y, *residual, static_cast<Sum>(sum));
     switch (static_cast<Activation>(activation)) {
       case Activation::clamp:
         return y.clamp_(low, std::isinf(high) ? std::nullopt : std::optional<at::Scalar>(high));

@@ -24,6 +24,10 @@ Layout::Layout(int64_t outputs, int64_t channels, int64_t groups)
       parts(channels == 1 && outputs == groups ? 1 : groups),
       width(groups == 1 ? panel_width(cpu::active_isa()) : vector_width(cpu::active_isa())) {}
 
+at::Tensor summed(const at::Tensor& y, const at::Tensor& r, Sum form) {
+  return form == Sum::y_in_place ? y.add_(r) : form == Sum::y_plus_r ? y.add(r) : r.add(y);
+}
+
 bool packing_pays() { return cpu::active_isa() != cpu::Isa::generic; }
 
 bool is_plain(const at::Tensor& tensor) {

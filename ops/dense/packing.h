@@ -10,6 +10,8 @@ namespace jitney::dense {
 // How a residual r meets a layer's result y. The forms differ in strides, and in dtype promotion.
 enum class Sum : uint8_t { y_plus_r, r_plus_y, y_in_place };
 
+at::Tensor summed(const at::Tensor& y, const at::Tensor& r, Sum form);
+
 // Whether jitney's kernels are a match for BLAS on this CPU.
 JITNEY_API bool packing_pays();
 

@@ -34,7 +34,7 @@ JITNEY_INLINE void transpose_square(const float* from, int64_t from_stride, floa
 
 inline void transpose(const dense::Matrices& m, float* output, const cpu::Executor& executor) {
   constexpr int64_t kSide = dense::Transpose::kLeast;
-  // Threads share the longer side. What does not divide joins the last piece, whose last square
+  // Threads share square pieces. What does not divide joins the last piece, whose last square
   // overlaps the one before.
   constexpr int64_t kPiece = 64;
   const int64_t down = max<int64_t>(m.rows / kPiece, 1);

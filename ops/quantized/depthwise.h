@@ -2,7 +2,7 @@
 #pragma once
 
 #include "quantized/image.h"
-#include "quantized/product.h"
+#include "quantized/unpack.h"
 
 namespace jitney::JITNEY_ISA {
 
@@ -17,7 +17,7 @@ class Depthwise {
         tiles_(ceil_div(layer.depth * problem.channels, kTileCodes)),
         weights_(tiles_ * kTileCodes + kLanes),
         offsets_(layer.depth),
-        image_(problem, Sharing::channel, 0, executor) {
+        image_(problem, Sharing::channel, {}, executor) {
     // These weights are few beside the work done with them, so each call widens them.
     with_constant<2, 8>(layer.bits, [&](auto bits) { widen<bits()>(); });
     for (int64_t tap = 0; tap < layer.depth; ++tap) {
@@ -36,7 +36,11 @@ class Depthwise {
         const int64_t y = line % p_.y.output;
         float* out = p_.channels_last ? p_.output + line * line_size : scratch.data();
         convolve_line(n, y, out);
-        activate(layer_.activation, out, line_size);
+        dense::Result result =
+            result_of(layer_, out, line_size,
+                      p_.residual == nullptr ? nullptr : p_.residual + line * line_size);
+        result.bias = nullptr;
+        panels::finish(result, out, line_size, 0, 1, 0, line_size);
         if (p_.channels_last) continue;
         transpose(out, p_.channels, p_.x.output, p_.channels,
                   p_.output + n * p_.y.output * line_size + y * p_.x.output,

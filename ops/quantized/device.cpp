@@ -60,23 +60,6 @@ Tensor rounded(const Tensor& x, at::IntArrayRef axes) {
   return ((x * inverse).round() * (largest / 127)).where(largest.isfinite(), NAN);
 }
 
-Tensor activated(Activation activation, Tensor y) {
-  switch (activation) {
-    case Activation::relu:
-      return y.relu_();
-    case Activation::relu6:
-      return y.clamp_(0, 6);
-    case Activation::gelu:
-      return at::gelu_(y);
-    case Activation::gelu_tanh:
-      return at::gelu_(y, "tanh");
-    case Activation::silu:
-      return at::silu_(y);
-    default:
-      return y;
-  }
-}
-
 template <int Bits = 2, class F>
 void with_bits(int bits, const F& body) {
   if (bits == Bits) return body(std::integral_constant<int, Bits>{});
@@ -146,6 +129,23 @@ Tensor linear_in_cuda(const Layer& layer, const Tensors& tensors, const Tensor& 
 }
 
 }  // namespace
+
+Tensor activated(Activation activation, Tensor y) {
+  switch (activation) {
+    case Activation::relu:
+      return y.relu_();
+    case Activation::relu6:
+      return y.clamp_(0, 6);
+    case Activation::gelu:
+      return at::gelu_(y);
+    case Activation::gelu_tanh:
+      return at::gelu_(y, "tanh");
+    case Activation::silu:
+      return at::silu_(y);
+    default:
+      return y;
+  }
+}
 
 Tensor linear_on_device(const Layer& layer, const Tensors& tensors, const Tensor& rows) {
   if (route_for(rows) == Route::cuda) {

@@ -14,6 +14,9 @@ struct Tensors {
   at::Tensor tiles, scales, bias;
 };
 
+// In place.
+at::Tensor activated(Activation activation, at::Tensor y);
+
 // `rows` is dense, and has two dimensions.
 at::Tensor linear_on_device(const Layer& layer, const Tensors& tensors, const at::Tensor& rows);
 

@@ -4,8 +4,7 @@
 #include "cpu/buffer.h"
 #include "cpu/executor.h"
 #include "cpu/gather.h"
-#include "quantized/kernel.h"
-#include "quantized/rounding.h"
+#include "quantized/operands.h"
 
 namespace jitney::JITNEY_ISA {
 
@@ -14,20 +13,25 @@ enum class Sharing : uint8_t { sample, channel, pixel_group };
 
 class RoundedImage {
  public:
-  // `group` is the number of channels that share a scale, for Sharing::pixel_group.
-  RoundedImage(const quantized::Conv2d::Problem& problem, Sharing sharing, int64_t group,
+  // How a pixel's channels are cut, for Sharing::pixel_group.
+  struct Cuts {
+    int64_t group;    // So many share a scale.
+    int64_t segment;  // It divides the group.
+    int bits;         // Of the weights.
+  };
+
+  RoundedImage(const quantized::Conv2d::Problem& problem, Sharing sharing, const Cuts& cuts,
                const cpu::Executor& executor)
       : p_(problem),
         sharing_(sharing),
-        group_(group),
+        cuts_(cuts),
         height_(problem.y.input + 2 * problem.y.padding),
         width_(problem.x.input + 2 * problem.x.padding),
-        scales_each_(sharing == Sharing::sample    ? 1
-                     : sharing == Sharing::channel ? problem.channels
-                                                   : problem.channels / group),
+        scales_each_(sharing == Sharing::channel ? problem.channels : 1),
+        segments_each_(sharing == Sharing::pixel_group ? problem.channels / cuts.segment : 0),
         codes_(problem.batch * height_ * width_ * problem.channels + kVectorBytes),
-        scales_(problem.batch * scales_each_ *
-                (sharing == Sharing::pixel_group ? height_ * width_ : 1)),
+        segments_(problem.batch * height_ * width_ * segments_each_),
+        scales_(problem.batch * scales_each_),
         largest_(problem.batch * scales_each_) {
     const bool worth_threads = p_.batch * height_ * width_ * p_.channels >= 16384;
     if (sharing != Sharing::pixel_group) {
@@ -50,9 +54,13 @@ class RoundedImage {
   [[nodiscard]] const int8_t* codes(int64_t pixel) const {
     return codes_.data() + pixel * p_.channels;
   }
-  // Of a pixel for Sharing::pixel_group, and otherwise of a sample.
-  [[nodiscard]] const float* scales(int64_t index) const {
-    return scales_.data() + index * scales_each_;
+  // For Sharing::pixel_group.
+  [[nodiscard]] const Segment* segments(int64_t pixel) const {
+    return segments_.data() + pixel * segments_each_;
+  }
+  // For the others.
+  [[nodiscard]] const float* scales(int64_t sample) const {
+    return scales_.data() + sample * scales_each_;
   }
 
  private:
@@ -84,9 +92,8 @@ class RoundedImage {
 
   void clear(int64_t first_pixel, int64_t count) const {
     std::memset(codes_.data() + first_pixel * p_.channels, 0, count * p_.channels);
-    if (sharing_ != Sharing::pixel_group) return;
-    std::memset(scales_.data() + first_pixel * scales_each_, 0,
-                count * scales_each_ * sizeof(float));
+    std::memset(segments_.data() + first_pixel * segments_each_, 0,
+                count * segments_each_ * sizeof(Segment));
   }
 
   void round_line(int64_t row, float* scratch) const {
@@ -111,10 +118,15 @@ class RoundedImage {
     if (sharing_ == Sharing::sample) {
       round_values(line, columns * channels, Grid(splat<I32>(*largest)), codes);
     } else if (sharing_ == Sharing::pixel_group) {
-      float* scales = scales_.data() + first * scales_each_;
-      for (int64_t i = 0; i < columns * scales_each_; ++i) {
-        scales[i] = round_group(line + i * group_, group_, codes + i * group_);
-      }
+      const int64_t group = cuts_.group;
+      const int64_t length = cuts_.segment;
+      const int bits = cuts_.bits;
+      Segment* segment = segments_.data() + first * segments_each_;
+      round_groups(line, columns * channels, group, codes, [&](int64_t at, float scale) {
+        for (int64_t k = at; k < at + group; k += length) {
+          *segment++ = {scale, correction_for(codes + k, length, bits)};
+        }
+      });
     } else {
       for (int64_t c = 0; c < channels; c += kLanes) {
         const int64_t count = min<int64_t>(kLanes, channels - c);
@@ -128,8 +140,10 @@ class RoundedImage {
 
   const quantized::Conv2d::Problem& p_;
   Sharing sharing_;
-  int64_t group_, height_, width_, scales_each_;
+  Cuts cuts_;
+  int64_t height_, width_, scales_each_, segments_each_;
   Buffer<int8_t> codes_;
+  Buffer<Segment> segments_;
   Buffer<float> scales_;
   Buffer<int32_t> largest_;
 };

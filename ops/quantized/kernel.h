@@ -64,6 +64,8 @@ struct Conv2d {
     bool depthwise;
     const float* input;
     float* output;
+    // Laid out as the output, and added before the activation. Only with the channels last.
+    const float* residual = nullptr;
   };
   template <cpu::Isa>
   static void run(const Layer& layer, const Problem& problem, const cpu::Executor& executor);

@@ -5,16 +5,17 @@
 
 namespace jitney::JITNEY_ISA {
 
-inline void round_row(const quantized::Layer& layer, const float* x, const RoundedRows& rounded,
-                      int64_t row) {
+inline Row round_row(const quantized::Layer& layer, const float* x, const RoundedRows& rounded,
+                     int64_t row) {
   const int64_t group = layer.activation_group ? *layer.activation_group : layer.depth;
-  RoundedRows::Segment* segment = rounded.segments(row);
-  for (int64_t k = 0; k < layer.depth; k += group) {
-    const int64_t count = min(group, layer.depth - k);
-    const float scale = round_group(x + k, count, rounded.codes(row) + k);
-    for (int64_t done = 0; done < count; done += rounded.shape.length) (segment++)->scale = scale;
-  }
-  rounded.finish(row, layer);
+  Segment* segment = rounded.segments(row);
+  round_groups(x, layer.depth, group, rounded.codes(row), [&](int64_t first, float scale) {
+    for (int64_t k = first; k < min(first + group, layer.depth); k += rounded.shape.length) {
+      (segment++)->scale = scale;
+    }
+  });
+  std::memset(rounded.codes(row) + layer.depth, 0, rounded.shape.padded_depth - layer.depth);
+  return rounded.finish(row, layer);
 }
 
 inline void linear(const quantized::Layer& layer, const quantized::Linear::Problem& problem,
@@ -26,15 +27,17 @@ inline void linear(const quantized::Layer& layer, const quantized::Linear::Probl
 
   const auto run_rows = [&](int64_t begin, int64_t end, const cpu::Executor& within) {
     const RoundedRows rounded(shape, min(pass, end - begin));
-    for (int64_t first = begin; first < end; first += pass) {
-      const int64_t rows = min(pass, end - first);
+    Row starts[kMostRowsInPass];
+    for (int64_t first = begin, rows = 0; first < end; first += rows) {
+      rows = next_pass(end - first, pass);
       within.for_ranges(rows, rows * layer.depth >= 16384, [&](int64_t from, int64_t to) {
         for (int64_t row = from; row < to; ++row) {
-          round_row(layer, problem.input + (first + row) * layer.depth, rounded, row);
+          starts[row] = round_row(layer, problem.input + (first + row) * layer.depth, rounded, row);
         }
       });
-      const IntegerProduct product{layer, rounded, problem.output + first * layer.outputs,
-                                   layer.outputs};
+      const IntegerProduct product{
+          layer, shape, starts, nullptr,
+          result_of(layer, problem.output + first * layer.outputs, layer.outputs)};
       within.for_ranges(ceil_div(blocks, kProductBlocks), worth_threads,
                         [&](int64_t from, int64_t to) {
                           multiply_integers(product, rows, from * kProductBlocks,

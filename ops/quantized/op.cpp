@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "adapter.h"
+#include "dense/packing.h"
 #include "quantized/device.h"
 #include "quantized/kernel.h"
 #include "route.h"
@@ -146,27 +147,24 @@ int64_t along(size_t axis, const char* name, at::IntArrayRef values, int64_t lea
   return values[axis % values.size()];
 }
 
-Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
-              const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
-              int64_t bits, std::optional<int64_t> group_size,
-              std::optional<int64_t> activation_group, std::string_view activation,
-              at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
-              int64_t groups) {
-  if (input.dim() == 3) {
-    return conv2d(input.unsqueeze(0), weight, scales, bias, version, shape, bits, group_size,
-                  activation_group, activation, stride, padding, dilation, groups)
-        .squeeze_(0);
-  }
-  const Packed p{"quantized_conv2d",
-                 weight,
-                 scales,
-                 bias.value_or(Tensor()),
-                 version,
-                 shape,
-                 bits,
-                 group_size,
-                 activation_group,
-                 activation};
+struct Geometry {
+  at::IntArrayRef stride, padding, dilation;
+  int64_t groups;
+};
+
+// What the runtime's passes may ask of a convolution.
+struct Fusion {
+  bool any_strides = false;
+  Tensor residual;  // Added before the activation. It may be undefined.
+  dense::Sum sum = dense::Sum::y_plus_r;
+};
+
+Tensor convolve(const Tensor& given, const Packed& p, const Geometry& geometry,
+                const Fusion& fusion) {
+  const bool batched = given.dim() != 3;
+  const Tensor input = batched ? given : given.unsqueeze(0);
+  const at::IntArrayRef shape = p.shape;
+  const int64_t groups = geometry.groups;
   check_settings(p, input, 4);
   TORCH_CHECK(groups >= 1 && shape[0] % groups == 0, p.op, ": groups is ", groups,
               ", expected a divisor of the ", shape[0], " output channels");
@@ -184,9 +182,9 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
   for (size_t i = 0; i < 2; ++i) {
     Conv2d::Axis& axis = axes[i];
     axis.kernel = shape[2 + i];
-    axis.stride = along(i, "stride", stride, 1);
-    axis.padding = along(i, "padding", padding, 0);
-    axis.dilation = along(i, "dilation", dilation, 1);
+    axis.stride = along(i, "stride", geometry.stride, 1);
+    axis.padding = along(i, "padding", geometry.padding, 0);
+    axis.dilation = along(i, "dilation", geometry.dilation, 1);
     const c10::SymInt& side = input.sym_sizes()[2 + i];
     const int64_t least =
         std::max<int64_t>(1, axis.dilation * (axis.kernel - 1) + 1 - 2 * axis.padding);
@@ -195,10 +193,21 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
     sizes.push_back(
         (side + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1) / axis.stride + 1);
   }
-  const at::MemoryFormat format = input.suggest_memory_format();
+  constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+  const at::MemoryFormat format =
+      fusion.any_strides ? kChannelsLast : input.suggest_memory_format();
   const Tensor output = empty_on(input, sizes, at::kFloat, format);
-  if (!input.is_meta() && output.numel() > 0) {
-    const Tensor dense = as_dtype(input, at::kFloat).contiguous(format);
+  const Tensor& residual = fusion.residual;
+  const bool has_work = !input.is_meta() && output.numel() > 0;
+  const bool fuses = residual.defined() && has_work && batched && route_for(input) == Route::cpu &&
+                     format == kChannelsLast && dense::is_plain(input) &&
+                     dense::is_plain(residual) && residual.sizes() == output.sizes() &&
+                     residual.is_contiguous(format);
+  const bool adds_after = residual.defined() && !fuses;
+  if (has_work) {
+    Layer settings = layer.get();
+    if (adds_after) settings.activation = Activation::none;
+    const Tensor images = dense::laid_out(as_dtype(input, at::kFloat), format);
     for (int i = 0; i < 2; ++i) {
       axes[i].input = input.size(2 + i);
       axes[i].output = output.size(2 + i);
@@ -208,18 +217,46 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
                                   .groups = groups,
                                   .y = axes[0],
                                   .x = axes[1],
-                                  .channels_last = format == at::MemoryFormat::ChannelsLast,
+                                  .channels_last = format == kChannelsLast,
                                   .depthwise = depthwise,
-                                  .input = dense.const_data_ptr<float>(),
-                                  .output = output.mutable_data_ptr<float>()};
+                                  .input = images.const_data_ptr<float>(),
+                                  .output = output.mutable_data_ptr<float>(),
+                                  .residual = fuses ? residual.const_data_ptr<float>() : nullptr};
     if (route_for(input) == Route::cpu) {
-      run_kernel<Conv2d>(layer.get(), problem);
+      run_kernel<Conv2d>(settings, problem);
     } else {
       const NoAutocast in_full_precision;
-      output.copy_(conv2d_on_device(layer.get(), layer.tensors(), problem, dense));
+      output.copy_(conv2d_on_device(settings, layer.tensors(), problem, images));
     }
   }
-  return as_dtype(output, input.scalar_type());
+  Tensor y = as_dtype(output, input.scalar_type());
+  if (!batched) y.squeeze_(0);
+  return adds_after ? activated(layer.get().activation, dense::summed(y, residual, fusion.sum)) : y;
+}
+
+Tensor fused_conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
+                    const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
+                    int64_t bits, std::optional<int64_t> group_size,
+                    std::optional<int64_t> activation_group, std::string_view activation,
+                    at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                    int64_t groups, bool any_strides, const std::optional<Tensor>& residual,
+                    int64_t sum) {
+  return convolve(input,
+                  {"quantized_conv2d", weight, scales, bias.value_or(Tensor()), version, shape,
+                   bits, group_size, activation_group, activation},
+                  {stride, padding, dilation, groups},
+                  {any_strides, residual.value_or(Tensor()), static_cast<dense::Sum>(sum)});
+}
+
+Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
+              const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
+              int64_t bits, std::optional<int64_t> group_size,
+              std::optional<int64_t> activation_group, std::string_view activation,
+              at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+              int64_t groups) {
+  return fused_conv2d(input, weight, scales, bias, version, shape, bits, group_size,
+                      activation_group, activation, stride, padding, dilation, groups, false, {},
+                      0);
 }
 
 void implement(torch::Library& m) {
@@ -230,6 +267,15 @@ void implement(torch::Library& m) {
 TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
 TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
+
+TORCH_LIBRARY_FRAGMENT(jitney_runtime, m) {
+  m.def(
+      "quantized_conv2d(Tensor input, Tensor weight, Tensor scales, Tensor? bias, int version, "
+      "int[] shape, int bits, int? group_size, int? activation_group, str activation, "
+      "int[] stride, int[] padding, int[] dilation, int groups, bool any_strides, "
+      "Tensor? residual, int sum) -> Tensor",
+      fused_conv2d);
+}
 
 // Rounding has no useful gradient. A backward pass through these fails and says so.
 TORCH_LIBRARY_IMPL(jitney, Autograd, m) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/buffer.h"
+#include "dense/finishing.h"
 #include "quantized/kernel.h"
 #include "quantized/rounding.h"
 
@@ -32,23 +33,36 @@ struct Segments {
     weight_groups = weight_group == 0 ? 1 : ceil_div(layer.depth, weight_group);
     per_weight_group = weight_group == 0 ? count : weight_group / length;
   }
+
+  [[nodiscard]] int64_t length_of(int64_t segment) const {
+    return min(length, padded_depth - segment * length);
+  }
 };
 
-// Rounded rows, each with a scale and a correction per segment.
+struct Segment {
+  float scale;
+  // Weights are stored with an offset that makes them unsigned. This takes it out again.
+  int32_t correction;
+};
+
+JITNEY_INLINE int32_t correction_for(const int8_t* codes, int64_t count, int bits) {
+  return sum_codes(codes, count) * -(1 << (bits - 1));
+}
+
+struct Row {
+  const int8_t* codes;
+  const Segment* segments;
+};
+
+// Rounded rows, one after another.
 class RoundedRows {
  public:
-  struct Segment {
-    float scale;
-    // Weights are stored with an offset that makes them unsigned. This takes it out again.
-    int32_t correction;
-  };
-
   RoundedRows(const Segments& segments, int64_t rows)
       : shape(segments),
-        codes_(rows * shape.padded_depth + 2 * kVectorBytes),
+        codes_(rows * shape.padded_depth + kChunk),
         segments_(rows * shape.count) {}
 
-  // Writes may run up to a vector past the last row.
+  // Writes may run up to a chunk past the last row.
   [[nodiscard]] int8_t* codes(int64_t row) const {
     return codes_.data() + row * shape.padded_depth;
   }
@@ -56,14 +70,13 @@ class RoundedRows {
     return segments_.data() + row * shape.count;
   }
 
-  // Call once the row's codes are written.
-  JITNEY_INLINE void finish(int64_t row, const quantized::Layer& layer) const {
-    for (int64_t k = layer.depth; k < shape.padded_depth; ++k) codes(row)[k] = 0;
-    for (int64_t s = 0, k = 0; s < shape.count; ++s, k += shape.length) {
+  // Call once the row's codes are written, with zeros past the depth.
+  [[nodiscard]] JITNEY_INLINE Row finish(int64_t row, const quantized::Layer& layer) const {
+    for (int64_t s = 0; s < shape.count; ++s) {
       segments(row)[s].correction =
-          sum_codes(codes(row) + k, min(shape.length, shape.padded_depth - k)) *
-          -(1 << (layer.bits - 1));
+          correction_for(codes(row) + s * shape.length, shape.length_of(s), layer.bits);
     }
+    return {codes(row), segments(row)};
   }
 
   const Segments shape;
@@ -73,21 +86,37 @@ class RoundedRows {
   Buffer<Segment> segments_;
 };
 
-// Rows of `input` times blocks of `layer`. The output's column 0 is the layer's channel 0.
+// What follows the layer's sums, as for a float layer. A row of `output` has `stride` values.
+inline dense::Result result_of(const quantized::Layer& layer, float* output, int64_t stride,
+                               const float* residual = nullptr) {
+  using enum dense::Activation;
+  constexpr dense::Activation kSame[] = {none, clamp, clamp, gelu, gelu_tanh, silu};
+  return {.outputs = stride,
+          .bias = layer.bias,
+          .residual = residual,
+          .activation = kSame[static_cast<int>(layer.activation)],
+          .low = 0,
+          .high = layer.activation == quantized::Activation::relu6 ? 6 : __builtin_inff(),
+          .output = output};
+}
+
+// Rows times blocks of `layer`. The result's column 0 is the layer's channel 0.
 struct IntegerProduct {
   const quantized::Layer& layer;
-  const RoundedRows& input;
-  float* output;
-  int64_t output_stride;
+  const Segments& shape;
+  const Row* rows;
+  // How many segments from a row's start each of its segments lies. Null if they follow each other.
+  const int64_t* places;
+  dense::Result result;
 
-  // Adds the bias to a row's totals from `block` on, and stores those that are not padding.
-  JITNEY_INLINE void store_row(int64_t row, int64_t block, const F32* totals, int vectors) const {
-    int64_t column = block * kBlock;
-    for (int v = 0; v < vectors && column < layer.outputs; ++v, column += kLanes) {
-      const int64_t count = layer.outputs - column;
-      const F32 bias = layer.bias == nullptr ? F32{} : load<F32>(layer.bias + column, count);
-      store(output + row * output_stride + column, totals[v] + bias, count);
-    }
+  [[nodiscard]] int64_t place(int64_t segment) const {
+    return places == nullptr ? segment : places[segment];
+  }
+
+  // Makes outputs of the totals of `height` rows and `blocks` blocks, less their padding.
+  void finish(const F32* totals, int64_t row, int64_t height, int64_t block, int64_t blocks) const {
+    panels::finish(result, reinterpret_cast<const float*>(totals), blocks * kBlock, row, height,
+                   block * kBlock, min(blocks * kBlock, layer.outputs - block * kBlock));
   }
 };
 

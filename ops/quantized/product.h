@@ -2,42 +2,29 @@
 // set; each segment's sum is then scaled and added in float.
 #pragma once
 
-#include "cpu/activations.h"
 #include "quantized/tile.h"
 #include "quantized/wide_product.h"
 
 namespace jitney::JITNEY_ISA {
 
-inline void activate(quantized::Activation activation, float* values, int64_t count) {
-  const auto apply = [&](const auto& function) JITNEY_LAMBDA {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      store(values + i, function(load<F32>(values + i, count - i)), count - i);
-    }
-  };
-  switch (activation) {
-    case quantized::Activation::none:
-      return;
-    case quantized::Activation::relu:
-      return apply([](F32 x) JITNEY_LAMBDA { return max(x, F32{}); });
-    case quantized::Activation::relu6:
-      return apply([](F32 x) JITNEY_LAMBDA { return min(max(x, F32{}), splat<F32>(6)); });
-    case quantized::Activation::gelu:
-      return apply([](F32 x) JITNEY_LAMBDA { return gelu(x); });
-    case quantized::Activation::gelu_tanh:
-      return apply([](F32 x) JITNEY_LAMBDA { return gelu_tanh(x); });
-    case quantized::Activation::silu:
-      return apply([](F32 x) JITNEY_LAMBDA { return silu(x); });
-  }
-}
-
 inline void multiply_in_tiles(const IntegerProduct& p, int64_t rows, int64_t first_block,
                               int64_t end_block) {
+  const int64_t lines = p.shape.padded_depth / kChunk * p.layer.bits;  // Of a block.
+  // Tiles of equal height, since a low one is bound by its loads.
+  const int64_t tiles = ceil_div(rows, kProductRows);
+  const int64_t least = rows / tiles;
+  const int64_t higher = rows % tiles;
+  const int64_t step = tiles < kProductBlocks ? 0 : kProductBlocks * quantized::kLineBytes / tiles;
   with_constant<2, 8>(p.layer.bits, [&](auto bits) {
     const auto run_blocks = [&](auto blocks, int64_t block) {
-      for (int64_t row = 0; row < rows; row += kProductRows) {
-        with_constant<1, kProductRows>(min<int64_t>(kProductRows, rows - row), [&](auto height) {
-          integer_tile<bits(), height(), blocks()>(p, row, block);
-        });
+      const int64_t next = max<int64_t>(min(block + blocks, end_block - kProductBlocks), 0);
+      Ahead ahead{p.layer.tiles + next * lines * quantized::kLineBytes, step};
+      for (int64_t i = 0, row = 0; i < tiles; ++i) {
+        const int64_t height = least + (i < higher ? 1 : 0);
+        with_constant<1, kProductRows>(
+            height, [&](auto r) { integer_tile<bits(), r(), blocks()>(p, row, block, ahead); });
+        row += height;
+        if constexpr (blocks > 1) ahead.from += step * lines;
       }
     };
     int64_t block = first_block;
@@ -48,7 +35,7 @@ inline void multiply_in_tiles(const IntegerProduct& p, int64_t rows, int64_t fir
   });
 }
 
-// Computes the first `rows` rows of blocks [first_block, end_block), with the activation.
+// Computes the first `rows` rows of blocks [first_block, end_block).
 inline void multiply_integers(const IntegerProduct& p, int64_t rows, int64_t first_block,
                               int64_t end_block) {
   if (kIsa == cpu::Isa::avx2 && p.layer.bits == 8 && rows >= WideProduct::kLeastRows) {
@@ -57,16 +44,20 @@ inline void multiply_integers(const IntegerProduct& p, int64_t rows, int64_t fir
   } else {
     multiply_in_tiles(p, rows, first_block, end_block);
   }
-  const int64_t first = first_block * kBlock;
-  for (int64_t row = 0; row < rows; ++row) {
-    activate(p.layer.activation, p.output + row * p.output_stride + first,
-             min(end_block * kBlock, p.layer.outputs) - first);
-  }
 }
+
+constexpr int64_t kMostRowsInPass = int64_t{16} * kProductRows;
 
 // As many rows as stay in L2 while the weights stream past.
 inline int64_t rows_per_pass(const Segments& shape) {
-  return min<int64_t>(max<int64_t>(192 * 1024 / shape.padded_depth / 16 * 16, 16), 64);
+  constexpr int64_t kBytes = int64_t{kIsa >= cpu::Isa::avx512 ? 384 : 192} * 1024;
+  constexpr int64_t kStep = kMostRowsInPass / 4;
+  return min(max(kBytes / shape.padded_depth / kStep * kStep, kStep), kMostRowsInPass);
+}
+
+// How many of the rows that are `left` the next pass takes, so that none is much shorter.
+inline int64_t next_pass(int64_t left, int64_t most) {
+  return min(round_up(ceil_div(left, ceil_div(left, most)), kProductRows), left);
 }
 
 // Below this many multiply-adds, waking another thread costs more than it saves.

@@ -27,6 +27,15 @@ struct Grid {
         scale(finite ? bits_as<F32>(largest) / 127.0F : splat<F32>(__builtin_nanf(""))),
         inverse(127.0F / max(bits_as<F32>(largest), splat<F32>(0x1p-120F))) {}
 
+  // The grid of one lane, in all.
+  [[nodiscard]] JITNEY_INLINE Grid lane(int64_t i) const {
+    Grid one = *this;
+    one.finite = splat<I32>(finite[i]);
+    one.scale = splat<F32>(scale[i]);
+    one.inverse = splat<F32>(inverse[i]);
+    return one;
+  }
+
   [[nodiscard]] JITNEY_INLINE I32 round(F32 x) const {
     return round_to_int(finite ? x * inverse : F32{});
   }
@@ -40,11 +49,23 @@ JITNEY_INLINE void round_values(const float* x, int64_t count, const Grid& grid,
   }
 }
 
-// Rounds values that share one scale, and returns it.
-JITNEY_INLINE float round_group(const float* x, int64_t count, int8_t* codes) {
-  const Grid grid(splat<I32>(largest_magnitude(x, count)));
-  round_values(x, count, grid, codes);
-  return grid.scale[0];
+// Rounds runs of `group` values, each to a scale of its own, and calls done(first, scale) for each.
+// A lane takes a run, so that one division serves several and no run waits for its own.
+template <class F>
+JITNEY_INLINE void round_groups(const float* x, int64_t count, int64_t group, int8_t* codes,
+                                const F& done) {
+  for (int64_t first = 0; first < count; first += kLanes * group) {
+    const int64_t end = min(first + kLanes * group, count);
+    int32_t largest[kLanes] = {};
+    for (int64_t k = first, i = 0; k < end; k += group, ++i) {
+      largest[i] = largest_magnitude(x + k, min(group, count - k));
+    }
+    const Grid grids(load<I32>(largest));
+    for (int64_t k = first, i = 0; k < end; k += group, ++i) {
+      round_values(x + k, min(group, count - k), grids.lane(i), codes + k);
+    }
+    for (int64_t k = first, i = 0; k < end; k += group, ++i) done(k, grids.scale[i]);
+  }
 }
 
 // `count` is a multiple of 32.

@@ -14,8 +14,9 @@ struct Dot {
   static constexpr int kQuadsPerPartial = kQuads;
   using Partial = I32;
   static JITNEY_INLINE I32 add(I32 partial, U8 weights, I8 values) {
-    return bits_as<I32>(
-        _mm512_dpbusd_epi32(bits_as<Raw>(partial), bits_as<Raw>(weights), bits_as<Raw>(values)));
+    // With the intrinsic, GCC copies sums from register to register, and spills some.
+    asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(weights), "v"(values));
+    return partial;
   }
 #elif defined(__AVX2__)
   // The pair multiply saturates at 16 bits. Narrow weights leave room to add several results
@@ -61,8 +62,15 @@ struct Dot {
 constexpr int kProductRows = kIsa == cpu::Isa::generic ? 2 : 4;
 constexpr int kProductBlocks = kIsa >= cpu::Isa::avx512 ? 4 : 1;
 
+// Weights that are needed next. A tile fetches some, `step` bytes for each line of one block.
+struct Ahead {
+  const uint8_t* from;
+  int64_t step;
+};
+
 template <int Bits, int Rows, int Blocks>
-__attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row, int64_t block) {
+__attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row, int64_t block,
+                                            Ahead ahead) {
   using D = Dot<Bits>;
   constexpr int kVectors = Blocks * kVectorsPerLine;
   constexpr int64_t kTileBytes = Bits * quantized::kLineBytes;
@@ -70,25 +78,38 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
   const auto each = [](const auto& body) JITNEY_LAMBDA {
     unrolled<Rows * kVectors>([&](auto i) JITNEY_LAMBDA { body(i / kVectors, i % kVectors); });
   };
-  const Segments shape = p.input.shape;
+  const Segments shape = p.shape;
   const int64_t block_bytes = shape.padded_depth / kChunk * kTileBytes;
   const uint8_t* tile = p.layer.tiles + block * block_bytes;
   const float* scales = p.layer.scales + block * shape.weight_groups * kBlock;
-  const int8_t* codes = p.input.codes(row);
-  const int8_t* const codes_end = codes + shape.padded_depth;
-  const RoundedRows::Segment* segment = p.input.segments(row);
+  const Row* rows = p.rows + row;
+  if constexpr (Rows > 1 &&
+                Blocks > 1) {  // Results go down the output, which the CPU does not foresee.
+    each([&](int r, int v) JITNEY_LAMBDA {
+      const int64_t at = (row + r) * p.result.outputs + (block + v) * kBlock;
+      prefetch(p.result.output, at);
+    });
+  }
 
-  F32 total[Rows][kVectors] = {};
-  for (int64_t left_in_group = shape.per_weight_group; codes < codes_end; ++segment) {
+  F32 totals[Rows][kVectors];
+  each([&](int r, int v) JITNEY_LAMBDA { totals[r][v] = F32{}; });
+  for (int64_t s = 0, left_in_group = shape.per_weight_group; s < shape.count; ++s) {
+    const int64_t place = p.place(s);
     I32 sum[Rows][kVectors];
     each([&](int r, int v) JITNEY_LAMBDA {
-      sum[r][v] = D::kSigned ? I32{} : splat<I32>(segment[r * shape.count].correction);
+      sum[r][v] = D::kSigned ? I32{} : splat<I32>(rows[r].segments[place].correction);
     });
-    const int8_t* const segment_end = codes + min<int64_t>(shape.length, codes_end - codes);
+    int64_t k = place * shape.length;
+    const int64_t end = k + shape.length_of(s);
     do {
       if constexpr (Rows == 1) {  // Nothing else hides the memory's latency.
         unrolled<Blocks * Bits>([&](auto i) JITNEY_LAMBDA {
           prefetch(tile, i / Bits * block_bytes + i % Bits * 64 + 2048);
+        });
+      } else if constexpr (Blocks > 1) {
+        unrolled<Bits>([&](auto) JITNEY_LAMBDA {
+          __builtin_prefetch(ahead.from, 0, 2);
+          ahead.from += ahead.step;
         });
       }
       I16 partial[Rows][kVectors];
@@ -99,8 +120,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
                                                  v % kVectorsPerLine * kVectorBytes);
         });
         each([&](int r, int v) JITNEY_LAMBDA {
-          const I8 values =
-              bits_as<I8>(splat<I32>(load<int32_t>(codes + r * shape.padded_depth + 4 * quad)));
+          const I8 values = bits_as<I8>(splat<I32>(load<int32_t>(rows[r].codes + k + 4 * quad)));
           if constexpr (kNarrowPartials) {
             partial[r][v] =
                 D::add(quad % D::kQuadsPerPartial == 0 ? I16{} : partial[r][v], weights[v], values);
@@ -114,14 +134,23 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
         });
       });
       tile += kTileBytes;
-      codes += kChunk;
-    } while (codes < segment_end);
+      k += kChunk;
+      hide(k);  // Or the pointers are worked out anew for each segment.
+    } while (k < end);
 
-    each([&](int r, int v) JITNEY_LAMBDA {
-      const F32 scale = load<F32>(scales + v / kVectorsPerLine * shape.weight_groups * kBlock +
-                                  v % kVectorsPerLine * kLanes);
-      total[r][v] =
-          fma(convert<float>(sum[r][v]), scale * segment[r * shape.count].scale, total[r][v]);
+    auto* total = totals;
+    // Where they do not fit beside the sums, the compiler is kept from trying.
+    if constexpr (4 * Rows * kVectors > kRegisters) hide(total);
+    F32 scale[kVectors];
+    unrolled<kVectors>([&](auto v) JITNEY_LAMBDA {
+      scale[v] = load<F32>(scales + v / kVectorsPerLine * shape.weight_groups * kBlock +
+                           v % kVectorsPerLine * kLanes);
+    });
+    unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
+      const float own = rows[r].segments[place].scale;
+      unrolled<kVectors>([&](auto v) JITNEY_LAMBDA {
+        total[r][v] = fma(convert<float>(sum[r][v]), scale[v] * own, total[r][v]);
+      });
     });
     if (--left_in_group == 0) {
       left_in_group = shape.per_weight_group;
@@ -129,7 +158,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
     }
   }
 
-  for (int r = 0; r < Rows; ++r) p.store_row(row + r, block, total[r], kVectors);
+  p.finish(totals[0], row, Rows, block, Blocks);
 }
 
 }  // namespace jitney::JITNEY_ISA

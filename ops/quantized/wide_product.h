@@ -22,7 +22,7 @@ class WideProduct {
 
   WideProduct(const IntegerProduct& product, int64_t rows)
       : p_(product),
-        shape_(product.input.shape),
+        shape_(product.shape),
         rows_(rows),
         values_(rows * shape_.padded_depth),
         segments_(rows * shape_.count),
@@ -39,15 +39,13 @@ class WideProduct {
       for (int64_t row = 0; row < rows_; row += kRows) {
         // Results go down a column of the output, which the CPU does not foresee.
         for (int64_t r = row; slab.first == 0 && r < row + kRows; ++r) {
-          prefetch(p_.output, r * p_.output_stride + block * kBlock + kBlock - 1);
+          prefetch(p_.result.output, r * p_.result.outputs + block * kBlock + kBlock - 1);
         }
         with_constant<1, kRows>(min<int64_t>(kRows, rows_ - row),
                                 [&](auto rows) { multiply<rows()>(slab, row); });
       }
     }
-    for (int64_t row = 0; row < rows_; ++row) {
-      p_.store_row(row, block, totals_.data() + row * kVectors, kVectors);
-    }
+    p_.finish(totals_.data(), 0, rows_, block, 1);
   }
 
  private:
@@ -62,16 +60,12 @@ class WideProduct {
     int64_t first, count;
   };
 
-  [[nodiscard]] int64_t length_of(int64_t segment) const {
-    return min(shape_.length, shape_.padded_depth - segment * shape_.length);
-  }
-
   void widen_row(int64_t row) const {
-    const int8_t* from = p_.input.codes(row);
     int16_t* to = values_.data() + row * shape_.padded_depth;
     for (int64_t s = 0; s < shape_.count; ++s) {
+      const int8_t* from = p_.rows[row].codes + p_.place(s) * shape_.length;
       I32 twice{};
-      for (int64_t left = length_of(s); left > 0; left -= kSize<I16>) {
+      for (int64_t left = shape_.length_of(s); left > 0; left -= kSize<I16>) {
 #ifdef __AVX2__
         const I16 a =
             bits_as<I16>(JITNEY_MM(cvtepi8_epi16)(load<Vec<long long, kLanes / 4>>(from)));
@@ -85,7 +79,7 @@ class WideProduct {
         from += kSize<I16>;
         to += kSize<I16>;
       }
-      const RoundedRows::Segment& plain = p_.input.segments(row)[s];
+      const Segment& plain = p_.rows[row].segments[p_.place(s)];
       segments_.data()[row * shape_.count + s] = {plain.scale,
                                                   plain.correction - sum_lanes(twice) / 2};
     }
@@ -97,7 +91,7 @@ class WideProduct {
     Slab::Quad* quad = slab.quads;
     for (int64_t s = 0; s < slab.count; ++s) {
       I32 products[kVectors] = {};
-      for (int64_t left = length_of(slab.first + s); left > 0; left -= 4) {
+      for (int64_t left = shape_.length_of(slab.first + s); left > 0; left -= 4) {
         unrolled<kVectors>([&](auto v) JITNEY_LAMBDA {
           const U32 words = load<U32>(line + v * kVectorBytes);
           const I16 low = bits_as<I16>(pick_bytes<0, -1, 1, -1>(words));
@@ -127,7 +121,7 @@ class WideProduct {
     const int64_t stride = shape_.padded_depth;
     const int64_t count = shape_.count;
     const int16_t* values = values_.data() + row * stride + slab.first * shape_.length;
-    const RoundedRows::Segment* segment = segments_.data() + row * count + slab.first;
+    const Segment* segment = segments_.data() + row * count + slab.first;
     F32* totals = totals_.data() + row * kVectors;
     const Slab::Quad* quad = slab.quads;
     for (int64_t s = 0; s < slab.count; ++s, ++segment) {
@@ -135,7 +129,7 @@ class WideProduct {
       each([&](int r, int v) JITNEY_LAMBDA {
         sum[r][v] = segment[r * count].correction - slab.own_products[s][v];
       });
-      const Slab::Quad* const end = quad + length_of(slab.first + s) / 4;
+      const Slab::Quad* const end = quad + shape_.length_of(slab.first + s) / 4;
       do {
         unrolled<4>([&](auto) JITNEY_LAMBDA {
           I16 low[kVectors];
@@ -166,7 +160,7 @@ class WideProduct {
   const Segments shape_;
   int64_t rows_;
   Buffer<int16_t> values_;
-  Buffer<RoundedRows::Segment> segments_;
+  Buffer<Segment> segments_;
   Buffer<F32> totals_;
 };
 

@@ -89,8 +89,8 @@ class Quantized : public test::KernelTest {
 
   // `value(k)` is a rounded input.
   template <class F>
-  static void expect_product(const Weights& w, int64_t channel, const F& value, float actual) {
-    double sum = w.bias.empty() ? 0 : w.bias[channel];
+  static void expect_product(const Weights& w, int64_t channel, const F& value, float actual, double residual = 0) {
+    double sum = residual + (w.bias.empty() ? 0 : w.bias[channel]);
     double size = 1;
     for (int64_t k = 0; k < w.layer.depth; ++k) {
       sum += w.at(channel, k) * value(k);
@@ -187,8 +187,8 @@ void Quantized::check_convolution(const Weights& w, const Conv2d::Problem& p) {
         const int64_t pixel = row * p.x.input + column;
         return rounded(x(c, pixel), largest[scale_of(c, pixel)]);
       };
-      expect_product(w, channel, value,
-                     p.output[index(n, channel, at, outputs, p.y.output * p.x.output)]);
+      const int64_t place = index(n, channel, at, outputs, p.y.output * p.x.output);
+      expect_product(w, channel, value, p.output[place], p.residual == nullptr ? 0 : p.residual[place]);
     }
   }
 }
@@ -201,18 +201,22 @@ TEST_P(Quantized, ConvolutionMatchesRoundedInputsTimesWeights) {
     axis.output = (axis.input + 2 * axis.padding - reach) / axis.stride + 1;
     return axis;
   };
-  for (int i = 0; i < 80 && !HasFailure(); ++i) {
+  for (int i = 0; i < 100 && !HasFailure(); ++i) {
     const bool depthwise = i % 4 == 0;
+    const bool pointwise = i % 5 == 0;  // Its groups of weights need not divide the channels.
     const int64_t groups = depthwise ? between(2, 70) : one_of<int64_t>({1, 1, 2});
     const int64_t inputs = depthwise ? 1 : one_of<int64_t>({1, 3, 20, 32, 96});
     const int64_t outputs = depthwise ? 1 : between(1, one_of<int64_t>({20, 20, 90}));
     Conv2d::Problem p{between(1, 2),      groups * inputs, groups,  random_axis(2), random_axis(18),
                       between(0, 1) == 1, depthwise,       nullptr, nullptr};
+    if (pointwise) p.y = p.x = {5, 5, 1, 1, 0, 1};
     const Weights w = random_weights(outputs, inputs * p.y.kernel * p.x.kernel, groups, depthwise);
     const auto input = values<float>(p.batch * p.channels * p.y.input * p.x.input, -2, 2);
     std::vector<float> output(p.batch * groups * outputs * p.y.output * p.x.output);
     p.input = input.data();
     p.output = output.data();
+    const auto residual = values<float>(std::ssize(output), -1, 1);
+    if (p.channels_last && between(0, 1) == 1) p.residual = residual.data();
     run<Conv2d>(w.layer, p);
     SCOPED_TRACE(i);
     check_convolution(w, p);

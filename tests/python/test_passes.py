@@ -219,22 +219,53 @@ class UsesTheSumTwice(Convolves):
         return y.relu() - y
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        WritesThroughAReshape,
-        WritesThroughAConversion,
-        ReadsMemory,
-        WritesBeforeTheSum,
-        SumsInPlace,
-        UsesTheSumTwice,
-    ],
-)
+OBSERVERS = [
+    WritesThroughAReshape,
+    WritesThroughAConversion,
+    ReadsMemory,
+    WritesBeforeTheSum,
+    SumsInPlace,
+    UsesTheSumTwice,
+]
+
+
+@pytest.mark.parametrize("kind", OBSERVERS)
 def test_no_pass_changes_what_a_graph_can_observe(kind, loaded):
     module, x = trained(kind()), torch.randn(2, 8, 3, 4)
     model = loaded(module)
     assert steps(model).get("convolutions packed", 0) == PACKS
     assert_same(model(x), module(x.clone()))
+
+
+@pytest.mark.parametrize("kind", OBSERVERS)
+def test_nor_what_it_can_observe_of_a_quantized_layer(kind, loaded):
+    module, x = jitney.quantize(trained(kind())), torch.randn(2, 8, 3, 4)
+    model = loaded(module)
+    assert steps(model).get("quantized convolutions", 0) == PACKS
+    assert torch.equal(model(x.clone()), module(x))
+
+
+class Residual(nn.Module):
+    def __init__(self, channels, groups, after):
+        super().__init__()
+        self.conv, self.after = nn.Conv2d(channels, channels, 3, 1, 1, groups=groups), after
+
+    def forward(self, x):
+        return self.after(x + self.conv(x))
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize(("channels", "groups"), [(20, 1), (64, 1), (64, 2), (20, 20)])
+def test_a_quantized_network_keeps_every_bit(channels, groups, from_file, bare, loaded):
+    blocks = [Residual(channels, groups, after) for after in (nn.ReLU(), nn.ReLU6(), nn.Hardtanh())]
+    module = trained(nn.Sequential(blocks[0], nn.MaxPool2d(2), *blocks[1:]))
+    module = jitney.quantize(bare(module) if from_file else module)
+    model = loaded(module)
+    assert steps(model).get("sums and activations fused into them", 0) == 5 * PACKS
+    assert ("channels kept last" in model.info.optimizations) == PACKS
+    x = 5 * torch.randn(3, channels, 22, 17)
+    for images in (x, x.contiguous(memory_format=torch.channels_last), x[0], x[:0], x.half()):
+        assert torch.equal(model(images), module(images))
 
 
 class Tutorial(nn.Module):

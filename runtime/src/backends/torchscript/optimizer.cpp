@@ -74,6 +74,7 @@ Optimized optimize(const torch::jit::Module& module,
   report(cells, "LLTM cells fused");
   report(packer.linear_layers, "linear layers packed");
   report(packer.convolutions, "convolutions packed");
+  report(packer.quantized, "quantized convolutions");
   report(packer.fused, "sums and activations fused into them");
   if (std::ranges::count(any_strides, true) > 0) result.steps.emplace_back("channels kept last");
   return result;

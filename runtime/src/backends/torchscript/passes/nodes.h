@@ -15,6 +15,7 @@ using torch::jit::Node;
 using torch::jit::Value;
 
 constexpr const char* kPackedConvolution = "jitney_runtime::convolution";
+constexpr const char* kFusedQuantized = "jitney_runtime::quantized_conv2d";
 
 // Whether it is one of these operators of torch's.
 inline bool is(const Node* node, std::initializer_list<std::string_view> names) {

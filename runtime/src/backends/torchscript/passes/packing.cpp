@@ -53,6 +53,26 @@ Node* sum_after(Node* layer) {
   return fits && follows_quietly(layer, sum) ? sum : nullptr;
 }
 
+// The arguments that stand for that node, which may be null.
+void add_sum(const Node* layer, Node* sum, std::vector<torch::jit::NamedValue>& inputs) {
+  auto form = dense::Sum::y_plus_r;
+  if (sum == nullptr) {
+    inputs.emplace_back(c10::IValue());
+  } else {
+    const bool first = sum->input(0) == layer->output();
+    inputs.emplace_back(sum->input(first ? 1 : 0));
+    if (!first) form = dense::Sum::r_plus_y;
+    if (is(sum, {"add_"})) form = dense::Sum::y_in_place;
+  }
+  inputs.emplace_back(static_cast<int64_t>(form));
+}
+
+bool is_quantized_convolution(const Node* node) {
+  if (node->kind().toQualString() != std::string_view("jitney::quantized_conv2d")) return false;
+  const at::Tensor weight = tensor_of(node->input(1));
+  return weight.defined() && weight.is_cpu();
+}
+
 // A convolution's argument for two directions. One direction counts as the second.
 std::optional<Pair> pair_of(Value* value, int64_t directions, int64_t neutral) {
   const auto constant = torch::jit::toIValue(value);
@@ -92,8 +112,9 @@ void Packer::run(Graph& graph) {
   if (!dense::packing_pays()) return;
   for (Node* node : nodes_where(graph, LinearLayer::of)) pack_linear(node);
   for (Node* node : nodes_where(graph, is_convolution)) pack_convolution(node);
+  for (Node* node : nodes_where(graph, is_quantized_convolution)) fuse_quantized(node);
   for (Node* node : nodes_where(graph, [](Node* any) { return is(any, {"max_pool2d"}); })) {
-    if (convolutions == 0) break;
+    if (convolutions + quantized == 0) break;
     node->replaceWithNewSymbol(c10::Symbol::fromQualString("jitney_runtime::max_pool2d"));
     node->destroy();
   }
@@ -148,27 +169,38 @@ void Packer::pack_convolution(Node* node) {
   ++convolutions;
 }
 
+void Packer::fuse_quantized(Node* node) {
+  const size_t at = node->schema().argumentIndexWithName("activation").value_or(0);
+  const bool bare = torch::jit::constant_as<std::string>(node->input(at)) == "none";
+  Node* sum = bare ? sum_after(node) : nullptr;
+  Node* reader = bare ? only_reader((sum != nullptr ? sum : node)->output()) : nullptr;
+  // Only what gives torch's very bits: the next layer's rounding would magnify a difference.
+  const Function function = function_of(reader);
+  const bool clamps = function.kind == Activation::clamp && function.low == 0 &&
+                      (function.high == 6 || std::isinf(function.high));
+  std::vector<torch::jit::NamedValue> inputs(node->inputs().begin(), node->inputs().end());
+  if (clamps) inputs[at] = c10::IValue(function.high == 6 ? "relu6" : "relu");
+  inputs.emplace_back(false);
+  add_sum(node, sum, inputs);
+  merge(kFusedQuantized, inputs, node, sum, clamps ? reader : nullptr);
+  ++quantized;
+}
+
 void Packer::replace(Node* layer, const char* op, std::vector<torch::jit::NamedValue> inputs) {
   Node* sum = sum_after(layer);
-  Node* last = sum != nullptr ? sum : layer;
-  auto form = dense::Sum::y_plus_r;
-  if (sum == nullptr) {
-    inputs.emplace_back(c10::IValue());
-  } else {
-    const bool first = sum->input(0) == layer->output();
-    inputs.emplace_back(sum->input(first ? 1 : 0));
-    if (!first) form = dense::Sum::r_plus_y;
-    if (is(sum, {"add_"})) form = dense::Sum::y_in_place;
-  }
-  Node* reader = only_reader(last->output());
+  add_sum(layer, sum, inputs);
+  Node* reader = only_reader((sum != nullptr ? sum : layer)->output());
   const Function function = function_of(reader);
-  inputs.insert(inputs.end(), {static_cast<int64_t>(form), static_cast<int64_t>(function.kind),
-                               function.low, function.high});
+  inputs.insert(inputs.end(), {static_cast<int64_t>(function.kind), function.low, function.high});
+  merge(op, inputs, layer, sum, function.kind == Activation::none ? nullptr : reader);
+}
 
-  const torch::jit::WithInsertPoint before(last);
+void Packer::merge(const char* op, at::ArrayRef<torch::jit::NamedValue> inputs, Node* layer,
+                   Node* sum, Node* activation) {
+  const torch::jit::WithInsertPoint before(sum != nullptr ? sum : layer);
   Value* result = layer->owningGraph()->insert(c10::Symbol::fromQualString(op), inputs, {},
                                                layer->sourceRange());
-  for (Node* node : {function.kind == Activation::none ? nullptr : reader, sum, layer}) {
+  for (Node* node : {activation, sum, layer}) {
     if (node == nullptr) continue;
     fused += node == layer ? 0 : 1;
     node->output()->replaceAllUsesWith(result);

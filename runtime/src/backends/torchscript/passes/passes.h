@@ -19,13 +19,13 @@ int freeze(std::shared_ptr<torch::jit::Graph>& graph, const torch::jit::Module& 
 int fold_batch_norms(torch::jit::Graph& graph);
 int fuse_lltm_cells(torch::jit::Graph& graph);
 
-// Packs the weights of float layers, and fuses the sums and activations after them. Weights that
-// several layers or methods share are packed once.
+// Packs the weights of float layers, and fuses the sums and activations after them and after
+// quantized convolutions. Weights that several layers or methods share are packed once.
 class Packer {
  public:
   void run(torch::jit::Graph& graph);
 
-  int linear_layers = 0, convolutions = 0, fused = 0;
+  int linear_layers = 0, convolutions = 0, quantized = 0, fused = 0;
 
  private:
   struct Packed {
@@ -36,7 +36,11 @@ class Packer {
   const Packed& packed(const at::Tensor& weight, int64_t groups, bool transform);
   void pack_linear(torch::jit::Node* node);
   void pack_convolution(torch::jit::Node* node);
+  void fuse_quantized(torch::jit::Node* node);
   void replace(torch::jit::Node* layer, const char* op, std::vector<torch::jit::NamedValue> inputs);
+  // One node of `op` takes the place of all three. The last two may be null.
+  void merge(const char* op, at::ArrayRef<torch::jit::NamedValue> inputs, torch::jit::Node* layer,
+             torch::jit::Node* sum, torch::jit::Node* activation);
 
   std::map<std::tuple<const void*, std::vector<int64_t>, std::vector<int64_t>, int64_t, bool>,
            Packed>

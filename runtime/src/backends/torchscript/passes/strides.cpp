@@ -27,8 +27,10 @@ bool may_copy(Node* node) {
 }  // namespace
 
 bool free_strides(const std::shared_ptr<Graph>& graph) {
-  const auto symbol = c10::Symbol::fromQualString(kPackedConvolution);
-  const auto layers = nodes_where(*graph, [&](Node* node) { return node->kind() == symbol; });
+  const auto layers = nodes_where(*graph, [](Node* node) {
+    const std::string_view name = node->kind().toQualString();
+    return name == kPackedConvolution || name == kFusedQuantized;
+  });
   if (layers.empty()) return false;
   const torch::jit::AliasDb aliases(graph);
   for (Node* node : nodes_of(*graph)) {
