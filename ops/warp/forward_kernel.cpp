@@ -107,11 +107,12 @@ class Sampler {
         const Stored* from = job_.source + plane * job_.problem.source.stride_c;
         Stored* to = row + plane * job_.result.stride_c;
         for (int64_t i = begin; i < end; i += kLanes) {
-          prefetch(from, ahead + span.offset[i]);
-          prefetch(to, below + i * Channels);
-          if constexpr (sizeof(Stored) * Channels * kLanes > 64) {
-            prefetch(from, ahead + span.offset[i + kLanes / 2]);
-            prefetch(to, below + (i + kLanes / 2) * Channels);
+          // A slanted walk meets the cache's lines unevenly, so it takes more than one for each.
+          constexpr int kApart = sizeof(Stored) * Channels > 8 ? 4 : 8;
+          JITNEY_UNROLL
+          for (int lane = 0; lane < kLanes; lane += kApart) {
+            prefetch(from, ahead + span.offset[i + lane]);
+            prefetch(to, below + (i + lane) * Channels);
           }
           const Windows windows(from, stride_y, span.offset + i);
           const Filter filter = filter_at(span, static_cast<int>(i));
