@@ -49,7 +49,7 @@ add_library(jitney_ops SHARED
   warp/op.cpp warp/autograd.cpp warp/device.cpp warp/aten.cpp
   lltm/op.cpp lltm/autograd.cpp lltm/device.cpp
   quantized/op.cpp quantized/device.cpp
-  dense/op.cpp dense/packing.cpp)
+  dense/op.cpp dense/attention_op.cpp dense/packing.cpp)
 add_library(jitney::ops ALIAS jitney_ops)
 set_target_properties(jitney_ops PROPERTIES EXPORT_NAME ops)
 target_include_directories(jitney_ops PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

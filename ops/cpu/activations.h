@@ -5,9 +5,12 @@
 
 namespace jitney::JITNEY_ISA {
 
-// e^x - 1, to about two units in the last place, saturating at x = 87.
-// Subtracting one inside keeps tanh and ELU accurate near zero.
-JITNEY_INLINE F32 expm1(F32 x) {
+// e^x as power * (1 + rest), saturating at |x| = 87.
+struct Exponential {
+  F32 power, rest;
+};
+
+JITNEY_INLINE Exponential exponential(F32 x) {
   const auto c = [](float value) JITNEY_LAMBDA { return splat<F32>(value); };
   x = min(max(x, c(-87.0F)), c(87.0F));
   // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.
@@ -19,8 +22,20 @@ JITNEY_INLINE F32 expm1(F32 x) {
   p = fma(p, r, c(4.16665543e-2F));
   p = fma(p, r, c(1.66665770e-1F));
   p = fma(p, r, c(0.5F));
-  const F32 power = bits_as<F32>(bits_as<U32>(biased) << 23);
-  return fma(power, fma(p, r * r, r), power - 1.0F);
+  return {bits_as<F32>(bits_as<U32>(biased) << 23), fma(p, r * r, r)};
+}
+
+// Zero for what would be near the least normal number, with which products are slow.
+JITNEY_INLINE F32 exp(F32 x) {
+  const auto [power, rest] = exponential(x);
+  return x < -80.0F ? F32{} : fma(power, rest, power);
+}
+
+// e^x - 1, to about two units in the last place. Subtracting one inside keeps tanh and ELU accurate
+// near zero.
+JITNEY_INLINE F32 expm1(F32 x) {
+  const auto [power, rest] = exponential(x);
+  return fma(power, rest, power - 1.0F);
 }
 
 JITNEY_INLINE Vec<double> expm1(Vec<double> x) {

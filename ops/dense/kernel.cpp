@@ -1,5 +1,6 @@
 #include "dense/kernel.h"
 
+#include "dense/attention.h"
 #include "dense/depthwise.h"
 #include "dense/grouped.h"
 #include "dense/product.h"
@@ -121,6 +122,12 @@ void Multiply::run<JITNEY_ISA::kIsa>(const GroupedConvolution& convolution, cons
     return JITNEY_ISA::panels::Depthwise(convolution, result).run(executor);
   }
   JITNEY_ISA::panels::Grouped(convolution, result).run(executor);
+}
+
+template <>
+void Attend::run<JITNEY_ISA::kIsa>(const Attention& attention, bool* finite,
+                                   const cpu::Executor& executor) {
+  *finite = JITNEY_ISA::panels::Attention(attention).run(executor);
 }
 
 template <>

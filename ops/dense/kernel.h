@@ -84,6 +84,29 @@ struct Multiply {
   static void run(const GroupedConvolution&, const Result&, const cpu::Executor&);
 };
 
+// [batch, heads, rows, columns], where a row is contiguous.
+template <class T>
+struct Heads {
+  T* data;
+  int64_t sample_stride, head_stride, row_stride;
+};
+
+struct Attention {
+  int64_t batch, heads, queries, keys, depth;
+  int64_t heads_per_key;  // So many heads of the query share one of the key and the value.
+  float scale;
+  bool causal;  // Query i sees the keys up to i.
+  Heads<const float> query, key, value;
+  Heads<const float> mask;  // [batch, heads, queries, keys]. Its data may be null.
+  Heads<float> output;
+};
+
+// The output is of use only if it is all `finite`. It is not where a query sees no key.
+struct Attend {
+  template <cpu::Isa>
+  static void run(const Attention&, bool* finite, const cpu::Executor&);
+};
+
 struct Matrices {
   int64_t batch, rows, columns;
   const float* input;

@@ -21,11 +21,6 @@ using at::Tensor;
 using Maybe = const std::optional<Tensor>&;
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
-bool suits_kernels(const Tensor& input) {
-  return is_plain(input) && input.numel() > 0 &&
-         c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
-}
-
 void check_packed(const Tensor& packed, const Tensor& bias, const Layout& layout, int64_t depth) {
   const int64_t columns = layout.parts * round_up(layout.outputs / layout.parts, layout.width);
   TORCH_CHECK(is_plain(packed) && is_plain(bias) && packed.is_contiguous() &&

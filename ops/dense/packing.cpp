@@ -35,6 +35,11 @@ bool is_plain(const at::Tensor& tensor) {
          tensor.scalar_type() == at::kFloat && !tensor.is_neg();
 }
 
+bool suits_kernels(const at::Tensor& input) {
+  return is_plain(input) && input.numel() > 0 &&
+         c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+}
+
 at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format) {
   if (!is_plain(tensor) || tensor.requires_grad() || tensor.dim() < 3 ||
       tensor.is_contiguous(format) || tensor.numel() == 0) {

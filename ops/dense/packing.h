@@ -18,6 +18,9 @@ JITNEY_API bool packing_pays();
 // On the CPU, float32 and dense.
 JITNEY_API bool is_plain(const at::Tensor& tensor);
 
+// Plain, not empty, and not about to be cast by autocast.
+bool suits_kernels(const at::Tensor& input);
+
 // As tensor.contiguous(format), but several times faster where that moves the channels.
 JITNEY_API at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format);
 

@@ -189,6 +189,53 @@ TEST_P(Dense, MaxPoolMatchesTheDefinition) {
   }
 }
 
+TEST_P(Dense, AttentionMatchesTheDefinition) {
+  for (int i = 0; i < 12; ++i) {
+    const int64_t queries = between(1, 110);
+    const int64_t keys = between(1, 70);
+    const int64_t depth = between(1, 40);
+    const bool causal = i % 3 == 0;
+    const bool masked = i % 3 == 1;
+    // Two heads of the query share the key, the value and the mask.
+    const auto query = values<float>(2 * queries * depth, -2, 2);
+    const auto key = values<float>(keys * depth, -2, 2);
+    const auto value = values<float>(keys * depth, -1, 1);
+    const auto mask = values<float>(queries * keys, -100, 0);
+    std::vector<float> output(query.size());
+    bool finite = false;
+    run<Attend>(Attention{.batch = 1,
+                          .heads = 2,
+                          .queries = queries,
+                          .keys = keys,
+                          .depth = depth,
+                          .heads_per_key = 2,
+                          .scale = 0.25F,
+                          .causal = causal,
+                          .query = {query.data(), 0, queries * depth, depth},
+                          .key = {key.data(), 0, 0, depth},
+                          .value = {value.data(), 0, 0, depth},
+                          .mask = {masked ? mask.data() : nullptr, 0, 0, keys},
+                          .output = {output.data(), 0, queries * depth, depth}},
+                &finite);
+    ASSERT_TRUE(finite);
+    for (int64_t row = 0; row < 2 * queries; ++row) {
+      std::vector<double> sums(depth);
+      double total = 0;
+      for (int64_t k = 0; k < keys && !(causal && k > row % queries); ++k) {
+        double score = masked ? mask[row % queries * keys + k] : 0;
+        for (int64_t c = 0; c < depth; ++c) {
+          score += 0.25 * query[row * depth + c] * key[k * depth + c];
+        }
+        total += std::exp(score);
+        for (int64_t c = 0; c < depth; ++c) sums[c] += std::exp(score) * value[k * depth + c];
+      }
+      for (int64_t c = 0; c < depth; ++c) {
+        ASSERT_NEAR(output[row * depth + c], sums[c] / total, 1e-5) << row << ", " << c;
+      }
+    }
+  }
+}
+
 TEST_P(Dense, TransposeMovesEveryElement) {
   for (int i = 0; i < 30; ++i) {
     const auto side = [&] { return between(Transpose::kLeast, i % 3 == 0 ? 20 : 270); };

@@ -89,7 +89,8 @@ class Quantized : public test::KernelTest {
 
   // `value(k)` is a rounded input.
   template <class F>
-  static void expect_product(const Weights& w, int64_t channel, const F& value, float actual, double residual = 0) {
+  static void expect_product(const Weights& w, int64_t channel, const F& value, float actual,
+                             double residual = 0) {
     double sum = residual + (w.bias.empty() ? 0 : w.bias[channel]);
     double size = 1;
     for (int64_t k = 0; k < w.layer.depth; ++k) {
@@ -188,7 +189,8 @@ void Quantized::check_convolution(const Weights& w, const Conv2d::Problem& p) {
         return rounded(x(c, pixel), largest[scale_of(c, pixel)]);
       };
       const int64_t place = index(n, channel, at, outputs, p.y.output * p.x.output);
-      expect_product(w, channel, value, p.output[place], p.residual == nullptr ? 0 : p.residual[place]);
+      expect_product(w, channel, value, p.output[place],
+                     p.residual == nullptr ? 0 : p.residual[place]);
     }
   }
 }

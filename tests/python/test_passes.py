@@ -268,6 +268,57 @@ def test_a_quantized_network_keeps_every_bit(channels, groups, from_file, bare, 
         assert torch.equal(model(images), module(images))
 
 
+class Attends(nn.Module):
+    def forward(self, q, k, v, mask: Tensor | None, causal: bool, scale: float | None):
+        y = F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=True)
+        return y, torch.tensor(y.stride())
+
+
+@pytest.fixture(scope="module")
+def attends(tmp_path_factory):
+    path = tmp_path_factory.mktemp("attention") / "m.pt"
+    torch.jit.script(Attends()).save(str(path))
+    return jitney.load(path)
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_any_attention(attends, data):
+    def draw(least, most):
+        return data.draw(st.integers(least, most))
+
+    def heads(count, rows):
+        layouts = [
+            torch.randn(batch, count, rows, depth),
+            torch.randn(batch, rows, count, depth).transpose(1, 2),
+            torch.randn(rows, batch, 3, count, depth)[:, :, 1].permute(1, 2, 0, 3),
+            torch.randn(1, count, rows, depth).expand(batch, -1, -1, -1),
+        ]
+        return layouts[draw(0, 3)]
+
+    batch, count, shared, depth = draw(1, 2), draw(1, 2), draw(1, 2), draw(1, 70)
+    queries, keys = draw(7, 110), draw(1, 140)
+    sizes = [size if draw(0, 1) else 1 for size in (batch, count * shared, queries)] + [keys]
+    noise = torch.randn(sizes[2 * draw(0, 1) :])
+    padding = (noise < 0) * torch.finfo().min
+    masks = [None, None, noise, noise > -1, padding, noise.mT.contiguous().mT, noise[..., :1]]
+    mask = masks[draw(0, 6)]
+    q, k, v = heads(count * shared, queries), heads(count, keys), heads(count, keys)
+    if draw(0, 9) == 9:
+        (q, k, v)[draw(0, 2)][0, 0, 0, 0] = [float("nan"), float("inf")][draw(0, 1)]
+    inputs = q, k, v, mask, mask is None and draw(0, 1) == 1, [None, 0.3][draw(0, 1)]
+    assert steps(attends).get("attention layers packed", 0) == PACKS
+    assert_same(attends(*inputs), Attends()(*inputs))
+
+
+def test_attention_refuses_what_torch_refuses(attends):
+    x = torch.ones(1, 2, 9, 4)
+    with pytest.raises(jitney.InputError, match="must match the size"):
+        attends(x, x, x, torch.ones(8, 9), False, None)
+    with pytest.raises(jitney.InputError, match="same dtype"):
+        attends(x, x.double(), x, None, False, None)
+
+
 class Tutorial(nn.Module):
     def __init__(self):
         super().__init__()

@@ -76,6 +76,7 @@ Optimized optimize(const torch::jit::Module& module,
   report(packer.convolutions, "convolutions packed");
   report(packer.quantized, "quantized convolutions");
   report(packer.fused, "sums and activations fused into them");
+  report(packer.attentions, "attention layers packed");
   if (std::ranges::count(any_strides, true) > 0) result.steps.emplace_back("channels kept last");
   return result;
 }

@@ -73,6 +73,11 @@ bool is_quantized_convolution(const Node* node) {
   return weight.defined() && weight.is_cpu();
 }
 
+bool is_attention(Node* node) {
+  return is(node, {"scaled_dot_product_attention"}) && node->inputs().size() == 8 &&
+         number_of(node->namedInput("dropout_p")) == 0;
+}
+
 // A convolution's argument for two directions. One direction counts as the second.
 std::optional<Pair> pair_of(Value* value, int64_t directions, int64_t neutral) {
   const auto constant = torch::jit::toIValue(value);
@@ -117,6 +122,11 @@ void Packer::run(Graph& graph) {
     if (convolutions + quantized == 0) break;
     node->replaceWithNewSymbol(c10::Symbol::fromQualString("jitney_runtime::max_pool2d"));
     node->destroy();
+  }
+  for (Node* node : nodes_where(graph, is_attention)) {
+    node->replaceWithNewSymbol(c10::Symbol::fromQualString("jitney_runtime::attention"));
+    node->destroy();
+    ++attentions;
   }
   torch::jit::EliminateDeadCode(graph.block());
 }

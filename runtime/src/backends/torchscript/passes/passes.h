@@ -25,7 +25,7 @@ class Packer {
  public:
   void run(torch::jit::Graph& graph);
 
-  int linear_layers = 0, convolutions = 0, quantized = 0, fused = 0;
+  int linear_layers = 0, convolutions = 0, quantized = 0, attentions = 0, fused = 0;
 
  private:
   struct Packed {
