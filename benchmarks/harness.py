@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnxruntime
+import torch
 from jitney.bench.calls import wait_until_idle
 
 Work = Callable[[], object]
@@ -55,6 +57,15 @@ def compare(
     best = min(peers, key=times.__getitem__)
     floor = times["limit"] if callable(limit) else limit
     return Row(work, times["ours"], times[best], floor, best, target)
+
+
+def onnx_session(model: bytes | Path) -> onnxruntime.InferenceSession:
+    """On as many threads as torch has."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads spin for a short while, as torch's do, rather than through the other turns.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
+    return onnxruntime.InferenceSession(model, options)
 
 
 @functools.cache

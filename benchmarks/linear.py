@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from harness import Row, Work, measure, peak_rate
+from harness import Row, Work, measure, onnx_session, peak_rate
 from jitney.quantization import PackedLinear
 from jitney.quantization.grid import Bits
 from onnx import TensorProto, helper, numpy_helper
@@ -37,11 +37,7 @@ def _matmul_nbits(depth: int, outputs: int, bits: int, block: int) -> onnxruntim
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model: onnx.ModelProto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads spin for a short while, as torch's do, rather than through the other turns.
-    options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnx_session(model.SerializeToString())
 
 
 def _through_torch_ops(layer: PackedLinear, x: torch.Tensor) -> Work:
