@@ -67,7 +67,7 @@ def _print(report: Report, output: Path) -> None:
             str(layer.bits or "float"),
             decimal(layer.bytes),
             "" if layer.error is None else f"{layer.error:.4f}",
-            layer.reason,
+            layer.reason or "",
         ]
         for layer in report.layers
     ]
