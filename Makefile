@@ -60,7 +60,7 @@ gpu: build
 	pytest -m gpu
 	python benchmarks/gpu.py
 
-# Processors that this machine is not.
+# Processors that this machine is not, so NumPy must not be tied to this one's kernels.
 emulate: build build/googletest
 	$(CONFIGURE_TESTS) -B build/static -DJITNEY_KERNELS_ONLY=ON -DJITNEY_WERROR=$(WERROR) \
 		-DCMAKE_EXE_LINKER_FLAGS=-static
@@ -72,8 +72,8 @@ emulate: build build/googletest
 		-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
 	cmake --build build/aarch64 --target kernel_tests
 	qemu-aarch64 build/aarch64/tests/kernel_tests --gtest_brief=1
-	qemu-x86_64 -cpu Haswell .venv/bin/python tests/ops/on_older_cpu.py avx2
-	qemu-x86_64 -cpu Nehalem .venv/bin/python tests/ops/on_older_cpu.py generic
+	qemu-x86_64 -cpu Haswell -U OPENBLAS_CORETYPE .venv/bin/python tests/ops/on_older_cpu.py avx2
+	qemu-x86_64 -cpu Nehalem -U OPENBLAS_CORETYPE .venv/bin/python tests/ops/on_older_cpu.py generic
 
 # What needs no torch: the kernels under AddressSanitizer and UBSan, and the scheduler under
 # ThreadSanitizer too. The checks that are off would guard every capture of every inlined lambda,
