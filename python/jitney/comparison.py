@@ -43,7 +43,7 @@ def _leaf_difference(actual: Any, expected: Any) -> str | None:
             f"it returns {actual.dtype} {list(actual.shape)} "
             f"instead of {expected.dtype} {list(expected.shape)}"
         )
-    actual, expected = actual.cpu().to_dense(), expected.cpu().to_dense()
+    actual, expected = (x.detach().cpu().to_dense() for x in (actual, expected))
     tolerance = TOLERANCES.get(expected.dtype)
     if tolerance is None:
         return None if torch.equal(actual, expected) else "it returns other values"
