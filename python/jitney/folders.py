@@ -1,12 +1,16 @@
 """Reads the manifests of the folders that ``optimize`` and ``split`` write."""
 
+import hashlib
 import json
+import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jitney.errors import LoadError
+from jitney.errors import Error, LoadError
 
 OPTIMIZED, SPLIT = "optimized.json", "split.json"
+ORIGINAL = "original.pt"
 VERSION = 1
 _MAX_BYTES = 1 << 26
 
@@ -53,3 +57,56 @@ def tuned_settings(folder: Path) -> dict[str, Any]:
         threads=count,
         max_batch_size=count,
     )
+
+
+def files_in(folder: Path) -> list[Path]:
+    """A model folder's manifest and the files that it lists. Empty for any other path."""
+    manifest = manifest_in(folder)
+    if manifest is None:
+        return []
+    names = read_manifest(folder, manifest, files=list)["files"]
+    return [folder / str(name) for name in (manifest, *names)]
+
+
+def is_original_of(folder: Path, model: Path) -> bool:
+    """Whether ``model`` is an optimized folder's own copy of its original."""
+    return (folder / OPTIMIZED).is_file() and model.resolve() == folder.resolve() / ORIGINAL
+
+
+def identity(folder: Path, model: Path) -> dict[str, Any]:
+    """The manifest's fields that say which ``model`` a ``folder`` is made from."""
+    home = model.resolve().parent
+    own = read_manifest(home, OPTIMIZED, name=str) if is_original_of(home, model) else {}
+    if home == folder.resolve() and "source" in own:
+        return {"name": own["name"], "source": own["source"]}
+    # Only the path's digest is kept, since the folder may be shared.
+    place = os.path.relpath(model.parent.resolve() / model.name, folder.resolve())
+    path = hashlib.sha256(os.fsencode(place)).hexdigest()
+    source = {"sha256": digest_of(model), "path_sha256": path}
+    return {"name": own.get("name", model.stem), "source": source}
+
+
+def require_replaceable(folder: Path, manifest: str, model: Path, names: Collection[str]) -> None:
+    """Raises unless a folder with the files ``names`` is empty or was made from ``model``: from
+    the same bytes, or from an earlier file at the same path."""
+    old = read_manifest(folder, manifest, name=str, files=list) if manifest in names else {}
+    if others := sorted(set(names) - {manifest, *old.get("files", ())}):
+        raise Error(f"'{folder}' holds other files, such as '{others[0]}'; give a new folder")
+    if not old:
+        return
+    new = identity(folder, model)
+    known = list(old["source"].values()) if isinstance(old.get("source"), dict) else []
+    if ORIGINAL in names:
+        known.append(digest_of(folder / ORIGINAL))
+    # Stages whose manifest has no source are known only by their name.
+    same = any(d in known for d in new["source"].values()) if known else old["name"] == new["name"]
+    if not same:
+        raise Error(
+            f"'{folder}' holds another model, '{old['name']}', which would be lost; give a new "
+            "folder, or delete this one first"
+        )
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,7 +10,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from jitney.bench.measurement import Measurement
 from jitney.errors import Error
-from jitney.files import atomic_path
+from jitney.files import StrPath, atomic_path
 
 _LABELS = {"rate": "{:g}/s", "concurrency": "{} at once", "batch_size": "batch {}"}
 
@@ -22,7 +22,9 @@ def format_of(path: Path) -> str:
     return kind
 
 
-def plot(measurements: Sequence[Measurement], path: Path, title: str) -> None:
+def plot(
+    measurements: Sequence[Measurement], path: Path, title: str, sources: Sequence[StrPath] = ()
+) -> None:
     """A line follows the first of rate, concurrency and batch size that varies."""
     varying = [key for key in _LABELS if len({getattr(m, key) for m in measurements}) > 1]
     along, *across = varying or ["batch_size"]
@@ -51,5 +53,5 @@ def plot(measurements: Sequence[Measurement], path: Path, title: str) -> None:
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
     axes.legend(frameon=False, loc="upper left")
-    with atomic_path(path) as temporary:
+    with atomic_path(path, sources) as temporary:
         figure.savefig(temporary, format=format_of(path), dpi=120)

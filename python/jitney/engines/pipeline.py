@@ -11,8 +11,7 @@ import torch
 
 from jitney._nested import leaves, map_leaves
 from jitney.errors import LoadError
-from jitney.files import digest_of
-from jitney.folders import SPLIT, read_manifest
+from jitney.folders import SPLIT, digest_of, read_manifest
 from jitney.interface import KEY
 from jitney.signature import ValueSpec
 

@@ -1,6 +1,5 @@
 """``export_onnx``: from a module or a file to files that have been checked."""
 
-import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from jitney._modules import quiet_torchscript
+from jitney.archives import save_module
 from jitney.engines.onnx import import_onnxruntime
 from jitney.errors import ExportError, InputError, LoadError
 from jitney.export.cases import Cases
@@ -20,10 +20,11 @@ from jitney.export.original import Original
 from jitney.export.report import Report
 from jitney.export.search import Progress, Search, learn
 from jitney.export.source import Source
-from jitney.files import atomic_files
+from jitney.files import atomic_path, paths
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Values
 from jitney.saving import Dynamic, flat_example, free_axes, save
+from jitney.scratch import scratch_folder
 
 TARGETS = ("standard", "onnxruntime")
 
@@ -67,18 +68,19 @@ def export_onnx(
     except LoadError as error:
         raise ExportError(f"an export is checked in ONNX Runtime, and {error}") from None
 
+    libraries = paths(op_libraries)
+    sources = libraries if isinstance(model, torch.nn.Module) else [Path(model), *libraries]
     with ExitStack() as stack:
-        folder = stack.enter_context(atomic_files(path))
+        temporary = stack.enter_context(atomic_path(path, sources))
+        data = temporary.with_name(f"{Path(path).resolve().name}.data")
         for context in (quiet_torchscript(), torch.no_grad(), torch.random.fork_rng([])):
             stack.enter_context(context)
         progress("Loading")
         if isinstance(model, torch.nn.Module):
-            saved = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.pt"
+            saved = stack.enter_context(scratch_folder()) / "model.pt"
             _save(model, saved, example_inputs, example_kwargs)
             model = saved
-        elif Path(path).exists() and Path(model).exists() and Path(path).samefile(model):
-            raise ExportError(f"'{path}' is the model itself; give the ONNX file another name")
-        loaded = load(model, op_libraries=op_libraries, method=method, optimize=False)
+        loaded = load(model, op_libraries=libraries, method=method, optimize=False)
         require_torchscript(loaded, model, "export")
         source = Source(Path(model), loaded)
         given = dict(
@@ -93,8 +95,9 @@ def export_onnx(
         worlds = [[inputs], [inputs, inputs]] if loaded.stateful else [[inputs]]
         plan = Plan(source, opset, target, signature, defaulted, list(worlds))
         stored = inputs if store_example else {}
-        name = Path(path).resolve().name
-        search = Search(plan, original, cases, lambda c: _write(c, stored, folder / name), progress)
+        search = Search(
+            plan, original, cases, lambda c: _write(c, stored, temporary, data), progress
+        )
         report = search.run()
     return replace(
         report,
@@ -107,7 +110,7 @@ def export_onnx(
 
 def _save(module: torch.nn.Module, path: Path, args: Any, kwargs: Mapping[str, Any] | None) -> None:
     if isinstance(module, torch.jit.ScriptModule):
-        torch.jit.save(module, str(path))
+        save_module(module, path)
     else:
         save(module, path, args, example_kwargs=kwargs, store_example=False)
 
@@ -127,8 +130,8 @@ def _complete(model: Model, source: Source, given: Values) -> tuple[Values, set[
     return source.complete(given)
 
 
-def _write(conversion: Conversion, example: Values, path: Path) -> list[Path]:
-    serializer, data = conversion.serializer(), path.with_name(f"{path.name}.data")
+def _write(conversion: Conversion, example: Values, path: Path, data: Path) -> list[Path]:
+    serializer = conversion.serializer()
     data.unlink(missing_ok=True)
     model = serializer.model(data if serializer.needs_data_file else None)
     model.producer_version = version("jitney")

@@ -1,11 +1,9 @@
 """Quantizes Python modules and saved files."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,9 @@ from torch import nn
 
 from jitney._modules import copy_module, quiet_torchscript
 from jitney._nested import map_leaves
+from jitney.archives import extra_files, save_module
 from jitney.errors import Error, InputError
-from jitney.files import atomic_path, extra_files
+from jitney.files import atomic_path, paths
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.quantization import modules
 from jitney.quantization.graphs import FrozenModel
@@ -23,6 +22,7 @@ from jitney.quantization.grid import Bits
 from jitney.quantization.report import LayerReport, Report
 from jitney.quantization.sites import Site
 from jitney.quantization.tuning import Settings, Tuned, tune
+from jitney.scratch import scratch_folder
 
 
 def quantize(
@@ -54,11 +54,11 @@ def quantize_with_report(
     """As :func:`quantize`, and what it did."""
     if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         return _quantize_module(model, _as_samples(samples), Settings(bits, **options))
-    with tempfile.TemporaryDirectory() as folder, quiet_torchscript():
+    with scratch_folder() as folder, quiet_torchscript():
         if isinstance(model, nn.Module):
-            torch.jit.save(model, model := Path(folder) / "float.pt")
-        report = quantize_file(model, Path(folder) / "packed.pt", bits, samples=samples, **options)
-        return torch.jit.load(Path(folder) / "packed.pt"), report
+            save_module(model, model := folder / "float.pt")
+        report = quantize_file(model, folder / "packed.pt", bits, samples=samples, **options)
+        return torch.jit.load(folder / "packed.pt"), report
 
 
 def quantize_file(
@@ -75,23 +75,24 @@ def quantize_file(
 
     Samples are for ``method``. Without any, the stored example is measured on.
     """
-    original = load(source, op_libraries=op_libraries, method=method)
+    libraries = paths(op_libraries)
+    original = load(source, op_libraries=libraries, method=method)
     require_torchscript(original, source, "quantize")
     settings = Settings(bits, **options)
     inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
     if not inputs and original.example:
         inputs, settings = [original.example], replace(settings, calibrate=False)
 
-    with quiet_torchscript(), atomic_path(target) as temporary:
+    with quiet_torchscript(), atomic_path(target, [source, *libraries]) as temporary:
         frozen = FrozenModel(source, original)
         if not frozen.sites:
             raise Error(f"'{source}' has no linear or convolution layer with float weights to pack")
         with frozen.through_sites() as module:
-            torch.jit.save(module, temporary)
+            save_module(module, temporary)
             probe = load(temporary, method=method, optimize=False)
             tuned = tune(frozen.sites, lambda given: _infer_all(probe, given), inputs, settings)
         final = FrozenModel(source, original)
-        torch.jit.save(final.packed(tuned.layers), temporary, extra_files(source))
+        save_module(final.packed(tuned.layers), temporary, extra_files(source))
         packed = load(temporary, method=method)
         speedup = _speedup(original, packed, inputs[0]) if inputs else None
     return replace(_report(frozen.sites, tuned, final.float_weights()), speedup=speedup)

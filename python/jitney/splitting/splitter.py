@@ -17,7 +17,7 @@ from jitney import folders
 from jitney._modules import quiet_torchscript
 from jitney.engines.pipeline import from_wire, to_wire
 from jitney.errors import Error
-from jitney.files import atomic_folder, digest_of
+from jitney.files import atomic_folder, paths
 from jitney.interface import plain_interface
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Axis, Values, learn_signature
@@ -81,7 +81,8 @@ def split(
     if not isinstance(stages, int) or stages < 1:
         raise Error(f"stages is {stages!r}; it must be at least 1")
     progress("Loading")
-    original = load(path, op_libraries=op_libraries, method=method, optimize=False)
+    libraries = paths(op_libraries)
+    original = load(path, op_libraries=libraries, method=method, optimize=False)
     require_torchscript(original, path, "split")
     if original.stateful:
         raise Error(f"cannot split a model with state ({original.info.state[0]}); use --replicas")
@@ -94,7 +95,11 @@ def split(
     original = original.with_signature(replace(original.signature, inputs=taken), original.example)
     interface = plain_interface(original)
 
-    with quiet_torchscript(), torch.no_grad(), atomic_folder(folder, folders.SPLIT) as target:
+    with (
+        quiet_torchscript(),
+        torch.no_grad(),
+        atomic_folder(folder, folders.SPLIT, path, libraries) as target,
+    ):
         reference = Reference.of(original)
         steps = _steps(Path(path), original.method_name, original.example)
         inputs = [original.example[spec.name] for spec in taken]
@@ -107,9 +112,9 @@ def split(
         files = [stage.file for stage in made]
         manifest = {
             "version": folders.VERSION,
-            "name": Path(path).stem,
+            **folders.identity(Path(folder), Path(path)),
             "files": files,
-            "sha256": [digest_of(target / file) for file in files],
+            "sha256": [folders.digest_of(target / file) for file in files],
             "weight_bytes": sum(stage.weight_bytes for stage in made),
             "operators": original.info.operators,
             "data_branch": original.info.data_branch,

@@ -16,19 +16,19 @@ from jitney import folders
 from jitney._native import thread_budget
 from jitney.bench.calls import rows_of
 from jitney.errors import Error, ModelWarning
-from jitney.files import atomic_folder
+from jitney.files import atomic_folder, paths
 from jitney.model import StrPath, load, require_torchscript
 from jitney.preparing import prepare
 from jitney.probing import Axis
 from jitney.reference import Reference
 from jitney.saving import flat_example
+from jitney.scratch import scratch_folder
 from jitney.tuning.candidates import ORIGINAL, Job, Recipe, recipes
 from jitney.tuning.race import Entry, Race
 from jitney.tuning.report import Candidate, Report
 from jitney.tuning.trial import Dropped, Trial
 
 GOALS = ("latency", "throughput")
-_ORIGINAL_FILE = "original.pt"
 
 
 def optimize(
@@ -70,7 +70,7 @@ def optimize(
     for name, value in {"p99": p99, "max_error": max_error, "time_limit": time_limit}.items():
         if value is not None and not 0 < value <= 1e6:
             raise Error(f"{name} is {value}; it must be positive, and at most a million")
-    libraries = tuple(fspath(Path(library).resolve()) for library in op_libraries)
+    libraries = tuple(fspath(library.resolve()) for library in paths(op_libraries))
     progress("Loading")
     original = load(path, device, libraries, method, optimize=False)
     require_torchscript(original, path, "optimize")
@@ -79,9 +79,9 @@ def optimize(
         raise Error(f"'{path}' stores no example; pass example_inputs, or --input")
 
     with ExitStack() as stack:
-        target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED))
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=target)))
-        source = Path(shutil.copyfile(path, target / _ORIGINAL_FILE))
+        target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED, path, libraries))
+        scratch = stack.enter_context(scratch_folder(target))
+        source = Path(shutil.copyfile(path, target / folders.ORIGINAL))
         if given:
             source = scratch / "model.pt"
             prepare(path, source, given, free=free, method=method)
@@ -121,7 +121,8 @@ def optimize(
                 stacklevel=2,
             )
         kept = [file.replace(target / file.name).name for file in entrants.files[winner.name]]
-        manifest = _manifest(Path(path), job, goal, ways[winner.name], winner, kept)
+        identity = folders.identity(Path(folder), Path(path))
+        manifest = _manifest(identity, job, goal, ways[winner.name], winner, kept)
         (target / folders.OPTIMIZED).write_text(json.dumps(manifest, indent=2) + "\n")
     return Report(fspath(folder), goal, rows[winner.name], tuple(rows.values()))
 
@@ -170,14 +171,14 @@ def _timed(row: Candidate, entry: Entry, speedup: float) -> Candidate:
 
 
 def _manifest(
-    path: Path, job: Job, goal: str, recipe: Recipe, winner: Entry, files: list[str]
+    identity: dict[str, Any], job: Job, goal: str, recipe: Recipe, winner: Entry, files: list[str]
 ) -> dict[str, Any]:
     cores, setting = thread_budget(), winner.setting
     return {
         "version": folders.VERSION,
-        "name": path.stem,
+        **identity,
         "method": job.method,
-        "original": _ORIGINAL_FILE,
+        "original": folders.ORIGINAL,
         "winner": {
             "name": recipe.name,
             "file": files[0],
@@ -190,5 +191,5 @@ def _manifest(
         # A lone call may use every core, unless that was found to be slower.
         "threads": setting.threads if goal == "latency" and setting.threads < cores else None,
         "max_batch_size": setting.batch_size,
-        "files": sorted({_ORIGINAL_FILE, *files}),
+        "files": sorted({folders.ORIGINAL, *files}),
     }
