@@ -11,10 +11,11 @@ import jitney
 import torch
 from jitney import bench
 from jitney.bench.calls import with_rows
+from jitney.files import refuse_replacing
 from jitney.probing import Values
 
 from jitney_cli.display import duration, print_json, print_table, status
-from jitney_cli.inputs import generated_inputs, read_inputs
+from jitney_cli.inputs import generated_inputs, inputs_of, read_inputs
 
 _USUAL_BATCHES, _USUAL_CONCURRENCY = [1, 4, 16], [1, 4, 16, 64]
 _RATE_CONNECTIONS = 64
@@ -38,9 +39,11 @@ def bench_model(
     threads: int | None,
     **loading: Any,
 ) -> None:
+    sources = [] if "://" in target else [target]
     if plot is not None:
         from jitney.bench import plotting
 
+        refuse_replacing(plot, sources)
         plotting.format_of(plot)
     usual = not (batch_sizes or concurrency or rates)
     load = functools.partial(jitney.load, target, **loading)
@@ -63,7 +66,7 @@ def bench_model(
             torch.set_num_threads(threads)
         model = load()
         signature = model.signature
-        inputs = read_inputs(specs, signature).values if specs else model.example
+        inputs = inputs_of(model, specs).values if specs else model.example
         inputs = inputs or generated_inputs(signature).values
         model.stream().infer(inputs)
         measure = functools.partial(bench.measure_model, model)
@@ -88,7 +91,7 @@ def bench_model(
     else:
         _print(subject, results, operators)
     if plot is not None:
-        plotting.plot(results, plot, subject)
+        plotting.plot(results, plot, subject, sources)
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -23,8 +23,12 @@ def labelled_rows(rows: Mapping[str, Sequence[str]]) -> str:
 
 
 def print_json(report: Any, indent: int | None = 2) -> None:
+    click.echo(json_text(report, indent))
+
+
+def json_text(report: Any, indent: int | None) -> str:
     """Dataclasses become objects, and non-finite numbers the strings that the server uses too."""
-    click.echo(json.dumps(_plain(report), indent=indent))
+    return json.dumps(_plain(report), indent=indent)
 
 
 def _plain(value: Any) -> Any:

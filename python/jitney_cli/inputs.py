@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from jitney.probing import Axis, learn_signature
 
-from jitney_cli.readers import read_file
+from jitney_cli.readers import Picture, read_file
 
 _NAME = re.compile(r"([A-Za-z_][^=/]*)=(.*)", re.DOTALL)
 _GENERATED = re.compile(r"([a-z]+\d*):([\w, -]*)")
@@ -22,6 +22,10 @@ _FILE_NAME = re.compile(r".*\.(npy|npz|json|png|jpe?g|bmp|tiff?|webp)", re.IGNOR
 # The size at which free dimensions are generated: small, but not so small that a convolution fails.
 _LEADING_SIZE, _OTHER_SIZE = 1, 64
 _MAX_GENERATED = 2**30
+_USE_PREPARE = (
+    "put the preprocessing into the model with `jitney prepare MODEL OUT.pt --resize N --crop N "
+    "--mean M --std S`, and give the picture to that file"
+)
 
 
 @dataclass
@@ -31,6 +35,11 @@ class Inputs:
     free: dict[Axis, str] = field(default_factory=dict)
     #: Whether every tensor's shape was spelled out, so that no other dimension is free.
     spelled_out: bool = True
+    #: Whether any input is random data, made from ``DTYPE:DIMS``.
+    generated: bool = False
+    #: The inputs that came from pictures, and those from arrays of float64, NumPy's default.
+    pictures: list[str] = field(default_factory=list)
+    doubles: list[str] = field(default_factory=list)
 
     @property
     def declared(self) -> dict[Axis, str] | None:
@@ -47,6 +56,39 @@ def read_inputs(specs: Sequence[str], signature: jitney.Signature) -> Inputs:
     return reader.inputs
 
 
+def inputs_of(model: jitney.Model, specs: Sequence[str]) -> Inputs:
+    """As :func:`read_inputs`. Where the signature has no dtype, a trial call decides it."""
+    inputs = read_inputs(specs, model.signature)
+    typed = {spec.name for spec in model.signature.inputs if spec.dtype}
+    doubles = [name for name in inputs.doubles if name not in typed]
+    pictures = [name for name in inputs.pictures if name not in typed]
+    if not (doubles or pictures) or not (failure := _failure(model, inputs.values)):
+        return inputs
+    if doubles:
+        singles = inputs.values | {n: _converted(n, inputs.values[n], "float32") for n in doubles}
+        if not (second := _failure(model, singles)):
+            return replace(inputs, values=singles)
+        if second != failure:
+            failure = f"with float32 in place of float64, {second}. With float64, {failure}"
+    if pictures:
+        failure += (
+            f". The picture was given as uint8 pixels; if the model takes floats, {_USE_PREPARE}"
+        )
+    raise jitney.InputError(failure)
+
+
+def _failure(model: jitney.Model, values: dict[str, Any]) -> str | None:
+    try:
+        model.stream().infer(values)
+    except jitney.InputError as error:
+        return str(error).rstrip(".")
+    return None
+
+
+def files_in(specs: Sequence[str]) -> list[Path]:
+    return [Path(text) for _, text in map(_split, specs) if _is_file(text)]
+
+
 def inputs_for(
     path: Path, specs: Sequence[str], op_libraries: Sequence[str], method: str | None
 ) -> Inputs:
@@ -54,7 +96,7 @@ def inputs_for(
     if not specs:
         return Inputs(spelled_out=False)
     model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
-    return read_inputs(specs, model.signature)
+    return inputs_of(model, specs)
 
 
 def generated_inputs(signature: jitney.Signature) -> Inputs:
@@ -77,7 +119,7 @@ def generated_inputs(signature: jitney.Signature) -> Inputs:
 
 def with_inputs(model: jitney.Model, specs: Sequence[str]) -> jitney.Model:
     """The model with the signature and the example that ``specs`` describe."""
-    inputs = read_inputs(specs, model.signature)
+    inputs = inputs_of(model, specs)
     signature = learn_signature(
         model.signature,
         lambda values: model.stream().infer(values),
@@ -108,15 +150,31 @@ class _Reader:
         self.inputs = Inputs()
 
     def read(self, name: str | None, text: str) -> None:
-        if _is_file(text) or (_FILE_NAME.fullmatch(text) and not self._takes_text(name, text)):
+        if self._names_a_file(name, text):
             self.inputs.spelled_out = False
             self._add_file(name, read_file(Path(text)), text)
         else:
             name = name or self._next_name(text)
             self._add(name, text if self._takes_text(name, text) else self._parse(name, text))
 
+    def _names_a_file(self, name: str | None, text: str) -> bool:
+        exists, has_suffix = _is_file(text), bool(_FILE_NAME.fullmatch(text))
+        if exists == has_suffix:
+            return exists
+        # `prompt=hello` is text, even beside a file called hello.
+        return not self._takes_text(name, text)
+
     def _add_file(self, name: str | None, content: Any, text: str) -> None:
-        if not isinstance(content, dict):
+        if isinstance(content, Picture):
+            name = name or self._next_name(text)
+            if (spec := self._specs.get(name)) and "float" in (spec.dtype or ""):
+                raise jitney.InputError(
+                    f"'{text}' is a picture, of uint8 pixels, and the model takes {spec}; "
+                    f"{_USE_PREPARE}"
+                )
+            self.inputs.pictures.append(name)
+            self._add(name, content.pixels)
+        elif not isinstance(content, dict):
             self._add(name or self._next_name(text), content)
         elif name:
             spec = self._specs.get(name)
@@ -144,6 +202,8 @@ class _Reader:
         elif name in self.inputs.values:
             raise click.UsageError(f"input '{name}' is given twice")
         elif value is not None:
+            if isinstance(value, np.ndarray) and value.dtype.name == "float64":
+                self.inputs.doubles.append(name)
             self.inputs.values[name] = _as_input(name, value, self._specs.get(name))
 
     def _parse(self, name: str, text: str) -> Any:
@@ -165,6 +225,7 @@ class _Reader:
         dtype = getattr(torch, dtype_name, None)
         if not isinstance(dtype, torch.dtype):
             raise click.UsageError(f"'{dtype_name}' is not a dtype; try float32, int64 or uint8")
+        self.inputs.generated = True
         shape = []
         for index, dim in enumerate(part.strip() for part in dims.split(",") if dims.strip()):
             if dim.isidentifier():
@@ -185,9 +246,14 @@ class _Reader:
 
 
 def _as_input(name: str, value: Any, spec: jitney.ValueSpec | None) -> Any:
-    """JSON's numbers have no dtype, so they take the input's."""
+    """JSON's numbers have no dtype, so they take the input's. An array takes its precision."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        # Integers do not become floats: they may be pixels, which would need scaling too.
+        kind = {"f": "float", "i": "int", "u": "int", "c": "complex"}.get(value.dtype.kind, "bool")
+        if spec and spec.type == "Tensor" and spec.dtype and kind in spec.dtype:
+            return _converted(name, tensor, spec.dtype)
+        return tensor
     if isinstance(value, torch.Tensor | np.ndarray) or (spec and spec.type != "Tensor"):
         return value
     try:
@@ -199,13 +265,16 @@ def _as_input(name: str, value: Any, spec: jitney.ValueSpec | None) -> Any:
     tensor = torch.from_numpy(array)
     if spec is None or spec.dtype is None:
         return tensor.float() if tensor.is_floating_point() else tensor
-    converted = tensor.to(getattr(torch, spec.dtype))
-    exact = converted.isfinite() == tensor.isfinite()
-    if not converted.is_floating_point():
-        exact = converted.to(tensor.dtype) == tensor
-    if not exact.all():
-        bad = tensor[~exact][0].item()
-        raise jitney.InputError(
-            f"input '{name}' has the value {bad}, which {spec.dtype} cannot hold"
-        )
+    return _converted(name, tensor, spec.dtype)
+
+
+def _converted(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    converted = tensor.to(getattr(torch, dtype))
+    if converted.is_floating_point() or converted.is_complex():
+        fits = converted.isfinite() == tensor.isfinite()
+    else:  # NumPy compares signed with unsigned integers by their values.
+        fits = torch.as_tensor(converted.numpy() == tensor.numpy())
+    if not fits.all():
+        bad = tensor.numpy()[~fits.numpy()][0]
+        raise jitney.InputError(f"input '{name}' has the value {bad}, which {dtype} cannot hold")
     return converted

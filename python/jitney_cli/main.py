@@ -52,6 +52,22 @@ def _common(command: Command) -> Command:
     return guarded
 
 
+def _writes(command: Command) -> Command:
+    """Tells jitney's writers which files the options name, so that none of them is replaced."""
+
+    @functools.wraps(command)
+    def guarded(**options: Any) -> None:
+        from jitney.files import reading
+
+        from jitney_cli.inputs import files_in
+
+        named = [*options["op_libraries"], *options.get("lowerings", ()), options.get("labels")]
+        with reading([*files_in(options["specs"]), *filter(None, named)]):
+            command(**options)
+
+    return guarded
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="jitney")
 @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
@@ -74,11 +90,15 @@ def inspect(**options: Any) -> None:
 @_model
 @_inputs
 @click.option(
-    "--output", metavar="FILE.npz", type=click.Path(path_type=Path), help="Save the outputs."
+    "--output",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Save the outputs, as .npz, .npy, .csv, .tsv or .json.",
 )
 @_device
 @_json
 @_common
+@_writes
 def run(**options: Any) -> None:
     """Run a model once: on --input, or else on its stored example."""
     from jitney_cli.run import run_model
@@ -113,6 +133,7 @@ def run(**options: Any) -> None:
 )
 @_json
 @_common
+@_writes
 def quantize(**options: Any) -> None:
     """Pack a model's linear and convolution layers into integers.
 
@@ -150,6 +171,7 @@ def quantize(**options: Any) -> None:
 )
 @_json
 @_common
+@_writes
 def export(**options: Any) -> None:
     """Write a TorchScript file as ONNX, checked against the original.
 
@@ -182,10 +204,11 @@ def _numbers(
     "--labels",
     metavar="FILE",
     type=click.Path(path_type=Path),
-    help="The classes' names: one to a line, or JSON.",
+    help="The classes' names: a .json file, or text with one on each line.",
 )
 @_json
 @_common
+@_writes
 def prepare(**options: Any) -> None:
     """Store a signature in a bare file, and the preprocessing of pictures in its graph.
 
@@ -205,6 +228,7 @@ def prepare(**options: Any) -> None:
 @_device
 @_json
 @_common
+@_writes
 def optimize(**options: Any) -> None:
     """Find the fastest way to run a model on this machine, with the original's answers.
 
@@ -223,6 +247,7 @@ def optimize(**options: Any) -> None:
 @_device
 @_json
 @_common
+@_writes
 def bench(**options: Any) -> None:
     """Measure latency and throughput, of a file or of a model on a server.
 
@@ -248,6 +273,7 @@ def bench(**options: Any) -> None:
 @_inputs
 @_json
 @_common
+@_writes
 def split(**options: Any) -> None:
     """Cut a model into stages, which `jitney serve --ray` puts on separate machines."""
     from jitney_cli.split import split_model

@@ -1,6 +1,7 @@
 """jitney prepare"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import jitney
 from jitney.labels import read_labels
 
 from jitney_cli.display import print_json
-from jitney_cli.inputs import inputs_for
+from jitney_cli.inputs import inputs_for, read_inputs
 
 
 def prepare_model(
@@ -22,7 +23,13 @@ def prepare_model(
     as_json: bool,
     **steps: Any,
 ) -> None:
-    inputs = inputs_for(path, specs, op_libraries, method)
+    if specs and any(step is not None for step in steps.values()):
+        # Only the input's size is used, so it may be a picture although the model takes floats.
+        model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
+        untyped = tuple(replace(spec, dtype=None) for spec in model.signature.inputs)
+        inputs = read_inputs(specs, replace(model.signature, inputs=untyped))
+    else:
+        inputs = inputs_for(path, specs, op_libraries, method)
     signature = jitney.prepare(
         path,
         output,

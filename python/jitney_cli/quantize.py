@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from rich.progress import track
 
 from jitney_cli.display import print_json, print_table
-from jitney_cli.inputs import read_inputs
+from jitney_cli.inputs import inputs_of
 
 
 def quantize_model(
@@ -32,7 +32,7 @@ def quantize_model(
     # A model with one input takes each --input as another sample.
     several = len(model.signature.inputs) == 1 and model.signature.inputs[0].type == "Tensor"
     groups = [[spec] for spec in specs] if several else [specs] if specs else []
-    samples = [read_inputs(group, model.signature) for group in groups]
+    samples = [inputs_of(model, group) for group in groups]
     report = quantize_file(
         path,
         output,

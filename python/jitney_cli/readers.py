@@ -3,15 +3,23 @@
 import json
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jitney import InputError, images
+from jitney.labels import without_repeated_keys
+
+
+@dataclass(frozen=True)
+class Picture:
+    #: RGB ``uint8`` ``[1, 3, height, width]``.
+    pixels: np.ndarray
 
 
 def read_file(path: Path) -> Any:
-    """An array, a dict of arrays, or what a JSON file holds. Nothing is unpickled."""
+    """An array, a dict of arrays, a picture, or what a JSON file holds. Nothing is unpickled."""
     try:
         with path.open("rb") as file:
             start = file.read(8)
@@ -19,7 +27,7 @@ def read_file(path: Path) -> Any:
             return _read_numpy(path)
         data = path.read_bytes()
         image = images.decode(data)
-        return _read_json(data) if image is None else image[None].transpose(0, 3, 1, 2)
+        return _read_json(data) if image is None else Picture(image[None].transpose(0, 3, 1, 2))
     except OSError as error:
         raise InputError(f"cannot read '{path}': {error.strerror}; check the path") from error
     except (ValueError, InputError) as error:
@@ -43,13 +51,8 @@ def _read_numpy(path: Path) -> Any:
 
 
 def _read_json(data: bytes) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(dict(pairs)) != len(pairs):
-            raise ValueError("a key stands twice in one object")
-        return dict(pairs)
-
     try:
-        return json.loads(data, object_pairs_hook=without_repeats)
+        return json.loads(data, object_pairs_hook=without_repeated_keys)
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"it is not .npy, .npz or a whole image, and not valid JSON ({error})"

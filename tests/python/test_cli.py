@@ -1,6 +1,9 @@
+import codecs
+import csv
 import json
 import signal
 import sys
+from pathlib import Path
 
 import cv2
 import jitney
@@ -13,6 +16,7 @@ from jitney.tuning import Candidate
 from jitney_cli.display import print_json
 from jitney_cli.main import cli
 from support import Accumulator, Identity, Mixed, mixed_arguments, mlp, run, serving
+from torch import Tensor, nn
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +79,67 @@ def test_run_reads_each_kind_of_file(module, tmp_path):
         np.testing.assert_allclose(result, module(x).detach(), rtol=1e-5)
 
 
+def test_the_suffix_decides_the_outputs_format(module):
+    expected = module(torch.ones(2, 4)).detach()
+    jitney.prepare("mlp.pt", "mlp.pt", labels=["a", "b,c", "d"])
+    for name in ("out.npy", "out.CSV", "out.tsv", "out.json"):
+        command("run", "mlp.pt", "--input", json.dumps([[1] * 4] * 2), "--output", name)
+    assert Path("out.CSV").read_text().startswith('output[a],"output[b,c]",output[d]\n')
+    saved = json.loads(Path("out.json").read_text())["output"]
+    np.testing.assert_allclose(np.load("out.npy"), expected, rtol=1e-5)
+    for array in (
+        np.loadtxt("out.CSV", np.float32, delimiter=",", skiprows=1),
+        np.loadtxt("out.tsv", np.float32, delimiter="\t", skiprows=1),
+        np.array(saved["data"], saved["dtype"]).reshape(saved["shape"]),
+    ):
+        np.testing.assert_array_equal(array, np.load("out.npy"), strict=True)
+
+
+class Echo(nn.Module):
+    def forward(self, texts: list[str], x: Tensor):
+        return texts, x, -len(texts)
+
+
+def test_text_stays_text_in_a_spreadsheet(bare):
+    risky = ["=1+1", "-2", "@SUM(A1)", "007", "1/2", "1e5", "TRUE"]
+    plain = ['a "b", c\nd', "café", "3 cats"]
+    specs = "--input", json.dumps(risky + plain), "--input", "[[[-1.5], [2]]]"
+    assert command("run", bare(Echo()), *specs, "--output", "out.csv").exit_code == 0
+    assert Path("out.csv").read_bytes().startswith(codecs.BOM_UTF8)
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        head, *rows = csv.reader(file)
+    assert head == ["output_0", "output_1[0][0]", "output_1[1][0]", "output_2"]
+    assert [row[0] for row in rows] == [f"'{text}" for text in risky] + plain
+    assert (rows[0][1:], rows[1][1:]) == (["-1.5", "2.0", "-10"], ["", "", ""])
+    assert "use .npz" in command("run", "model.pt", *specs, "--output", "out.npy").stderr
+
+
+def test_an_array_takes_the_models_precision(module, bare):
+    np.save("x.npy", x := np.random.default_rng(0).normal(size=(2, 4)))
+    expected = module(torch.from_numpy(x).float()).detach()
+    for path in ("mlp.pt", bare(module)):
+        result = outputs(path, "--input", "x.npy")["output"]
+        torch.testing.assert_close(torch.from_numpy(result), expected)
+    assert "float32[batch, 4]" in command("prepare", "model.pt", "p.pt", "--input", "x.npy").stdout
+    result = outputs(bare(module.double()), "--input", "x.npy")["output"]
+    torch.testing.assert_close(torch.from_numpy(result), module(torch.from_numpy(x)).detach())
+
+    jitney.save(Identity(), "ids.pt", torch.ones(2, dtype=torch.int32))
+    np.save("ids.npy", [1, 2])
+    assert outputs("ids.pt", "--input", "ids.npy")["output"].tolist() == [1, 2]
+    np.save("ids.npy", [1, 2**40])
+    assert "which int32 cannot hold" in command("run", "ids.pt", "--input", "ids.npy").stderr
+
+
+def test_a_picture_for_a_float_model_points_to_prepare(bare):
+    cv2.imwrite("photo.jpg", np.zeros((8, 8, 3), np.uint8))
+    jitney.save(module := nn.Conv2d(3, 4, 3), "typed.pt", torch.ones(1, 3, 8, 8))
+    for path in ("typed.pt", bare(module)):
+        assert "`jitney prepare MODEL" in command("run", path, "--input", "photo.jpg").stderr
+        assert command("prepare", path, "p.pt", "--input", "photo.jpg", "--std", 1).exit_code == 0
+        assert outputs("p.pt", "--input", "photo.jpg")["output"].shape == (1, 4, 6, 6)
+
+
 @pytest.mark.parametrize("channels", [[0], [2, 1, 0], [2, 1, 0, 3]])
 def test_an_image_becomes_rgb_bytes(channels, bare):
     pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 4), np.uint8)
@@ -85,6 +150,7 @@ def test_an_image_becomes_rgb_bytes(channels, bare):
 
 
 def test_scalars_text_and_generated_data():
+    Path("12").write_text("A file that has the text's name.")
     jitney.save(Mixed(), "m.pt", mixed_arguments())
     specs = ["float32:n,2", "float32:n,2", "3", "more.0=float32:n,2", "more.1=float32:n,2"]
     specs += ["named.a=float32:n,2", "label=12", "scale=nan", "negate=True"]
@@ -110,6 +176,7 @@ def test_another_method(bare):
         ("run mlp.pt --input float64:1,4", 1, "convert it to float32"),
         ("run mlp.pt --input y=float32:1,4", 1, "there is no input 'y'; the inputs are: input"),
         ("run mlp.pt --output absent/out.npz", 1, "cannot write 'absent/out.npz'"),
+        ("run mlp.pt --output out.xlsx", 2, "end it with one of .npz, .npy, .csv"),
         ("run mlp.pt --method nope", 1, "there is no method 'nope'"),
         ("run mlp.pt --input real:1,4", 2, "'real' is not a dtype"),
         ("run mlp.pt --input float32:99999,99999", 2, "over the limit"),
