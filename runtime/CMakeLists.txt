@@ -14,7 +14,9 @@ find_package(Threads REQUIRED)
 
 add_library(jitney SHARED
   src/model.cpp src/aliases.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
-  src/op_library.cpp src/threads.cpp src/device_lane.cpp src/json.cpp src/comparison.cpp
+  src/op_library.cpp src/threads.cpp src/device_lane.cpp src/json.cpp
+  verify/magnitudes.cpp verify/comparison.cpp verify/loss.cpp verify/inputs.cpp verify/probes.cpp
+  verify/checker.cpp verify/trial.cpp
   src/backends/open.cpp src/backends/archive.cpp src/backends/checksums.cpp
   src/backends/folder.cpp
   src/backends/onnx/plugin.cpp
@@ -38,6 +40,9 @@ add_library(jitney SHARED
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src ../ops)
+# Only the sources that use the verifier can find it.
+file(GLOB users_of_verify verify/*.cpp src/backends/torchscript/*.cpp src/backends/torchscript/*/*.cpp src/batching/preparation.cpp)
+set_source_files_properties(${users_of_verify} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR})
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)

@@ -9,6 +9,7 @@
 #include "serving.h"
 #include "specs.h"
 #include "values.h"
+#include "verify.h"
 
 namespace jitney::python {
 namespace {
@@ -115,6 +116,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("set_thread_budget", set_thread_budget);
   bind_model(m);
   bind_serving(m);
+  bind_verify(m);
 }
 
 }  // namespace jitney::python

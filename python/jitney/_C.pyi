@@ -1,10 +1,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
+
+from jitney.comparison import Answer
 from jitney.engines import Program
 from jitney.model import Alias
+from jitney.probing import Axis, Values
 from jitney.serving.options import Options, QueueOptions
 from jitney.signature import Signature
 
@@ -15,6 +19,42 @@ def set_thread_budget(threads: int, /) -> None: ...
 def extra_files(
     method: str, signature: Signature, example: dict[str, Any], /
 ) -> dict[str, bytes]: ...
+
+_Subject = Callable[[], Callable[[Values], Answer]]
+_Probe = tuple[str, list[Values], set[str], bool]
+
+def difference(
+    actual: Answer,
+    expected: Answer,
+    rounds: bool,
+    nan_spreads: bool,
+    shaken: Callable[[], list[Answer]],
+    /,
+) -> str | None: ...
+def measure_loss(actual: list[Answer], expected: list[Answer], /) -> tuple[float, int, int]: ...
+def rounds_to_integers(operator: str, /) -> bool: ...
+def random_tensor(dtype: torch.dtype, shape: list[int], seed: int, /) -> torch.Tensor: ...
+def resized(inputs: Values, axes: list[Axis], size: int, /) -> Values: ...
+def make_probes(
+    example: Values,
+    free: list[tuple[Axis, str]],
+    thresholds: list[float],
+    stateful: bool,
+    nan: bool,
+    /,
+) -> list[_Probe]: ...
+def proportional_probes(example: Values, free: list[tuple[Axis, str]], /) -> list[_Probe]: ...
+def find_stand_in(model: _Subject, example: Values, /) -> Values: ...
+def check(
+    candidate: _Subject,
+    calls: list[Values],
+    expected: list[Answer],
+    original: _Subject | None,
+    shake: Callable[[list[Values]], list[Answer]] | None,
+    rounds: bool,
+    nan_spreads: bool,
+    /,
+) -> tuple[Literal["same", "refused", "wrong"], int, float, str]: ...
 
 class ModelInfo:
     format: str

@@ -1,28 +1,45 @@
-"""Learns a signature from one example, by trying its dimensions at other sizes."""
+"""Learns a signature from one example, and makes other inputs of its form."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from jitney.errors import InputError
+from jitney._native import native
+from jitney.comparison import flatten_answer
+from jitney.dimensions import Axis, DimensionSearch, Mismatch, Run, Values, resized
 from jitney.signature import Signature, ValueSpec
 
-Values = dict[str, Any]
-Axis = tuple[str, int]  # An input's name, and one of its dimensions.
+__all__ = [
+    "Axis",
+    "Mismatch",
+    "Run",
+    "Values",
+    "example_to_store",
+    "learn_signature",
+    "random_tensor",
+    "resized",
+]
 
-#: Runs the model. Raises :class:`InputError` on inputs that it does not take, and
-#: :class:`Mismatch` where it takes them and a copy of it answers otherwise.
-Run = Callable[[Values], Values]
 
-# Bounds the search for dimensions that can only change together.
-_MAX_GROUPS = 64
+def random_tensor(dtype: torch.dtype, shape: Sequence[int], seed: int = 0) -> torch.Tensor:
+    """Floats are standard normal, and ``uint8`` covers its range. Other integers are 0 or 1, which
+    are valid as token ids and as masks alike."""
+    return native.random_tensor(dtype, list(shape), seed)
 
 
-class Mismatch(Exception):
-    """A saved model does not give its original's answer."""
+def example_to_store(run: Run, example: Values, store_example: bool | None) -> Values:
+    """What a file that may be shared keeps of the user's example.
+
+    Args:
+        run: Calls the model from its saved state.
+        store_example: ``True`` keeps the example itself, and ``False`` nothing. ``None`` keeps
+            generated inputs of its form, or nothing if the model takes none that were tried.
+    """
+    if store_example is not None or not example:
+        return dict(example) if store_example else {}
+    return native.find_stand_in(lambda: lambda inputs: flatten_answer(run(inputs)), dict(example))
 
 
 def learn_signature(
@@ -33,120 +50,15 @@ def learn_signature(
     Args:
         free: The free dimensions and their names. By default, all those that can change.
     """
-    probe = _Probe(run, example)
+    search = DimensionSearch(run, example)
     if free is None:
-        free = _name_groups(probe.find_groups())
+        free = search.find_free()
     else:
         for name in dict.fromkeys(free.values()):
-            probe.can_change([axis for axis in free if free[axis] == name])
+            search.can_change([axis for axis in free if free[axis] == name])
     inputs = _specs(declared.inputs, example, free.get)
-    outputs = _specs(declared.outputs, probe.outputs, lambda axis: probe.output_name(axis, free))
+    outputs = _specs(declared.outputs, search.outputs, lambda axis: search.output_name(axis, free))
     return Signature(inputs, outputs)
-
-
-class _Probe:
-    def __init__(self, run: Run, example: Values) -> None:
-        self._run = run
-        self._example = example
-        self._sizes = _sizes(example)
-        self.outputs = run(example)
-        # The sizes of the inputs and of the outputs, for each run that counts.
-        self._runs = [(self._sizes, _sizes(self.outputs))]
-
-    def find_groups(self) -> list[list[Axis]]:
-        """Sets of dimensions that can change, each as one."""
-        sizes = self._sizes
-        groups = [[axis] for axis in sizes if self.can_change([axis])]
-        left = [axis for axis in sizes if [axis] not in groups]
-        for size in dict.fromkeys(sizes[axis] for axis in left):
-            alike = [axis for axis in left if sizes[axis] == size]
-            taken: set[Axis] = set()
-            for group in itertools.islice(_candidate_groups(alike), _MAX_GROUPS):
-                if taken.isdisjoint(group) and self.can_change(group):
-                    groups.append(group)
-                    taken.update(group)
-            # One may be bounded by another without having to equal it, as lengths are by a batch.
-            partners = [group for group in groups if sizes[group[0]] == size]
-            groups += [
-                [axis]
-                for axis in alike
-                if axis not in taken and any(self.can_change([*g, axis]) for g in partners)
-            ]
-        return groups
-
-    def can_change(self, group: Sequence[Axis]) -> bool:
-        size = self._sizes[group[0]]
-        accepted = []
-        # Some models take only multiples of a stride, or nothing longer than the example.
-        for other in dict.fromkeys([size + 1, 2 * size, size // 2, 1] if size else []):
-            if other in (0, size):
-                continue
-            inputs = resized(self._example, group, other)
-            try:
-                accepted.append((other, _sizes(inputs), _sizes(self._run(inputs))))
-            except InputError:
-                continue
-            except Mismatch:
-                return False
-        # Size 1 alone proves nothing, since it broadcasts against any other.
-        if all(other == 1 for other, _, _ in accepted):
-            return False
-        self._runs += [(inputs, outputs) for _, inputs, outputs in accepted]
-        return True
-
-    def output_name(self, axis: Axis, free: Mapping[Axis, str]) -> str | None:
-        seen = [outputs.get(axis) for _, outputs in self._runs]
-        if len(set(seen)) == 1:
-            return None
-        for source, name in free.items():
-            if seen == [inputs[source] for inputs, _ in self._runs]:
-                return name
-        return f"{axis[0]}_dim{axis[1]}"
-
-
-def _candidate_groups(axes: list[Axis]) -> Iterator[list[Axis]]:
-    """The likely sets first: the same position in several inputs."""
-    by_position = [[axis for axis in axes if axis[1] == i] for i in sorted({i for _, i in axes})]
-    subsets = (
-        list(group) for n in range(2, len(axes)) for group in itertools.combinations(axes, n)
-    )
-    first = [group for group in by_position if len(group) > 1]
-    yield from first
-    others = itertools.chain(itertools.islice(subsets, _MAX_GROUPS - len(first) - 1), [axes])
-    yield from (group for group in others if len(group) > 1 and group not in first)
-
-
-def _name_groups(groups: list[list[Axis]]) -> dict[Axis, str]:
-    names: dict[Axis, str] = {}
-    for group in groups:
-        name, index = group[0]
-        leading = index == 0 and "batch" not in names.values()
-        names.update(dict.fromkeys(group, "batch" if leading else f"{name}_dim{index}"))
-    return names
-
-
-def _sizes(values: Values) -> dict[Axis, int]:
-    return {
-        (name, index): size
-        for name, value in values.items()
-        if isinstance(value, torch.Tensor)
-        for index, size in enumerate(value.shape)
-    }
-
-
-def resized(example: Values, group: Sequence[Axis], size: int) -> Values:
-    """Repeats or drops slices, so that values such as token ids stay valid."""
-    inputs = dict(example)
-    for name, index in group:
-        tensor = inputs[name]
-        repeats = -(-size // tensor.shape[index])
-        inputs[name] = torch.cat([tensor] * repeats, index).narrow(index, 0, size).contiguous()
-        # Offsets and lengths are often in order, and must stay so.
-        if tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64):
-            for falling in (True, False):
-                if torch.equal(tensor, tensor.sort(descending=falling)[0]):
-                    inputs[name] = inputs[name].sort(descending=falling)[0]
-    return inputs
 
 
 def _specs(

@@ -4,56 +4,53 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from jitney.comparison import difference, lossy_difference, relative_error
-from jitney.errors import Error, InputError
-from jitney.export.cases import Case, Cases
+from jitney._native import native
+from jitney.comparison import difference, relative_error
+from jitney.errors import Error
 from jitney.model import Model
+from jitney.verify import Probe, Probes, answers_to, check, subject_of
 
-_MAX_VALUE_CASES = 4
+_MAX_VALUE_PROBES = 4
 
 
 @dataclass(frozen=True)
 class Reference:
-    answers: list[tuple[Case, list[Any]]]
+    answers: list[tuple[Probe, list[Any]]]
     #: Whether the original rounds to integers inside.
     rounds: bool
 
     @classmethod
     def of(cls, original: Model) -> "Reference":
+        """Takes the file as torch runs it: loaded with ``optimize=False``."""
         free = {
             (spec.name, axis): label
             for spec in original.signature.inputs
             for axis, label in enumerate(spec.shape or ())
             if isinstance(label, str) and spec.type == "Tensor" and spec.name in original.example
         }
-        first, *others = Cases(original.example, original.stateful).all(free, [])
-        values = itertools.islice((case for case in others if case.same_form), _MAX_VALUE_CASES)
-        answers = [(first, _run(original, first))]
-        if difference(_run(original, first), answers[0][1]):
+        first, *others = Probes(original.example, original.stateful).all(free)
+        call = subject_of(original)()
+        answers = [(first, [call(inputs) for inputs in first.calls])]
+        if difference(answers_to(subject_of(original), first.calls), answers[0][1]):
             raise Error("its answers are random, so nothing can be checked against it")
-        for case in [*(case for case in others if not case.same_form), *values]:
-            try:
-                answers.append((case, _run(original, case)))
-            except InputError:
-                continue
-        return cls(answers, any("quantize" in name for name in original.info.operators))
+        values = itertools.islice((probe for probe in others if probe.same_form), _MAX_VALUE_PROBES)
+        for probe in [*(probe for probe in others if not probe.same_form), *values]:
+            if taken := answers_to(subject_of(original), probe.calls):
+                answers.append((probe, taken))
+        return cls(answers, any(map(native.rounds_to_integers, original.info.operators)))
 
-    def check(self, model: Model, lossy: bool) -> float:
-        """Gives the error on the example, and raises if an answer is missing or wrong."""
-        errors = []
-        for case, expected in self.answers:
-            try:
-                actual = _run(model, case)
-            except InputError as error:
-                cause = str(error).rpartition(" failed: ")[2]
-                raise Error(f"it refuses {case.label}: {cause}") from None
-            compare = lossy_difference if self.rounds else difference
-            if not lossy and (problem := compare(actual, expected)):
-                raise Error(f"on {case.label}, {problem}")
-            errors.append(relative_error(actual, expected))
-        return errors[0]
+    def check(self, model: Model, lossy: bool, original: Model | None = None) -> float:
+        """Gives the error on the example, and raises if an answer is missing or wrong.
 
-
-def _run(model: Model, case: Case) -> list[Any]:
-    stream = model.stream()
-    return [stream.infer(inputs) for inputs in case.calls]
+        Args:
+            original: Shows how much rounding noise values near zero may carry.
+        """
+        shaken = None if original is None else subject_of(original)
+        for probe, expected in self.answers:
+            verdict = check(subject_of(model), probe, expected, original=shaken, rounds=self.rounds)
+            if verdict.outcome == "refused":
+                raise Error(f"it refuses {probe.label}: {verdict.problem}")
+            if verdict.outcome == "wrong" and not lossy:
+                raise Error(f"on {probe.label}, {verdict.problem}")
+        example, expected = self.answers[0]
+        return relative_error(answers_to(subject_of(model), example.calls), expected)

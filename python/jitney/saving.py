@@ -12,12 +12,14 @@ import torch
 from jitney._modules import copy_module, quiet_torchscript
 from jitney._native import native
 from jitney._nested import leaves, map_leaves
-from jitney.checking import Call, Checker, fresh
+from jitney.data_reads import first_data_read
+from jitney.eager import Call, SavedPair, fresh
 from jitney.errors import Error, ExportError, InputError, ModelWarning
 from jitney.files import atomic_path
 from jitney.model import Model, StrPath, load
-from jitney.probing import Axis, Mismatch, Values, learn_signature
+from jitney.probing import Axis, Mismatch, Values, example_to_store, learn_signature
 from jitney.signature import Signature
+from jitney.verify import Probes
 
 Dynamic = Mapping[str, Mapping[int, str] | Sequence[int]]
 
@@ -29,7 +31,8 @@ def save(
     *,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic: Dynamic | bool = True,
-    store_example: bool = True,
+    store_example: bool | None = None,
+    trust_trace: bool = False,
 ) -> Signature:
     """Scripts ``module``, or else traces it, and writes it in eval mode with its signature.
 
@@ -42,7 +45,10 @@ def save(
         example_kwargs: Arguments by name.
         dynamic: ``True`` frees each dimension that still gives the module's answer at other
             sizes. ``False`` fixes all. ``{"x": {0: "batch"}}`` or ``{"x": [0]}`` frees just these.
-        store_example: Whether the file keeps the example's data, for warm-up and the command line.
+        store_example: The file keeps an example, for warm-up and the command line. By default that
+            is generated data of the same form. ``True`` keeps the real one, and ``False`` none.
+        trust_trace: Accepts a trace of a module whose Python code reads its inputs' values. The
+            file then takes the example's path through that code, whatever it is given.
 
     Returns:
         The stored signature.
@@ -62,20 +68,22 @@ def save(
         if call is None:
             return saved.signature
 
-        checker = Checker(module, saved, call)
+        pair = SavedPair(module, saved, call)
         try:
-            checker.check(traced=script_error is not None)
+            _check(pair, traced=script_error is not None)
         except Mismatch as mismatch:
             raise ExportError(_explain(mismatch, script_error)) from None
-        free = None if dynamic is True else free_axes(dynamic or {}, checker.example)
-        signature = learn_signature(saved.signature, checker.run, checker.example, free)
-        if free and checker.mismatch:
+        if script_error is not None and not trust_trace:
+            _refuse_data_reads(module, call, saved.info.state, script_error)
+        free = None if dynamic is True else free_axes(dynamic or {}, pair.example)
+        signature = learn_signature(saved.signature, pair.run, pair.example, free)
+        if free and pair.mismatch:
             warnings.warn(
-                f"at other sizes of the dimensions in dynamic=, {checker.mismatch}",
+                f"at other sizes of the dimensions in dynamic=, {pair.mismatch}",
                 ModelWarning,
                 stacklevel=2,
             )
-        example = checker.example if store_example else {}
+        example = example_to_store(lambda x: saved.stream().infer(x), pair.example, store_example)
         _write(compiled, temporary, native.extra_files(saved.method_name, signature, example))
     return signature
 
@@ -128,15 +136,15 @@ def _compile(module: torch.nn.Module, call: Call | None) -> tuple[Any, Exception
             "or wrap it in a module that takes only tensors."
         )
     try:
-        return _trace(module, call), script_error
+        return _trace(copy_module(module).eval(), fresh(call)), script_error
     except Exception as error:
         raise ExportError(f"{reason}Nor can it be traced:\n{str(error).strip()}") from error
 
 
-def _trace(module: torch.nn.Module, call: Call) -> Any:
-    copy = copy_module(module).eval()
+def _trace(copy: torch.nn.Module, call: Call) -> Any:
+    """Takes a module and a call that it may write to."""
     before = {name: buffer.clone() for name, buffer in copy.named_buffers()}
-    args, kwargs = fresh(call)
+    args, kwargs = call
     if kwargs:
         kwargs = dict(inspect.signature(copy.forward).bind(*args, **kwargs).arguments)
     traced = torch.jit.trace(
@@ -149,6 +157,35 @@ def _trace(module: torch.nn.Module, call: Call) -> Any:
     for name, buffer in traced.named_buffers():  # Tracing ran it once, which may have moved state.
         buffer.copy_(before[name])
     return traced
+
+
+def _check(pair: SavedPair, traced: bool) -> None:
+    """Raises :class:`Mismatch` unless the two agree at the example's sizes."""
+    try:
+        pair.run(pair.example, repeats=3)  # Repeats show state that was lost.
+    except InputError as error:
+        raise ExportError(f"the module fails on the example: {error}") from error
+    for probe in Probes(pair.example).all({})[1:] if traced else ():
+        try:
+            pair.run(probe.calls[0])
+        except InputError:
+            continue
+        except Mismatch as mismatch:
+            raise Mismatch(f"on other values than the example's, {mismatch}") from None
+
+
+def _refuse_data_reads(
+    module: torch.nn.Module, call: Call, state: Sequence[str], script_error: Exception
+) -> None:
+    """No probe need reach the other side of a branch on data, so the read itself counts."""
+    copy, own = copy_module(module).eval(), fresh(call)
+    written = [buffer for name, buffer in copy.named_buffers() if name in state]
+    if read := first_data_read(lambda: _trace(copy, own), [*leaves(own), *written]):
+        raise ExportError(
+            f"the module reads tensor values into Python ({read}), and a trace would keep only "
+            "what the example gave there. Pass trust_trace=True if that holds for every input, or "
+            f"make the module scriptable:\n{str(script_error).strip()}"
+        )
 
 
 def _explain(mismatch: Mismatch, script_error: Exception | None) -> str:

@@ -1,5 +1,7 @@
 """Each file in a stock ONNX Runtime and through jitney.load, at other sizes too."""
 
+import functools
+
 import corpus
 import jitney
 import onnx
@@ -7,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from jitney._nested import leaves
-from jitney.comparison import difference, lossy_difference
+from jitney.comparison import difference
 
 
 def name_of(file):
@@ -29,7 +31,7 @@ def test_it_exports_right_with_free_dimensions(file, tmp_path):
     onnx.checker.check_model(target)
     original, exported = jitney.load(source), jitney.load(target)
     session = onnxruntime.InferenceSession(target)
-    compare, compared = lossy_difference if report.lossy else difference, 0
+    compare, compared = functools.partial(difference, rounds=report.lossy), 0
     for sizes in [(2, 6), (1, 1), (5, 11), (3, 2)]:
         inputs = entry.inputs(*sizes)
         try:

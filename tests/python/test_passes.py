@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jitney.comparison import difference, lossy_difference
+from jitney.comparison import difference
 from support import JITNEY, Accumulator, run
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -41,9 +41,7 @@ def test_the_corpus_keeps_its_answers(entry, tmp_path):
         lossy = any("quantize" in name for name in plain.info.operators)
         for sizes in [(2, 6), (2, 6), (3, 9), (1, 7)]:
             fast, plain, inputs = fast.stream(), plain.stream(), entry.inputs(*sizes)
-            assert (lossy_difference if lossy else difference)(
-                fast(*inputs), plain(*inputs)
-            ) is None
+            assert difference(fast(*inputs), plain(*inputs), rounds=lossy) is None
 
 
 @pytest.mark.parametrize("shape", [(700,), (1, 700), (3, 7, 700), (200, 700), (0, 700)])

@@ -1,3 +1,5 @@
+import zipfile
+
 import jitney
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ def test_the_file_is_ordinary_torchscript_with_a_signature_and_an_example(path):
     model = jitney.load(path)
     assert str(signature) == "(input: float32[batch, 4]) -> (output: float32[batch, 3])"
     assert model.signature == signature
-    assert torch.equal(model.example["input"], x)
+    assert model.example["input"].shape == x.shape
     assert torch.equal(torch.jit.load(path)(x), module(x))
 
 
@@ -37,7 +39,7 @@ def test_the_example_can_be_left_out(path):
 
 def test_nested_arguments_share_one_batch(path):
     args = mixed_arguments()
-    signature = jitney.save(Mixed(), path, args, example_kwargs={"scale": 0.5})
+    signature = jitney.save(Mixed(), path, args, example_kwargs={"scale": 0.5}, store_example=True)
     shapes = {spec.name: spec.shape for spec in signature.inputs + signature.outputs}
     assert shapes["x"] == shapes["more.1"] == shapes["named.a"] == shapes["total"]
     assert shapes["x"] == ("batch", "x_dim1")
@@ -104,9 +106,43 @@ def test_a_trace_that_misses_a_branch_is_refused_and_the_old_file_stays(path):
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, b"old")]
 
 
-def test_a_branch_that_no_input_reached_is_warned_of(path):
-    with pytest.warns(jitney.ModelWarning, match="reads tensor values into Python"):
-        jitney.save(unscriptable(lambda x: x * 2 if x[0] == 42 else x + 1), path, torch.rand(3))
+def through_a_write(x):
+    total = torch.zeros(2)
+    total[0] = x.sum()
+    return total.tolist()[0] == 42
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda x: x[0] == 42,
+        lambda x: x.tolist()[0] == 42,
+        lambda x: x.numpy()[0] == 42,
+        lambda x: np.asarray(x * 2)[0] == 42,
+        lambda x: torch.equal(x, torch.full((3,), 42.0)),
+        lambda x: torch.allclose(x, torch.full((3,), 42.0)),
+        lambda x: float(x.sum()) == 42,
+        lambda x: 42 in x,
+        lambda x: len((x == 42).nonzero()) > 0,
+        lambda x: x[x == 42].shape[0] > 0,
+        lambda x: x[x == 42].numel() > 0,
+        through_a_write,
+    ],
+)
+def test_a_branch_on_data_that_no_probe_reaches_is_refused_unless_accepted(condition, path):
+    module, x = unscriptable(lambda x: x * 2 if condition(x) else x + 1), torch.rand(3)
+    with pytest.raises(jitney.ExportError, match=r"reads tensor values .*test_save.py:\d+"):
+        jitney.save(module, path, x)
+    assert not path.exists()
+    jitney.save(module, path, x, trust_trace=True)
+    assert torch.equal(jitney.load(path)(x), x + 1)
+
+
+def test_reading_sizes_and_constants_is_no_branch_on_data(path):
+    scale, order = torch.tensor(3.0), torch.tensor([1, 0])
+    module = unscriptable(lambda x: x * scale.item() if x[order].size(0) == len(order) else x)
+    jitney.save(module, path, torch.rand(3))
+    assert jitney.load(path)(torch.ones(3)).tolist() == [3, 3, 3]
 
 
 def test_what_cannot_be_traced_faithfully_is_refused(path):
@@ -156,3 +192,61 @@ def test_random_models_are_saved_and_the_generator_is_left_alone(path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(jitney.Error, match=r"cannot write .*No such file"):
         jitney.save(mlp(), tmp_path / "absent" / "m.pt")
+
+
+@pytest.mark.parametrize("store_example", [None, True])
+def test_the_real_example_is_stored_only_on_request(store_example, path):
+    class Takes(nn.Module):
+        def forward(self, x: Tensor, ids: Tensor, name: str, age: int, doses: list[float]):
+            return x * age * doses[0] + torch.ones(9999)[ids].sum() + len(name)
+
+    x, ids = torch.full((2, 4), 1234.5), torch.tensor([[7771, 7772]])
+    jitney.save(Takes(), path, (x, ids, "Ada Patient", 7773, [0.777]), store_example=store_example)
+    with zipfile.ZipFile(path) as archive:
+        stored = b"".join(map(archive.read, archive.namelist()))
+    secrets = [x, ids, np.bytes_("Ada Patient"), np.int64(7773), np.float64(0.777)]
+    assert {np.asarray(secret).tobytes() in stored for secret in secrets} == {bool(store_example)}
+    model = jitney.load(path)
+    assert model.infer(model.example)["output"].shape == (2, 4)
+
+
+class Encoder(nn.Module):
+    """As BERT, it broadcasts token types, and reads only as much of the mask as it needs."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.types = nn.Embedding(10, 3), nn.Embedding(2, 3)
+
+    def forward(self, ids: Tensor, mask: Tensor, types: Tensor):
+        used = mask[torch.arange(ids.size(0))[:, None], torch.arange(ids.size(1))]
+        return (self.words(ids) + self.types(types)) * used.unsqueeze(2)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (2, 5), (4, 4)])
+def test_one_axis_has_one_name(shape, path, bare):
+    example = torch.randint(10, shape), torch.ones(shape).long(), torch.zeros(shape).long()
+    named = dict(zip(["ids", "mask", "types"], example, strict=True))
+    prepared = jitney.prepare(bare(Encoder(), "bare.pt"), path.with_name("prepared.pt"), named)
+    for signature in (jitney.save(Encoder(), path, example), prepared):
+        assert {spec.shape for spec in signature.inputs} == {("batch", "ids_dim1")}
+        assert signature.outputs[0].shape == ("batch", "ids_dim1", 3)
+
+
+class Cached(nn.Module):
+    def forward(self, cache: Tensor, x: Tensor):
+        """The cache is [layers, batch, steps, features]."""
+        longer = torch.cat([cache, x.expand(cache.size(0), -1, -1).unsqueeze(2)], 2)
+        return longer.mean(0).mean(1) + x, longer
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_only_a_batch_is_called_batch(batch, path):
+    signature = jitney.save(Cached(), path, (torch.rand(2, batch, 5, 7), torch.rand(batch, 7)))
+    assert signature.inputs[0].shape == ("cache_dim0", "batch", "cache_dim2", "cache_dim3")
+    assert signature.inputs[1].shape == ("batch", "cache_dim3")
+
+
+def test_the_steps_of_a_sequence_are_no_batch(path):
+    lstm = nn.LSTM(4, 3)
+    signature = jitney.save(torch.jit.trace(lstm, torch.rand(5, 2, 4)), path, torch.rand(5, 2, 4))
+    assert signature.inputs[0].shape == ("input_dim0", "input_dim1", 4)

@@ -13,7 +13,6 @@ from jitney._modules import quiet_torchscript
 from jitney.archives import save_module
 from jitney.engines.onnx import import_onnxruntime
 from jitney.errors import ExportError, InputError, LoadError
-from jitney.export.cases import Cases
 from jitney.export.conversion import Conversion, Plan
 from jitney.export.graph import opsets
 from jitney.export.original import Original
@@ -25,6 +24,7 @@ from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Values
 from jitney.saving import Dynamic, flat_example, free_axes, save
 from jitney.scratch import scratch_folder
+from jitney.verify import Probes
 
 TARGETS = ("standard", "onnxruntime")
 
@@ -89,14 +89,14 @@ def export_onnx(
         inputs, defaulted = _complete(loaded, source, given)
 
         progress("Trying other sizes")
-        original, cases = Original(loaded, source, inputs), Cases(inputs, loaded.stateful)
+        original, probes = Original(loaded, source, inputs), Probes(inputs, loaded.stateful)
         free = None if dynamic is True else free_axes(dynamic or {}, inputs)
-        signature = learn(original, cases, inputs, free)
+        signature = learn(original, probes, inputs, free)
         worlds = [[inputs], [inputs, inputs]] if loaded.stateful else [[inputs]]
         plan = Plan(source, opset, target, signature, defaulted, list(worlds))
         stored = inputs if store_example else {}
         search = Search(
-            plan, original, cases, lambda c: _write(c, stored, temporary, data), progress
+            plan, original, probes, lambda c: _write(c, stored, temporary, data), progress
         )
         report = search.run()
     return replace(

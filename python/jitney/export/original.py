@@ -7,13 +7,13 @@ import torch
 
 from jitney.comparison import difference
 from jitney.errors import InputError
-from jitney.export.cases import Case
 from jitney.export.script.interpreter import Failed
 from jitney.export.script.syntax import Node
 from jitney.export.signals import Restart, Stop, Unsupported
 from jitney.export.source import Source
 from jitney.model import Model
 from jitney.probing import Values
+from jitney.verify import Probe, Subject, answers_to, subject_of
 
 # On made-up inputs, loops may run this many times as long as on the example, or at least so long.
 _LONGER, _LONG_ENOUGH = 20, 500
@@ -26,9 +26,10 @@ class Original:
     def __init__(self, model: Model, source: Source, example: Values) -> None:
         self._model, self._source = model, source
         self.signature = model.signature
+        self.subject: Subject = subject_of(model)
         self._vm = source.interpreter()
-        self._answers: dict[Case, list[Values]] = {}
-        #: The seconds that the longest case has taken.
+        self._answers: dict[Probe, list[Values]] = {}
+        #: The seconds that the longest probe has taken.
         self.slowest = 0.0
         self._allowance: int | None = None
         if source.has_loops and self._ends([example]):
@@ -40,19 +41,14 @@ class Original:
             raise InputError("it runs for too long")
         return self._model.stream().infer(inputs)
 
-    def answers(self, case: Case) -> list[Values]:
+    def answers(self, probe: Probe) -> list[Values]:
         """To the calls that the model takes, up to the first that it does not."""
-        if case not in self._answers:
-            stream, answers = self._model.stream(), self._answers.setdefault(case, [])
-            calls = case.calls if self._ends(case.calls) else ()
+        if probe not in self._answers:
+            calls = probe.calls if self._ends(probe.calls) else ()
             start = time.perf_counter()
-            try:
-                for inputs in calls:
-                    answers.append(stream.infer(inputs))
-            except InputError:
-                pass
+            self._answers[probe] = answers_to(self.subject, calls)
             self.slowest = max(self.slowest, time.perf_counter() - start)
-        return self._answers[case]
+        return self._answers[probe]
 
     def sides_taken(self, calls: Sequence[Values]) -> set[tuple[Node, bool]]:
         with self._vm.recording() as taken:

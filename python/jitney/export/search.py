@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
+from jitney.engines.onnx import time_limit
 from jitney.errors import ExportError, InputError, LoadError
-from jitney.export.cases import Case, Cases
 from jitney.export.conversion import Conversion, Plan, convert
 from jitney.export.original import Original
 from jitney.export.report import Report
-from jitney.export.verdicts import Verdict, judge
 from jitney.model import Model, load
 from jitney.probing import Axis, Values, learn_signature
 from jitney.signature import Signature, ValueSpec
+from jitney.verify import Probe, Probes, Verdict, check, subject_of
 
 Progress = Callable[[str], None]
 #: Writes a conversion, and gives the files.
@@ -27,7 +27,7 @@ _PATIENCE = 2
 
 
 def learn(
-    original: Original, cases: Cases, example: Values, free: Mapping[Axis, str] | None
+    original: Original, probes: Probes, example: Values, free: Mapping[Axis, str] | None
 ) -> Signature:
     """The shapes that the original takes."""
     labels = {spec.name: spec.labels for spec in original.signature.outputs}
@@ -43,13 +43,12 @@ def learn(
         if isinstance(dim, int)
     }
     following = set()
-    for name, value in cases.scalars():
-        for label, _, inputs in cases.in_proportion(name, value, fixed):
-            try:
-                original.run(inputs)
-                following.add(label)
-            except InputError:
-                continue
+    for probe in probes.proportional(fixed):
+        try:
+            original.run(probe.calls[0])
+            following |= probe.resizes
+        except InputError:
+            continue
     return _with_dims(
         signature, lambda axis, dim: fixed[axis] if fixed.get(axis) in following else dim
     )
@@ -67,16 +66,16 @@ def _with_dims(signature: Signature, change: Callable[[Axis, int | str], int | s
 
 class Search:
     def __init__(
-        self, plan: Plan, original: Original, cases: Cases, write: Write, progress: Progress
+        self, plan: Plan, original: Original, probes: Probes, write: Write, progress: Progress
     ) -> None:
-        self._plan, self._original, self._cases = plan, original, cases
+        self._plan, self._original, self._probes = plan, original, probes
         self._write, self._progress = write, progress
         self._example = plan.worlds[0][-1]
         self._first_worlds = list(plan.worlds)
         #: The checks that have been followed as worlds. None for those that did not convert.
-        self._followed: dict[tuple[Case, int], Sequence[Values] | None] = {}
+        self._followed: dict[tuple[Probe, int], Sequence[Values] | None] = {}
         self._fixed: dict[str, str] = {}
-        self._inconclusive: set[Case] = set()
+        self._inconclusive: set[Probe] = set()
         self._thresholds: set[int | float] = set()
 
     def run(self) -> Report:
@@ -131,21 +130,32 @@ class Search:
 
     def _check(self, conversion: Conversion, exported: Model) -> list[Verdict]:
         self._thresholds |= conversion.g.thresholds
-        cases = self._cases.all(self._free, self._thresholds)
+        probes = self._probes.all(self._free, self._thresholds)
         verdicts = []
-        for index, case in enumerate(cases):
-            self._progress(f"Checking {case.label} ({index + 1} of {len(cases)})")
-            if case not in self._inconclusive and (answers := self._original.answers(case)):
-                seconds = _PATIENCE * (1 + self._original.slowest * 10)
+        for index, probe in enumerate(probes):
+            self._progress(f"Checking {probe.label} ({index + 1} of {len(probes)})")
+            if probe not in self._inconclusive and (answers := self._original.answers(probe)):
                 lossy = conversion.vm.calls.routes.lossy
-                verdicts.append(judge(exported, case, answers, lossy, seconds))
+                verdicts.append(self._judge(exported, probe, answers, lossy))
         return verdicts
+
+    def _judge(self, exported: Model, probe: Probe, answers: list[Values], lossy: bool) -> Verdict:
+        """A loop that waits for a value may end in the original and not here, so time is short."""
+        seconds = _PATIENCE * (1 + self._original.slowest * 10)
+        with time_limit(seconds) as limit:
+            verdict = check(
+                subject_of(exported), probe, answers, original=self._original.subject, rounds=lossy
+            )
+        if verdict.outcome == "refused" and limit.terminate:
+            problem = f"it does not end within {seconds:.0f} s"
+            return replace(verdict, outcome="wrong", problem=problem)
+        return verdict
 
     def _untested(self, conversion: Conversion, verdicts: list[Verdict]) -> tuple[str, ...]:
         left = {(node, side) for node in conversion.vm.branches for side in (True, False)}
         for verdict in verdicts:
             if left and verdict.agreed:
-                left -= self._original.sides_taken(verdict.case.calls[: verdict.agreed])
+                left -= self._original.sides_taken(verdict.probe.calls[: verdict.agreed])
         return tuple(
             sorted({f"{'if' if side else 'else'} of {node.place()}" for node, side in left})
         )
@@ -163,15 +173,15 @@ class Search:
         new: dict[str, Verdict] = {}
         for verdict in failing:
             refusal = refusals.get(verdict.problem)
-            if (verdict.case, verdict.agreed) not in self._followed and not (
+            if (verdict.probe, verdict.agreed) not in self._followed and not (
                 refusal and refusal.final
             ):
                 new.setdefault(verdict.problem if refusal else verdict.outcome, verdict)
         tried = {key[0] for key in self._followed}
-        hopeless = {verdict.problem for verdict in failing if verdict.case in tried}
+        hopeless = {verdict.problem for verdict in failing if verdict.probe in tried}
         for verdict in new.values():
             if verdict.problem not in hopeless or verdict.outcome == "wrong":
-                self._followed[verdict.case, verdict.agreed] = verdict.calls
+                self._followed[verdict.probe, verdict.agreed] = verdict.calls
                 again = True
         if again:
             return True
@@ -184,23 +194,23 @@ class Search:
         wrong = [verdict for verdict in verdicts if verdict.outcome == "wrong"]
         excused = [v for v in wrong if self._original.sensitivity(v.calls, self._answer(v))]
         if len(excused) <= sum(verdict.outcome == "same" for verdict in verdicts):
-            self._inconclusive.update(verdict.case for verdict in excused)
+            self._inconclusive.update(verdict.probe for verdict in excused)
             wrong = [verdict for verdict in wrong if verdict not in excused]
         if not wrong:
             return False
-        verdict = min(wrong, key=lambda verdict: len(verdict.case.resizes))
-        if not verdict.case.resizes:
+        verdict = min(wrong, key=lambda verdict: len(verdict.probe.resizes))
+        if not verdict.probe.resizes:
             cause = self._original.sensitivity(verdict.calls, self._answer(verdict))
             raise ExportError(
-                f"cannot export the model: on {verdict.case.label}, in ONNX Runtime "
+                f"cannot export the model: on {verdict.probe.label}, in ONNX Runtime "
                 f"{verdict.problem}. {cause or 'Yet each operator is right by itself'}"
                 "; try an example that is typical of real inputs"
             )
-        self._fix(verdict.case.resizes, f"with {verdict.case.label}, {verdict.problem}")
+        self._fix(verdict.probe.resizes, f"with {verdict.probe.label}, {verdict.problem}")
         return True
 
     def _answer(self, verdict: Verdict) -> Values:
-        return self._original.answers(verdict.case)[verdict.agreed]
+        return self._original.answers(verdict.probe)[verdict.agreed]
 
     def _settle_refused(self, verdicts: list[Verdict], conversion: Conversion) -> bool:
         first = verdicts[0]
@@ -209,12 +219,12 @@ class Search:
             loops = {loop for r in refusals if r.reason == first.problem for loop in r.loops[-1:]}
             if loops <= self._plan.advice.apart:
                 raise ExportError(
-                    f"cannot export the model: on {first.case.label}, {first.problem}"
+                    f"cannot export the model: on {first.probe.label}, {first.problem}"
                 )
             self._plan.advice.apart |= loops
             return True
         for label in dict.fromkeys(self._free.values()):
-            own = [verdict for verdict in verdicts if verdict.case.resizes == {label}]
+            own = [verdict for verdict in verdicts if verdict.probe.resizes == {label}]
             if own and all(verdict.outcome == "refused" and not verdict.agreed for verdict in own):
                 self._fix(frozenset([label]), own[0].problem)
                 return True
@@ -238,7 +248,7 @@ class Search:
         refusals = defaultdict(list)
         for verdict in verdicts:
             if verdict.outcome == "refused":
-                refusals[verdict.problem].append(verdict.case.label)
+                refusals[verdict.problem].append(verdict.probe.label)
         return Report(
             files=tuple(map(str, files)),
             opset=self._plan.opset,
@@ -253,7 +263,7 @@ class Search:
             refusals=dict(refusals),
             untested_branches=untested,
             checks=sum(verdict.agreed for verdict in verdicts),
-            inconclusive=tuple(sorted(case.label for case in self._inconclusive)),
+            inconclusive=tuple(sorted(probe.label for probe in self._inconclusive)),
             largest_error=max(verdict.error for verdict in verdicts),
             lossy=routes.lossy,
         )

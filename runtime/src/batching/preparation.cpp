@@ -1,16 +1,13 @@
 #include "batching/preparation.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/randint.h>
-#include <ATen/ops/randn.h>
-#include <ATen/ops/zeros_like.h>
-
 #include <algorithm>
 
 #include "batching/merging.h"
-#include "comparison.h"
 #include "text.h"
 #include "values.h"
+#include "verify/checker.h"
+#include "verify/inputs.h"
+#include "verify/trial.h"
 
 namespace jitney::batching {
 namespace {
@@ -18,11 +15,10 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// TorchScript profiles a graph's first call and optimises it on the second.
+// The first calls of a model check its rewrites, fill caches and start threads.
 constexpr int kWarmUpCalls = 3;
 // Larger batches are tried while the next is likely to take less than this.
 constexpr auto kMaxTrial = 1s;
-constexpr int64_t kMaxGenerated = int64_t{1} << 26;
 
 std::optional<c10::IValue> try_call(const Model& model, NamedValues inputs) {
   try {
@@ -30,29 +26,6 @@ std::optional<c10::IValue> try_call(const Model& model, NamedValues inputs) {
   } catch (const InputError&) {
     return std::nullopt;
   }
-}
-
-// Inputs that fit the signature, with `size` for each free dimension but the first.
-std::optional<NamedValues> generate(const Signature& signature, int64_t size) {
-  const at::Generator random = at::detail::createCPUGenerator(0);
-  NamedValues inputs;
-  for (const ValueSpec& spec : signature.inputs) {
-    if (spec.optional) continue;
-    if (spec.type != "Tensor" || !spec.dtype || !spec.shape) return std::nullopt;
-    std::vector<int64_t> shape;
-    double volume = 1;
-    for (const Dim& dim : *spec.shape) {
-      volume *=
-          static_cast<double>(shape.emplace_back(dim.size.value_or(shape.empty() ? 1 : size)));
-    }
-    if (volume > kMaxGenerated) return std::nullopt;
-    // Zeros and ones are valid as token ids and as masks alike.
-    const at::Tensor data = c10::isFloatingType(*spec.dtype)
-                                ? at::randn(shape, random)
-                                : at::randint(*spec.dtype == at::kByte ? 256 : 2, shape, random);
-    inputs.push_back({spec.name, data.to(*spec.dtype)});
-  }
-  return inputs;
 }
 
 // The stored example, or else generated inputs that the model takes.
@@ -65,8 +38,10 @@ std::optional<NamedValues> find_example(const Model& model) {
     }
     return example;
   }
+  verify::Trial trial;
+  trial.limit_loops();
   for (const int64_t size : {8, 64, 224}) {
-    auto inputs = generate(model.signature(), size);
+    auto inputs = verify::generate_inputs(model.signature(), size);
     if (inputs && try_call(model, *inputs)) return inputs;
   }
   return std::nullopt;
@@ -90,24 +65,12 @@ std::optional<std::string> objection(const Model& model, const Merger& merger) {
 
 // Requests of one row each, far apart in their values.
 std::vector<NamedValues> single_rows(const NamedValues& example, const Merger& merger) {
-  using Change = at::Tensor (*)(const at::Tensor&);
-  static constexpr Change kChanges[] = {
-      [](const at::Tensor& x) { return x.slice(0, 0, 1); },
-      [](const at::Tensor& x) { return x.slice(0, -1).flip(-1); },
-      [](const at::Tensor& x) {
-        const at::Tensor row = x.slice(0, 0, 1);
-        return x.is_floating_point() ? row.abs().add(1).mul(1000) : at::zeros_like(row).fill_(1);
-      },
-      [](const at::Tensor& x) {
-        const at::Tensor row = x.slice(0, 0, 1);
-        return x.is_floating_point() ? row.mul(-3).sub(1) : row.roll(1);
-      },
-      [](const at::Tensor& x) { return at::zeros_like(x.slice(0, 0, 1)); }};
   std::vector<NamedValues> rows;
-  for (const Change change : kChanges) {
-    for (NamedValue& input : rows.emplace_back(example)) {
-      if (merger.has_rows(input)) input.value = change(input.value.toTensor()).contiguous();
-    }
+  for (size_t i = 0; i < example.size(); ++i) {
+    if (!merger.has_rows(example[i])) continue;
+    const std::vector<at::Tensor> values = verify::distant_rows(example[i].value.toTensor());
+    rows.resize(values.size(), example);
+    for (size_t row = 0; row < rows.size(); ++row) rows[row][i].value = values[row].contiguous();
   }
   return rows;
 }
@@ -116,6 +79,12 @@ std::vector<NamedValues> single_rows(const NamedValues& example, const Merger& m
 std::optional<std::string> try_batches(const Model& model, const Merger& merger,
                                        const NamedValues& example, int64_t max_rows) {
   if (!merger.rows_of(example)) return "its inputs differ in their leading size";
+  verify::Trial trial;
+  try_call(model, example);
+  trial.limit_loops();
+  const verify::Shaker shaker = verify::shaking_inputs([&]() -> verify::Call {
+    return [&](const NamedValues& inputs) { return flatten_result(model.call_flat(inputs)); };
+  });
   std::vector<std::pair<NamedValues, c10::IValue>> solo;
   for (NamedValues& row : single_rows(example, merger)) {
     const auto result = try_call(model, row);
@@ -125,6 +94,7 @@ std::optional<std::string> try_batches(const Model& model, const Merger& merger,
   }
   if (solo.size() < 2) return "it fails on single rows, so batches cannot be checked";
 
+  std::vector<std::vector<NamedValues>> shaken(solo.size());
   for (int64_t rows = 2;; rows = std::min(max_rows, rows == 2 ? int64_t{5} : 4 * rows)) {
     std::vector<const NamedValues*> requests(rows);
     for (int64_t i = 0; i < rows; ++i) requests[i] = &solo[(i + rows) % solo.size()].first;
@@ -133,8 +103,13 @@ std::optional<std::string> try_batches(const Model& model, const Merger& merger,
     const auto took = Clock::now() - start;
     if (!result || !splits_into(*result, rows)) return c10::str("it does not take ", rows, " rows");
     for (int64_t i = 0; i < rows; ++i) {
-      if (difference(flatten_result(take_rows(*result, i, 1)),
-                     flatten_result(solo[(i + rows) % solo.size()].second), /*lossy=*/false)) {
+      const size_t index = (i + rows) % solo.size();
+      const auto noise = [&] {
+        if (shaken[index].empty()) shaken[index] = shaker({&solo[index].first, 1});
+        return shaken[index];
+      };
+      if (verify::difference(flatten_result(take_rows(*result, i, 1)),
+                             flatten_result(solo[index].second), {}, noise)) {
         return "a row's answer depends on the others in its batch";
       }
     }

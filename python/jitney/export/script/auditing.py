@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from jitney.comparison import difference, lossy_difference
+from jitney.comparison import difference
 from jitney.engines.onnx import open_session
 from jitney.errors import LoadError
 from jitney.export.graph.builder import REFUSAL, Builder
@@ -81,7 +81,7 @@ def compare(actual: Any, expected: Any, lossy: bool = False) -> None:
         actual = actual.tolist()
     if torch.is_tensor(actual) and torch.is_tensor(expected):
         actual = actual.to(expected.dtype)
-    if problem := (lossy_difference if lossy else difference)(actual, expected):
+    if problem := difference(actual, expected, rounds=lossy):
         raise Unsupported(f"its lowering is not faithful: {problem}")
 
 

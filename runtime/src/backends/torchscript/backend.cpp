@@ -13,10 +13,10 @@
 #include "backends/torchscript/guards.h"
 #include "backends/torchscript/optimizer.h"
 #include "backends/torchscript/state.h"
-#include "comparison.h"
 #include "dense/packing.h"
 #include "text.h"
 #include "values.h"
+#include "verify/comparison.h"
 
 namespace jitney::torchscript {
 namespace {
@@ -181,9 +181,6 @@ class TorchScriptBackend : public Backend {
   [[nodiscard]] bool compare(const Method& faster, size_t index) const {
     const NamedValues example = declared(index).example;
     if (example.empty()) return false;
-    const bool lossy = std::ranges::any_of(info_.operators, [](const std::string& name) {
-      return name.find("quantize") != std::string::npos;
-    });
     const auto answer = [&](const Method& method, const c10::IValue& self, bool optimize) {
       return flatten_result(
           run(method, self, assemble_arguments(method.schema, example), optimize));
@@ -196,7 +193,7 @@ class TorchScriptBackend : public Backend {
       } catch (const std::exception&) {
         return call > 0;
       }
-      if (const auto problem = difference(answer(faster, states[1], true), expected, lossy)) {
+      if (const auto problem = verify::difference(answer(faster, states[1], true), expected)) {
         fail<Error>("they would change the answer to the example: ", *problem);
       }
     }
