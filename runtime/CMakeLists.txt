@@ -29,6 +29,11 @@ add_library(jitney SHARED
   src/backends/torchscript/optimizer.cpp src/backends/torchscript/passes/freezing.cpp
   src/backends/torchscript/passes/packing.cpp src/backends/torchscript/passes/lltm.cpp
   src/backends/torchscript/passes/batch_norm.cpp src/backends/torchscript/passes/strides.cpp
+  src/backends/torchscript/passes/layout_readers.cpp src/backends/torchscript/errors.cpp
+  src/backends/torchscript/methods.cpp src/backends/torchscript/folding.cpp
+  src/backends/torchscript/constants.cpp src/backends/torchscript/callable.cpp
+  src/backends/torchscript/originals.cpp src/backends/torchscript/call_forms.cpp
+  src/backends/torchscript/rewrite_check.cpp src/backends/torchscript/rewrites.cpp
   src/batching/scheduler.cpp src/batching/worker_pool.cpp src/batching/merging.cpp
   src/batching/preparation.cpp src/batching/sequences.cpp src/batching/endpoint.cpp
   src/batching/batcher.cpp
@@ -39,10 +44,7 @@ add_library(jitney SHARED
   src/serving/log.cpp src/serving/service.cpp src/serving/server.cpp)
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney
-  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src ../ops)
-# Only the sources that use the verifier can find it.
-file(GLOB users_of_verify verify/*.cpp src/backends/torchscript/*.cpp src/backends/torchscript/*/*.cpp src/batching/preparation.cpp)
-set_source_files_properties(${users_of_verify} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR})
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE . src ../ops)
 target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR})
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)

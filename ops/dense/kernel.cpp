@@ -55,7 +55,7 @@ void convolve(const dense::Convolution& p, const Result& result, const cpu::Exec
   }
   if (p.transformed != nullptr) {
     const Winograd winograd(p, result);
-    if (winograd.pays() && winograd.run(executor)) return;
+    if (winograd.pays() && winograd.suits_the_data(executor) && winograd.run(executor)) return;
   }
   const auto rows_at = [&](int64_t first, int64_t count, float* scratch) {
     gather(w, first, count, scratch);

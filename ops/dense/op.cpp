@@ -78,7 +78,7 @@ Tensor linear(const Tensor& input, const Tensor& packed, const Tensor& bias, May
   const Layout layout(bias.numel(), depth, 1);
   check_packed(packed, bias, layout, depth);
   if (!suits_kernels(input) || input.dim() == 0 || input.size(-1) != depth) {
-    return tail.by_torch(at::linear(input, unpack(packed, layout), bias));
+    return tail.by_torch(at::linear(input, unpack(packed, {bias.numel(), depth}, 1), bias));
   }
   at::DimVector sizes(input.sizes());
   sizes.back() = bias.numel();
@@ -142,10 +142,8 @@ Tensor convolution(const Tensor& input, const Tensor& packed, Maybe transformed,
     windows = windows_over(images, sizes, stride, padding, dilation);
   }
   if (!windows || windows->channels != channels * groups) {
-    const Tensor weight = unpack(packed, layout)
-                              .reshape({outputs, sizes[0], sizes[1], channels})
-                              .permute({0, 3, 1, 2})
-                              .contiguous();
+    const Tensor weight =
+        unpack(packed, {outputs, channels, sizes[0], sizes[1]}, groups).contiguous();
     return tail.by_torch(flat ? at::conv1d(input, weight.squeeze(2), bias, stride.slice(1),
                                            padding.slice(1), dilation.slice(1), groups)
                               : at::conv2d(input, weight, bias, stride, padding, dilation, groups));
@@ -188,7 +186,10 @@ Tensor max_pool2d(const Tensor& input, at::IntArrayRef kernel, at::IntArrayRef s
   return at::max_pool2d(input, kernel, stride, padding, dilation, ceil_mode);
 }
 
+Tensor channels_first(const Tensor& input) { return laid_out(input, at::MemoryFormat::Contiguous); }
+
 TORCH_LIBRARY_FRAGMENT(jitney_runtime, m) {
+  m.def("channels_first(Tensor(a) input) -> Tensor(a)", channels_first);
   m.def(
       "linear(Tensor input, Tensor packed, Tensor bias, Tensor? residual, int sum, "
       "int activation, float low, float high) -> Tensor",

@@ -17,6 +17,28 @@ at::Tensor in_panels(const at::Tensor& matrices, int64_t width) {
   return whole.unflatten(-2, {-1, width}).transpose(-1, -2).clone(at::MemoryFormat::Contiguous);
 }
 
+// Filters that count, difference, select or were pruned repeat a magnitude among their nine taps,
+// or hold only short binary fractions. Learned ones hardly ever do.
+bool looks_designed(const at::Tensor& weight) {
+  const at::Tensor scaled = weight.mul(256);
+  if (scaled.equal(scaled.round())) return true;
+  const at::Tensor taps = weight.abs().contiguous();
+  const auto* filter = taps.const_data_ptr<float>();
+  for (int64_t output = 0; output < weight.size(0); ++output) {
+    int64_t used = 0;
+    int64_t repetitive = 0;
+    for (int64_t channel = 0; channel < weight.size(1); ++channel, filter += 9) {
+      int repeats = 0;
+      for (int i = 1; i < 9; ++i) repeats += std::count(filter, filter + i, filter[i]) > 0 ? 1 : 0;
+      if (repeats == 8 && filter[0] < std::numeric_limits<float>::min()) continue;
+      ++used;
+      repetitive += repeats >= 3 ? 1 : 0;
+    }
+    if (2 * repetitive > used) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Layout::Layout(int64_t outputs, int64_t channels, int64_t groups)
@@ -71,7 +93,7 @@ std::optional<at::Tensor> transform(const at::Tensor& weight) {
   const int64_t outputs = weight.size(0);
   const int64_t channels = weight.size(1);
   if (weight.size(2) != 3 || weight.size(3) != 3 || std::min(outputs, channels) < 16 ||
-      outputs * channels > (1 << 17)) {
+      outputs * channels > (1 << 17) || looks_designed(weight)) {
     return std::nullopt;
   }
   // Row i evaluates a kernel's polynomial at point i, over that point's Lagrange denominator.
@@ -91,11 +113,14 @@ std::optional<at::Tensor> transform(const at::Tensor& weight) {
                    panel_width(cpu::active_isa()));
 }
 
-at::Tensor unpack(const at::Tensor& packed, const Layout& layout) {
-  return packed.transpose(1, 2)
-      .reshape({layout.parts, -1, packed.size(1)})
-      .narrow(1, 0, layout.outputs / layout.parts)
-      .flatten(0, 1);
+at::Tensor unpack(const at::Tensor& packed, at::IntArrayRef sizes, int64_t groups) {
+  const Layout layout(sizes[0], sizes[1], groups);
+  const at::Tensor matrix = packed.transpose(1, 2)
+                                .reshape({layout.parts, -1, packed.size(1)})
+                                .narrow(1, 0, layout.outputs / layout.parts)
+                                .flatten(0, 1);
+  if (sizes.size() == 2) return matrix;
+  return matrix.reshape({sizes[0], sizes[2], sizes[3], sizes[1]}).permute({0, 3, 1, 2});
 }
 
 }  // namespace jitney::dense

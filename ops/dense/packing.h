@@ -27,7 +27,11 @@ JITNEY_API at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format
 // From [outputs, depth] or [outputs, a group's channels, height, width].
 JITNEY_API at::Tensor pack(const at::Tensor& weight, int64_t groups);
 
-// Convolution::transformed, or nothing where it would not repay its memory.
+// The inverse of pack(), for a weight of these sizes.
+JITNEY_API at::Tensor unpack(const at::Tensor& packed, at::IntArrayRef sizes, int64_t groups);
+
+// Convolution::transformed. Nothing where it would not repay its memory, or where the weights look
+// designed rather than learned, so that a model may count on exact results.
 JITNEY_API std::optional<at::Tensor> transform(const at::Tensor& weight);
 
 // The outputs fall into equal `parts`, each of which is padded to whole panels of `width`.
@@ -37,8 +41,5 @@ struct Layout {
 
   int64_t outputs, parts, width;
 };
-
-// [outputs, depth]
-at::Tensor unpack(const at::Tensor& packed, const Layout& layout);
 
 }  // namespace jitney::dense

@@ -13,6 +13,8 @@ constexpr int64_t kMostRows = int64_t{16} * kRows;  // In a block.
 // This many weights stay in L1. Blocks can then be low, and so go through memory almost in order.
 constexpr int64_t kNearWeights = 8192;
 constexpr int64_t kLowRows = int64_t{4} * kRows;
+// The rounding error of a running sum grows with its length, so longer ones are split.
+constexpr int64_t kMostTerms = 1024;
 // This many sums may wait to be finished together.
 constexpr int64_t kSums = kWidth > 32 ? kMostRows * kWidth : 4096;
 
@@ -83,6 +85,29 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   });
 }
 
+// The same as `multiply_tile`, summing each half of a deep tile by itself.
+inline void multiply_in_halves(void (*multiply_tile)(const Tile&), const Tile& tile, int64_t rows,
+                               int64_t vectors) {
+  if (tile.depth <= kMostTerms) return multiply_tile(tile);
+  Tile half = tile;
+  half.depth = round_up(tile.depth / 2, 4);
+  multiply_in_halves(multiply_tile, half, rows, vectors);
+  F32 rest[kRows][kVectors];
+  half.left += half.depth;
+  half.panel += half.depth * kWidth;
+  half.ahead += half.depth * tile.ahead_step;
+  half.depth = tile.depth - half.depth;
+  half.sums = reinterpret_cast<float*>(rest);
+  half.sums_stride = kWidth;
+  multiply_in_halves(multiply_tile, half, rows, vectors);
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t v = 0; v < vectors; ++v) {
+      float* sums = tile.sums + r * tile.sums_stride + v * kLanes;
+      store(sums, load<F32>(sums) + rest[r][v]);
+    }
+  }
+}
+
 // The same for any number of rows and one panel's columns. `tile.ahead` is the next panel.
 inline void multiply(Tile tile, int64_t rows, int64_t columns) {
   const int64_t tiles = ceil_div(rows, kRows);
@@ -93,7 +118,10 @@ inline void multiply(Tile tile, int64_t rows, int64_t columns) {
     const int64_t higher = rows % tiles;
     for (int64_t i = 0; i < tiles; ++i) {
       const int64_t height = least + (i < higher ? 1 : 0);
-      with_constant<1, kRows>(height, [&](auto r) { multiply<r(), vectors()>(tile); });
+      with_constant<1, kRows>(height, [&](auto r) {
+        if (tile.depth <= kMostTerms) return multiply<r(), vectors()>(tile);
+        multiply_in_halves(multiply<r(), vectors()>, tile, r(), vectors());
+      });
       tile.left += height * tile.left_stride;
       tile.sums += height * tile.sums_stride;
       tile.output += height * tile.output_stride;

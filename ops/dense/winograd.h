@@ -25,6 +25,36 @@ class Winograd {
     return windows_.batch * down_ * across_ >= 9 && down_ * across_ * 7 <= height_ * width_;
   }
 
+  // Every output of a tile carries the rounding error of the tile's largest input. So this says
+  // whether each window holds a value of nearly that size, which rules out a window of zeros beside
+  // other values, and a window beside an outlier.
+  [[nodiscard]] bool suits_the_data(const cpu::Executor& executor) const {
+    const int64_t channels = windows_.channels;
+    const int64_t area = windows_.down.size * windows_.across.size;
+    const Buffer<float> peaks(windows_.batch * area);
+    const bool is_large = windows_.batch * area * channels >= kWorkForThreads;
+    executor.for_ranges(windows_.batch * area, is_large, [&](int64_t begin, int64_t end) {
+      for (int64_t pixel = begin; pixel < end; ++pixel) {
+        const float* values = windows_.input + pixel * channels;
+        const auto size_of = [](F32 x) { return bits_as<F32>(bits_as<I32>(x) & INT32_MAX); };
+        F32 peak{};
+        int64_t c = 0;
+        for (; c + kLanes <= channels; c += kLanes)
+          peak = max(peak, size_of(load<F32>(values + c)));
+        if (c < channels) peak = max(peak, size_of(load<F32>(values + c, channels - c)));
+        peaks.data()[pixel] = max_lane(peak);
+      }
+    });
+    for (int64_t image = 0; image < windows_.batch; ++image) {
+      for (int64_t top = 0; top < height_; top += kOut) {
+        for (int64_t left = 0; left < width_; left += kOut) {
+          if (!is_even(peaks.data() + image * area, top, left)) return false;
+        }
+      }
+    }
+    return true;
+  }
+
   // False if a sum was not finite: the transforms spread that over a tile, and turn infinities
   // into NaN, so the output is then of no use.
   [[nodiscard]] bool run(const cpu::Executor& executor) const {
@@ -72,6 +102,31 @@ class Winograd {
  private:
   static constexpr int kIn = dense::kPoints, kOut = 4, kSquare = kIn * kIn;
   static constexpr float kA = dense::kNear, kB = dense::kFar;
+
+  static constexpr float kWidestRange = 16;
+
+  // `peaks` has the largest magnitude of each pixel, and the tile's outputs begin at `top`, `left`.
+  [[nodiscard]] bool is_even(const float* peaks, int64_t top, int64_t left) const {
+    const auto peak_in = [&](int64_t y, int64_t x, int64_t side) JITNEY_LAMBDA {
+      y -= windows_.down.padding;
+      x -= windows_.across.padding;
+      float peak = 0;
+      for (int64_t i = max<int64_t>(y, 0); i < min(y + side, windows_.down.size); ++i) {
+        for (int64_t j = max<int64_t>(x, 0); j < min(x + side, windows_.across.size); ++j) {
+          peak = max(peak, peaks[i * windows_.across.size + j]);
+        }
+      }
+      return peak;
+    };
+    const float least = peak_in(top, left, kIn) / kWidestRange;
+    for (int64_t y = top; y < min(top + kOut, height_); ++y) {
+      for (int64_t x = left; x < min(left + kOut, width_); ++x) {
+        // The middle pixel usually settles it.
+        if (peak_in(y + 1, x + 1, 1) < least && peak_in(y, x, 3) < least) return false;
+      }
+    }
+    return true;
+  }
 
   static JITNEY_INLINE F32 scaled(float factor, F32 x, F32 plus) {
     return fma(splat<F32>(factor), x, plus);

@@ -88,6 +88,7 @@ void bind_model(py::module_& m) {
            })
       .def(
           "stream", [](const Model& self) -> Model { return self.stream(); }, WithoutGil())
+      .def("clone", &Model::clone, WithoutGil())
       .def("reset", &Model::reset, WithoutGil());
 
   m.def("extra_files",
@@ -99,6 +100,18 @@ void bind_model(py::module_& m) {
           }
           return files;
         });
+}
+
+// Under pickle's protocols 0 and 1, a pybind11 object would abort the process.
+void refuse_pickling(const py::module_& m) {
+  for (const auto& [name, type] : py::dict(m.attr("__dict__"))) {
+    if (!py::isinstance<py::type>(type)) continue;
+    const auto refuse = [what = py::cast<std::string>(name)](const py::object&) {
+      throw Error("a jitney " + what +
+                  " cannot be pickled; pass the model's path, and load it in the other process");
+    };
+    type.attr("__reduce__") = py::cpp_function(refuse, py::is_method(type));
+  }
 }
 
 }  // namespace
@@ -117,6 +130,7 @@ PYBIND11_MODULE(_C, m) {
   bind_model(m);
   bind_serving(m);
   bind_verify(m);
+  refuse_pickling(m);
 }
 
 }  // namespace jitney::python

@@ -1,7 +1,9 @@
 """Loaded models. The checks, the state and the calls themselves are the C++ runtime's."""
 
 import functools
+import importlib.util
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 
 from jitney._native import native
 from jitney.engines import open_program
-from jitney.errors import Error, InputError, ModelWarning
+from jitney.errors import Error, InputError, LoadError, ModelWarning
 from jitney.folders import tuned_settings
 from jitney.signature import Signature, ValueSpec
 
@@ -32,8 +34,10 @@ class Model:
     Other exported methods are attributes, and share this model's state.
     """
 
+    _handle: native.Model
+
     def __init__(self, handle: native.Model) -> None:
-        self._handle = handle
+        vars(self)["_handle"] = handle
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the method's own arguments, with arrays for tensors, and returns its result."""
@@ -106,6 +110,16 @@ class Model:
         except InputError as error:
             raise AttributeError(str(error)) from None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(
+            f"cannot set '{name}': a loaded model's attributes are compiled in. Change the file "
+            f"instead: m = torch.jit.load(path); m.{name} = ...; m.save(path)"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        """The same weights with a state of its own, which begins as this one's is now."""
+        return Model(self._handle.clone())
+
     def __repr__(self) -> str:
         return f"<jitney.Model {self.method_name}{self.signature}>"
 
@@ -124,19 +138,36 @@ def load(
 
     Args:
         op_libraries: Shared libraries that register the model's custom operators.
-        method: What calling the model calls. By default ``forward``.
+        method: What calling the model calls, such as ``encode`` or ``encoder.forward``. By default
+            ``forward``, or the only method.
         threads: For ONNX Runtime, which fixes its team on loading. By default torch's, within
             the budget.
-        optimize: Off, TorchScript runs its graph as it is: without jitney's passes or
-            torch's optimiser.
+        optimize: Off, TorchScript runs its graph as it is, without jitney's passes.
     """
     threads = threads or tuned_settings(Path(path)).get("threads")
     host = functools.partial(open_program, device=str(device), threads=threads)
     libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries
-    model = Model(native.Model(path, str(device), list(libraries), method or "", host, optimize))
+    arguments = (path, str(device), list(libraries), method or "", host, optimize)
+    try:
+        model = Model(native.Model(*arguments))
+    except LoadError as error:
+        _import_package_for(error)
+        model = Model(native.Model(*arguments))
     for warning in model.info.warnings:
         warnings.warn(f"{os.fspath(path)}: {warning}", ModelWarning, stacklevel=2)
     return model
+
+
+def _import_package_for(error: LoadError) -> None:
+    """Registers the operators of torchvision or torchaudio if they are what the file lacks, and
+    otherwise raises ``error``."""
+    needed = re.search(r"\b(torchvision|torchaudio)(::|\.\w+\.default)", str(error))
+    if needed is None or importlib.util.find_spec(needed[1]) is None:
+        raise error
+    try:
+        importlib.import_module(needed[1])
+    except Exception as cause:
+        raise LoadError(f"{error}. The installed {needed[1]} fails to import: {cause}") from cause
 
 
 def require_torchscript(model: Model, path: StrPath, action: str) -> None:

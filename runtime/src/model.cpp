@@ -19,18 +19,18 @@ struct Model::Entry {
   Signature signature;
   NamedValues example;
   std::optional<Aliases> aliases = std::nullopt;
+  bool chosen = true;  // False if `method` only stands in, for want of a default.
 };
 
 struct Model::Loaded {
   std::unique_ptr<Backend> backend;
-  ModelInfo info;
   int threads;
   c10::Device device = at::kCPU;                      // Where torch computes.
   std::vector<std::shared_ptr<const Entry>> entries;  // One per method.
 };
 
 struct Model::State {
-  explicit State(const Backend& backend) : instance(backend.instantiate()) {}
+  explicit State(std::unique_ptr<Instance> start) : instance(std::move(start)) {}
 
   std::mutex mutex;  // Taken only for a stateful model; otherwise `instance` never changes.
   std::unique_ptr<Instance> instance;
@@ -57,38 +57,45 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
         OptimizedFolder::is_at(path) ? open_folder(OptimizedFolder::read(path), options)
                                      : Opened{open_backend(path, options), options.method, {}};
     loaded->backend = std::move(backend);
-    loaded->info = loaded->backend->info();
     loaded->threads = threads;
-    if (warning) loaded->info.warnings.push_back(*warning);
+    if (const auto& text = warning) {
+      loaded->backend->amend_info([&](ModelInfo& info) { info.warnings.push_back(*text); });
+    }
+    const ModelInfo& info = loaded->backend->info();
     // The others take their inputs on the host, and have streams of their own.
-    if (loaded->info.format == "torchscript" || loaded->info.format == "aotinductor") {
+    if (info.format == "torchscript" || info.format == "aotinductor") {
       loaded->device = usable_device(options.device);
     }
-    const std::vector<std::string>& names = loaded->info.methods;
+    const std::vector<std::string>& names = info.methods;
     for (size_t i = 0; i < names.size(); ++i) {
       auto [signature, example] = loaded->backend->declared(i);
       loaded->entries.push_back(
           std::make_shared<Entry>(Entry{i, std::move(signature), std::move(example)}));
     }
-    const Model first(loaded, loaded->entries.front(), std::make_shared<State>(*loaded->backend));
+    const Model first(loaded, loaded->entries.front(),
+                      std::make_shared<State>(loaded->backend->instantiate()));
     DeviceLane::settle(loaded->device);
     if (!method.empty()) return first.method(method);
-    return std::ranges::count(names, "forward") > 0 ? first.method("forward") : first;
+    if (std::ranges::count(names, "forward") > 0) return first.method("forward");
+    const auto entry = std::make_shared<Entry>(*first.entry_);
+    entry->chosen = names.size() == 1;
+    return {loaded, entry, first.state_};
   } catch (const std::exception& error) {
     fail<LoadError>("cannot load '", path.string(), "': ", message_of(error));
   }
 }
 
 c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords) const {
+  require_chosen_method();
   arguments = bind_arguments(schema(), std::move(arguments), std::move(keywords));
   const NamedValues inputs = flatten_arguments(schema(), arguments);
   check_inputs(entry_->signature.inputs, inputs);
 
   std::unique_lock lock(state_->mutex, std::defer_lock);
-  if (stateful()) lock.lock();
+  if (loaded_->backend->separates_streams()) lock.lock();
   const ThreadShare threads(loaded_->threads);
   try {
-    const DeviceLane lane(loaded_->device, stateful(), inputs);
+    const DeviceLane lane(loaded_->device, lock.owns_lock(), inputs);
     lane.upload(arguments);
     return lane.download(state_->instance->call(entry_->method, std::move(arguments)));
   } catch (const std::exception& error) {
@@ -103,6 +110,7 @@ NamedValues Model::infer(NamedValues inputs) const {
 }
 
 c10::IValue Model::call_flat(NamedValues inputs) const {
+  require_chosen_method();
   if (entry_->aliases) inputs = entry_->aliases->inward(std::move(inputs));
   return call(assemble_arguments(schema(), std::move(inputs)));
 }
@@ -155,7 +163,7 @@ const c10::FunctionSchema& Model::schema() const {
   return loaded_->backend->schema(entry_->method);
 }
 
-const ModelInfo& Model::info() const { return loaded_->info; }
+const ModelInfo& Model::info() const { return loaded_->backend->info(); }
 
 NamedValues Model::example() const {
   NamedValues copy = entry_->example;
@@ -170,10 +178,20 @@ Model Model::method(const std::string& name) const {
     fail<InputError>("there is no method '", name, "'; the methods are: ", c10::Join(", ", names));
   }
   const auto index = static_cast<size_t>(found - names.begin());
-  return {loaded_, index == entry_->method ? entry_ : loaded_->entries[index], state_};
+  return {loaded_, index == entry_->method && entry_->chosen ? entry_ : loaded_->entries[index],
+          state_};
+}
+
+void Model::require_chosen_method() const {
+  if (entry_->chosen) return;
+  fail<InputError>(
+      "the model has no forward(); choose a method with --method (method= in Python "
+      "and C++): ",
+      c10::Join(", ", info().methods));
 }
 
 Model Model::with_signature(Signature signature, NamedValues example) const {
+  require_chosen_method();
   return {loaded_,
           std::make_shared<Entry>(Entry{entry_->method, std::move(signature), std::move(example)}),
           state_};
@@ -181,6 +199,7 @@ Model Model::with_signature(Signature signature, NamedValues example) const {
 
 Model Model::with_aliases(Signature signature, std::vector<Alias> inputs,
                           std::vector<Alias> outputs) const {
+  require_chosen_method();
   const auto shaped = [](const std::vector<ValueSpec>& specs, const std::vector<Alias>& aliases) {
     return specs.size() == aliases.size() &&
            std::ranges::all_of(specs, [](const auto& spec) { return spec.shape.has_value(); });
@@ -195,8 +214,14 @@ Model Model::with_aliases(Signature signature, std::vector<Alias> inputs,
 }
 
 Stream Model::stream() const {
-  return Stream(
-      {loaded_, entry_, stateful() ? std::make_shared<State>(*loaded_->backend) : state_});
+  if (!loaded_->backend->separates_streams()) return Stream(*this);
+  return Stream({loaded_, entry_, std::make_shared<State>(loaded_->backend->instantiate())});
+}
+
+Model Model::clone() const {
+  if (!loaded_->backend->separates_streams()) return *this;
+  const std::scoped_lock lock(state_->mutex);
+  return {loaded_, entry_, std::make_shared<State>(state_->instance->clone())};
 }
 
 void Model::reset() const {

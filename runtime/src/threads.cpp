@@ -1,6 +1,7 @@
 #include "jitney/threads.h"
 
 #include <ATen/Parallel.h>
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -17,6 +18,8 @@
 // Both settings belong to the calling thread. at::set_num_threads would change the process's too.
 extern "C" void omp_set_num_threads(int);
 extern "C" int MKL_Set_Num_Threads_Local(int) __attribute__((weak));
+// Under another name, since its parameter's type exists only in some versions of omp.h.
+extern "C" int pause_openmp(int kind) __asm__("omp_pause_resource_all") __attribute__((weak));
 
 namespace jitney {
 namespace {
@@ -62,6 +65,18 @@ std::atomic<int>& budget() {
 std::atomic<int> calls_running = 0;
 std::atomic<int> threads_taken = 0;
 thread_local int this_thread_cap = INT_MAX;
+
+// A forked child has none of the parent's other threads, and GNU OpenMP would wait for them for
+// ever. So the forking thread ends its helpers first; both processes start new ones on demand.
+void end_helper_threads() {
+  constexpr int kSoftPause = 1;
+  if (pause_openmp != nullptr) pause_openmp(kSoftPause);
+}
+
+void forget_other_calls() { calls_running = threads_taken = 0; }
+
+[[maybe_unused]] const int kForkHandlers =
+    pthread_atfork(end_helper_threads, nullptr, forget_other_calls);
 
 }  // namespace
 

@@ -43,7 +43,9 @@ std::optional<double> excess(const at::Tensor& gaps, const Expected& expected) {
   const at::Tensor sizes = sizes_of(expected.values);
   const auto* gap = gaps.const_data_ptr<double>();
   const auto* size = sizes.const_data_ptr<double>();
-  Magnitudes scales(sizes);
+  // Where the original has zeros, the errors count as values, or a mask's fill could be the only
+  // one.
+  Magnitudes scales(sizes.where(sizes.ne(0), gaps));
   const double least_scale = kLeastScale * scales.whole().median;
 
   std::vector<int64_t> beyond;

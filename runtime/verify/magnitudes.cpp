@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kWholeSampleSize = 1024;
 constexpr int64_t kSliceSampleSize = 64;
 constexpr size_t kLeastDistinctValues = 8;
+// Values above a jump by this factor are of another kind than those below it.
+constexpr double kJump = 64;
 
 // The sorted, distinct values in an even sample of read(0) to read(count - 1).
 template <class F>
@@ -27,7 +29,10 @@ std::vector<double> sample(int64_t count, int64_t most, const F& read) {
 
 Quantiles quantiles_of(const std::vector<double>& sorted) {
   if (sorted.empty()) return {};
-  return {sorted[(sorted.size() - 1) / 4], sorted[(sorted.size() - 1) / 2]};
+  // The first few values may lie far below the rest by chance.
+  size_t last = std::max(sorted.size() / 10, std::min<size_t>(2, (sorted.size() - 1) / 4));
+  while (last + 1 < sorted.size() && sorted[last + 1] < kJump * sorted[last]) ++last;
+  return {sorted[last / 4], sorted[last / 2]};
 }
 
 }  // namespace

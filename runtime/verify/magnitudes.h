@@ -9,8 +9,8 @@
 
 namespace jitney::verify {
 
-// Quantiles of the distinct magnitudes that are finite and not zero. Neither a few huge elements
-// nor a mask's fill value, however often it occurs, can move them.
+// Quantiles of the distinct magnitudes that are finite and not zero, up to the first wide jump
+// between them. So neither a few huge elements nor a mask, however much it covers, can move them.
 struct Quantiles {
   double lower_quartile = 0;
   double median = 0;

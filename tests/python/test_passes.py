@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jitney.comparison import difference
+from original import as_torch_runs_it, assert_same
 from support import JITNEY, Accumulator, run
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -20,8 +20,9 @@ def steps(model):
     return {what: int(count) for what, _, count in counted if count.isdecimal()}
 
 
-def assert_same(actual, expected):
-    assert difference(actual, expected) is None
+def assert_rewritten(model):
+    """A failed check falls back to torch, which would pass any test of answers."""
+    assert not [step for step in model.info.optimizations if step.startswith(("none", "not "))]
 
 
 def trained(module):
@@ -36,12 +37,11 @@ def trained(module):
 def test_the_corpus_keeps_its_answers(entry, tmp_path):
     for traced in (False, True) if entry.traceable else (False,):
         entry.save(tmp_path / "m.pt", traced)
-        fast, plain = (jitney.load(tmp_path / "m.pt", optimize=on) for on in (True, False))
-        assert not any(step.startswith("none") for step in fast.info.optimizations)
-        lossy = any("quantize" in name for name in plain.info.operators)
+        model = jitney.load(tmp_path / "m.pt")
         for sizes in [(2, 6), (2, 6), (3, 9), (1, 7)]:
-            fast, plain, inputs = fast.stream(), plain.stream(), entry.inputs(*sizes)
-            assert difference(fast(*inputs), plain(*inputs), rounds=lossy) is None
+            original, inputs = as_torch_runs_it(tmp_path / "m.pt"), entry.inputs(*sizes)
+            assert_same(model.stream()(*inputs), original(*inputs))
+        assert_rewritten(model)
 
 
 @pytest.mark.parametrize("shape", [(700,), (1, 700), (3, 7, 700), (200, 700), (0, 700)])
@@ -414,17 +414,22 @@ def test_a_foreign_operator_runs_on_every_call(loaded):
 
 class Sensitive(Block):
     def forward(self, x):
-        return (self.second(x) * 1e7).sin()
+        return torch.sin(self.second(x) * 1e7)
 
 
-def test_passes_that_change_the_examples_answer_are_undone(tmp_path):
+@pytest.mark.parametrize("first", ["the example", "random values", "zeros"])
+def test_passes_that_change_the_answer_are_undone(first, tmp_path, bare):
     module, x = trained(Sensitive()), torch.randn(1, 16, 8, 8)
-    jitney.save(module, tmp_path / "m.pt", x)
-    model = jitney.load(tmp_path / "m.pt")
-    assert model.info.optimizations == [
-        "none, since they would change the answer to the example: 'output' has other values"
-    ]
-    assert torch.equal(model(x), module(x))
+    module.second[1].bias.zero_()
+    module.second[1].running_mean.zero_()
+    path = bare(module)
+    if first == "the example":
+        jitney.save(module, path, x)
+    model = jitney.load(path)
+    for images in (x * (first != "zeros"), x):
+        assert torch.equal(model(images), module(images))
+    (only,) = model.info.optimizations
+    assert only.startswith("none, since they would change the answer: 'output' is off by")
 
 
 def test_inspect_shows_what_was_applied(tmp_path):

@@ -250,3 +250,17 @@ def test_the_steps_of_a_sequence_are_no_batch(path):
     lstm = nn.LSTM(4, 3)
     signature = jitney.save(torch.jit.trace(lstm, torch.rand(5, 2, 4)), path, torch.rand(5, 2, 4))
     assert signature.inputs[0].shape == ("input_dim0", "input_dim1", 4)
+
+
+def test_a_generated_example_is_one_that_the_model_takes_and_ends_on(path):
+    class Grows(nn.Module):
+        def forward(self, x: Tensor, rate: int):
+            assert rate == 16000
+            while x.min() < 100:
+                x = x * 2
+            return x
+
+    jitney.save(Grows(), path, (torch.full((2, 8), 3.0), 16000), dynamic=False)
+    example = jitney.load(path).example
+    assert not (example["x"] == 3).any()
+    assert Grows()(example["x"], int(example["rate"])).min() >= 100

@@ -18,13 +18,14 @@ struct LoadOptions {
   std::string device = "cpu";
   // Shared libraries that register the model's custom operators. They stay loaded.
   std::vector<std::filesystem::path> op_libraries;
-  // The method to call. By default `forward`, or the first one where there is none.
+  // The method to call, such as "encode" or "encoder.forward". By default `forward`, or the only
+  // one. Where that leaves a choice, calls are refused until method() makes it.
   std::string method;
   // For ONNX Runtime, which fixes its team on loading. By default torch's, within the budget.
   std::optional<int> threads = std::nullopt;
   // Runs ONNX files and torch.export programs, in place of the engines that are built in.
   ProgramHost host = nullptr;
-  // Off, TorchScript runs its graph as it is: without jitney's passes or torch's optimiser.
+  // Off, TorchScript runs its graph as it is: without jitney's passes.
   bool optimize = true;
 };
 
@@ -46,8 +47,8 @@ class Stream;
 // A handle to one method of a loaded model. Copies share weights and state, and every member may
 // be called from many threads at once. Calls to a stateful model take turns.
 //
-// Models run in eval mode without gradients. They never change their inputs, and results never
-// share memory with weights or state.
+// Models run in eval mode, and results have no gradients. They never change their inputs, and
+// results never share memory with weights or state.
 class JITNEY_API Model {
  public:
   // Takes TorchScript, ONNX and AOTInductor packages, whatever the file's name, and folders that
@@ -73,12 +74,15 @@ class JITNEY_API Model {
   // References live as long as this handle or a copy of it.
   [[nodiscard]] const Signature& signature() const;
   [[nodiscard]] const c10::FunctionSchema& schema() const;  // Without `self`.
+  // What is known so far: the first call may add to `optimizations` and to `state`.
   [[nodiscard]] const ModelInfo& info() const;
   // A copy of the stored inputs, for infer(). Empty if there are none.
   [[nodiscard]] NamedValues example() const;
 
   // Another method, on the same state. Throws InputError if there is none of that name.
   [[nodiscard]] Model method(const std::string& name) const;
+  // Throws InputError, listing the methods, if loading left the choice between them open.
+  void require_chosen_method() const;
   // The same method and state, checked against another signature.
   [[nodiscard]] Model with_signature(Signature signature, NamedValues example = {}) const;
   // The same, with other names and shapes for run() and infer(): one alias for each entry of
@@ -89,6 +93,8 @@ class JITNEY_API Model {
   [[nodiscard]] bool stateful() const { return !info().state.empty(); }
   // The same weights with a state of its own, which begins as the saved one.
   [[nodiscard]] Stream stream() const;
+  // The same weights with a state of its own, which begins as this one's is now.
+  [[nodiscard]] Model clone() const;
   // Goes back to the saved state.
   void reset() const;
 

@@ -41,7 +41,7 @@ std::unique_ptr<Backend> open_backend(const std::filesystem::path& path,
   const c10::Device device = usable_device(options.device);
   const Archive archive(path);
   if (archive.kind() == Archive::Kind::torchscript)
-    return torchscript::load(archive, device, options.optimize);
+    return torchscript::load(archive, device, options);
   if (archive.kind() == Archive::Kind::compiled_package) {
     return program::wrap(aotinductor::open(path, archive, device), "aotinductor");
   }
@@ -60,6 +60,7 @@ Opened open_folder(const OptimizedFolder& folder, const LoadOptions& options) {
   if (!problem && method == folder.method && options.optimize) {
     try {
       LoadOptions chosen = options;
+      chosen.method = method;
       chosen.optimize = folder.optimize;
       if (!chosen.threads && folder.threads != INT_MAX) chosen.threads = folder.threads;
       return {open_backend(folder.winner, chosen), method, std::nullopt, folder.threads};
@@ -72,7 +73,9 @@ Opened open_folder(const OptimizedFolder& folder, const LoadOptions& options) {
     problem = c10::str("the original runs in place of ", folder.winner.filename().string(), " (",
                        *problem, "); run jitney optimize on this machine");
   }
-  return {open_backend(folder.original, options), method, problem};
+  LoadOptions chosen = options;
+  chosen.method = method;
+  return {open_backend(folder.original, chosen), method, problem};
 }
 
 }  // namespace jitney

@@ -123,6 +123,7 @@ Deployed prepare(const Model& model, const QueueOptions& options) {
   if (options.max_batch_size < 1 || options.max_requests < 1 || options.max_sequences < 1) {
     fail<Error>("max_batch_size and the limits on requests and sequences must be at least 1");
   }
+  model.require_chosen_method();
   const std::optional<NamedValues> example = find_example(model);
   for (int i = 1; i < kWarmUpCalls && example; ++i) try_call(model, *example);
 

@@ -34,16 +34,17 @@ class ProgramBackend : public Backend {
   ProgramBackend(std::unique_ptr<Program> program, std::string format)
       : program_(std::move(program)), flat_(program_->describe()), interface_(interface_of(flat_)) {
     flat_.metadata.clear();
-    info_.format = std::move(format);
-    info_.methods = {interface_.schema.name()};
-    info_.operators = flat_.operators;
-    info_.warnings = flat_.warnings;
-    info_.weight_bytes = flat_.weight_bytes;
-    info_.data_branch = flat_.data_branch;
-    for (const StateSlot& slot : interface_.state) info_.state.push_back(slot.name);
+    amend_info([&](ModelInfo& info) {
+      info.format = std::move(format);
+      info.methods = {interface_.schema.name()};
+      info.operators = flat_.operators;
+      info.warnings = flat_.warnings;
+      info.weight_bytes = flat_.weight_bytes;
+      info.data_branch = flat_.data_branch;
+      for (const StateSlot& slot : interface_.state) info.state.push_back(slot.name);
+    });
   }
 
-  [[nodiscard]] const ModelInfo& info() const override { return info_; }
   [[nodiscard]] const c10::FunctionSchema& schema(size_t) const override {
     return interface_.schema;
   }
@@ -84,6 +85,10 @@ class ProgramBackend : public Backend {
       return backend_.interface_.result(outputs);
     }
 
+    [[nodiscard]] std::unique_ptr<Instance> clone() const override {
+      return std::make_unique<ProgramInstance>(*this);
+    }
+
    private:
     const ProgramBackend& backend_;
     std::vector<c10::IValue> state_;  // Never written to, only replaced.
@@ -119,7 +124,6 @@ class ProgramBackend : public Backend {
   std::unique_ptr<Program> program_;
   ProgramInfo flat_;
   Interface interface_;
-  ModelInfo info_;
 };
 
 }  // namespace

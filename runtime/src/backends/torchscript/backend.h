@@ -6,6 +6,7 @@
 namespace jitney::torchscript {
 
 // Throws LoadError.
-std::unique_ptr<Backend> load(const Archive& archive, c10::Device device, bool optimize);
+std::unique_ptr<Backend> load(const Archive& archive, c10::Device device,
+                              const LoadOptions& options);
 
 }  // namespace jitney::torchscript

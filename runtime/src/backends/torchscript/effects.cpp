@@ -6,12 +6,12 @@
 #include <deque>
 #include <unordered_map>
 
+#include "backends/torchscript/passes/nodes.h"
+
 namespace jitney::torchscript {
 namespace {
 
 using c10::TypeKind;
-using torch::jit::Node;
-using torch::jit::Value;
 namespace prim = c10::prim;
 
 enum class Holds : uint8_t { nothing, tensor, container };
@@ -39,14 +39,39 @@ Holds holds(const c10::TypePtr& type) {
 
 // Operators that may return their input, or a view of it, though their schema does not say so.
 bool hides_an_alias(const Node* node) {
-  static const std::set<std::string_view> names = {
-      "dropout",      "feature_dropout", "alpha_dropout",     "feature_alpha_dropout",
-      "type_as",      "atleast_1d",      "atleast_2d",        "atleast_3d",
-      "meshgrid",     "einsum",          "broadcast_tensors", "sum_to_size",
-      "to_dense",     "cartesian_prod",  "conj_physical",     "dequantize",
-      "_unsafe_view", "unsafe_chunk",    "unsafe_split",      "unsafe_split_with_sizes",
-      "wait"};
-  return node->kind().is_aten() && names.contains(node->kind().toUnqualString());
+  static const std::set<std::string_view> names = {"dropout",
+                                                   "feature_dropout",
+                                                   "alpha_dropout",
+                                                   "feature_alpha_dropout",
+                                                   "type_as",
+                                                   "atleast_1d",
+                                                   "atleast_2d",
+                                                   "atleast_3d",
+                                                   "meshgrid",
+                                                   "einsum",
+                                                   "broadcast_tensors",
+                                                   "sum_to_size",
+                                                   "to_dense",
+                                                   "cartesian_prod",
+                                                   "conj_physical",
+                                                   "dequantize",
+                                                   "_unsafe_view",
+                                                   "unsafe_chunk",
+                                                   "unsafe_split",
+                                                   "unsafe_split_with_sizes",
+                                                   "wait",
+                                                   "diff",
+                                                   "to_sparse",
+                                                   "to_mkldnn",
+                                                   "align_tensors",
+                                                   "lift",
+                                                   "linalg_multi_dot"};
+  const std::string_view name = node->kind().toUnqualString();
+  return node->kind().is_aten() && (names.contains(name) || name.starts_with("_cast_"));
+}
+
+bool may_hold_tensors(const c10::TypePtr& type) {
+  return holds_tensors(type) || holds_objects(type);
 }
 
 // A piece of memory: an attribute, a method's inputs, a constant or a value made in a graph.
@@ -55,46 +80,74 @@ using Places = std::set<Place*>;
 struct Place {
   Places contents;
   bool is_tensor = false;
+  bool is_plain = false;  // Such as a view's list of sizes, which a write to the view cannot reach.
+  bool is_constant = false;
   bool written = false;
+  bool exposed = false;
 };
 
 class Analysis {
  public:
-  Analysis(const torch::jit::Module& module, EvalGraphs& graphs)
-      : module_(module), graphs_(graphs) {}
+  Analysis(const torch::jit::Module& module, EvalGraphs& callees)
+      : module_(module), callees_(callees) {}
 
-  Effects run(const std::vector<torch::jit::Function*>& methods) {
+  Effects run(const std::vector<Graph*>& methods) {
     std::deque<Place> inputs(methods.size());
     for (size_t i = 0; i < methods.size(); ++i) {
       inputs[i].contents = {&inputs[i]};
       inputs[i].is_tensor = true;  // Containers are copied for each call anyway.
-      for (Value* input : graphs_.of(*methods[i]).inputs()) flow({&inputs[i]}, input);
+      for (Value* input : methods[i]->inputs()) flow({&inputs[i]}, input);
     }
     do {
       changed_ = false;
       entered_.clear();
-      for (torch::jit::Function* method : methods) enter(graphs_.of(*method));
+      for (Graph* method : methods) enter(*method);
     } while (changed_);
 
-    Effects effects;
-    effects.writes_constants = constants_.written;
+    Effects effects = writes();
     Places kept;
-    for (auto& [attribute, place] : attributes_) {
-      if (place.written) effects.written.insert(attribute);
-      kept.merge(reachable({&place}));
-    }
+    for (auto& [attribute, place] : attributes_) kept.merge(reachable({&place}));
     for (size_t i = 0; i < methods.size(); ++i) {
-      const Places result = reachable(places_[graphs_.of(*methods[i]).outputs()[0]]);
-      const auto stays = [&](Place* place) {
-        return place == &constants_ || place == &constant_lists_ || kept.contains(place);
+      const Places result = reachable(places_[methods[i]->outputs()[0]]);
+      const auto stays = [&](Place* place) { return place->is_constant || kept.contains(place); };
+      const std::vector<Node*> nodes = nodes_of(*methods[i]);
+      const auto calls = [&](std::initializer_list<std::string_view> names) {
+        return std::ranges::any_of(nodes, [&](Node* node) { return is(node, names); });
       };
-      effects.methods.push_back(
-          {inputs[i].written || kept.contains(&inputs[i]), std::ranges::any_of(result, stays)});
+      effects.methods.push_back({.needs_own_inputs = inputs[i].written || kept.contains(&inputs[i]),
+                                 .may_return_own_memory = std::ranges::any_of(result, stays),
+                                 .may_be_random = std::ranges::any_of(nodes, is_foreign) ||
+                                                  std::ranges::any_of(nodes, draws_random_numbers),
+                                 .computes_gradients = calls({"grad", "backward"}),
+                                 .marks_gradient_inputs = calls({"requires_grad_"})});
     }
     return effects;
   }
 
  private:
+  [[nodiscard]] Effects writes() const {
+    Effects effects;
+    for (const auto& [attribute, place] : attributes_) {
+      const auto& [owner, name] = attribute;
+      if (place.written) {
+        effects.written.insert(attribute);
+      } else if (place.exposed && !owner->is_parameter(owner->getAttributeSlot(name))) {
+        effects.exposed.insert(attribute);
+      }
+    }
+    for (const auto& [memory, place] : constants_) {
+      if (place.written) effects.written_constants.insert(memory);
+      if (place.exposed) effects.exposed_constants.insert(memory);
+    }
+    const auto is_writable = [](const Place* place) { return place->written || place->exposed; };
+    for (const auto& [value, places] : places_) {
+      if (std::ranges::any_of(is_tensor(value) ? places : reachable(places), is_writable)) {
+        effects.writable.emplace(value->owningGraph(), value->unique());
+      }
+    }
+    return effects;
+  }
+
   void add(const Places& from, Places& to) {
     const size_t before = to.size();
     if (&from != &to) to.insert(from.begin(), from.end());
@@ -134,8 +187,7 @@ class Analysis {
         flow(body->outputs().slice(1), body->inputs().slice(1));
         flow(body->inputs().slice(1), node->outputs());
       } else if (node->kind() == prim::Constant) {
-        flow({holds_tensors(node->output()->type()) ? &constants_ : &constant_lists_},
-             node->output());
+        visit_constant(node->output());
       } else if (node->kind() == prim::GetAttr && node->input()->type()->is_module()) {
         flow(reachable({&attribute(node)}), node->output());
       } else if (node->kind() == prim::SetAttr && node->input(0)->type()->is_module()) {
@@ -151,11 +203,22 @@ class Analysis {
     }
   }
 
+  void visit_constant(Value* constant) {
+    if (holds(constant->type()) == Holds::nothing) return;
+    if (holds(constant->type()) == Holds::container) flow({&constant_lists_}, constant);
+    for (const at::Tensor& x : tensors_in(torch::jit::toIValue(constant).value_or(c10::IValue()))) {
+      Place& place = constants_[memory_of(x)];
+      place.is_tensor = place.is_constant = true;
+      flow({&place}, constant);
+    }
+  }
+
   Place& attribute(Node* node) {
     const auto* owner = node->input(0)->type()->castRaw<c10::ClassType>();
     const std::string& name = node->s(c10::attr::name);
     Place& place = attributes_[{owner, name}];
     place.is_tensor = holds(owner->getAttribute(name)) == Holds::tensor;
+    place.is_plain = !may_hold_tensors(owner->getAttribute(name));
     place.contents.insert(&place);  // Whatever is inside an attribute counts as the attribute.
     return place;
   }
@@ -171,17 +234,25 @@ class Analysis {
   void visit_dynamic_call(Node* node) {
     if (node->input(0)->type()->kind() != TypeKind::InterfaceType) {
       for (Place* place : places_[node->input(0)]) place->written = true;
+      expose(node->inputs().slice(1));
       return visit_operator(node);
     }
     for (const torch::jit::Module& candidate : module_.modules()) {
       const auto method = candidate.find_method(node->s(c10::attr::name));
       if (method && candidate.type()->isSubtypeOf(*node->input(0)->type())) {
-        call(graphs_.of(method->function()), node);
+        call(callees_.of(*method->graph()), node);
       }
     }
   }
 
+  void expose(at::ArrayRef<Value*> values) {
+    for (Value* value : values) {
+      for (Place* place : reachable(places_[value])) place->exposed |= !place->is_plain;
+    }
+  }
+
   void visit_operator(Node* node) {
+    if (is_foreign(node)) expose(node->inputs());
     const c10::FunctionSchema* schema = node->kind().is_prim() ? nullptr : node->maybeSchema();
     const auto annotation = [&](size_t i) {
       return schema != nullptr && i < schema->arguments().size()
@@ -225,6 +296,7 @@ class Analysis {
       // A new tensor has a place too, since it may be both stored and returned.
       Place& made = made_[output];
       made.is_tensor = holds(output->type()) == Holds::tensor;
+      made.is_plain = !may_hold_tensors(output->type());
       if (!declared || !made.is_tensor) flow({&made}, output);
       if (!made.is_tensor) add(aliased, made.contents);
     }
@@ -233,28 +305,28 @@ class Analysis {
   void write(Value* target, bool to_members, const Places& stored) {
     const bool to_tensors = to_members || holds(target->type()) == Holds::tensor;
     for (Place* place : to_members ? reachable(places_[target]) : places_[target]) {
-      if (!to_tensors && place->is_tensor) continue;
+      if (!to_members && (to_tensors ? place->is_plain : place->is_tensor)) continue;
       place->written = true;
       if (!to_tensors) add(stored, place->contents);
     }
   }
 
   const torch::jit::Module& module_;
-  EvalGraphs& graphs_;
+  EvalGraphs& callees_;
   std::unordered_map<Value*, Places> places_;
   std::map<Attribute, Place> attributes_;
   std::unordered_map<Value*, Place> made_;
-  Place constants_{.contents = {}, .is_tensor = true};
-  Place constant_lists_;  // Such as a view's sizes, which a write to the view does not reach.
+  std::map<const void*, Place> constants_;
+  Place constant_lists_{.contents = {}, .is_plain = true, .is_constant = true};
   std::set<torch::jit::Graph*> entered_;
   bool changed_ = false;
 };
 
 }  // namespace
 
-Effects find_effects(const torch::jit::Module& module,
-                     const std::vector<torch::jit::Function*>& methods, EvalGraphs& graphs) {
-  return Analysis(module, graphs).run(methods);
+Effects find_effects(const torch::jit::Module& module, const std::vector<Graph*>& methods,
+                     EvalGraphs& callees) {
+  return Analysis(module, callees).run(methods);
 }
 
 }  // namespace jitney::torchscript

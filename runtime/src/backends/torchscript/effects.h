@@ -10,16 +10,30 @@ struct MethodEffects {
   bool needs_own_inputs = false;       // It may write to an input, or keep one.
   bool may_return_own_memory = false;  // A result may alias an attribute or a constant.
   bool any_strides = false;            // A pass has changed the order of its results in memory.
+  bool may_be_random = false;
+  bool computes_gradients = false;
+  bool marks_gradient_inputs = false;  // It calls requires_grad_() itself.
 };
 
+// "Exposed" memory is given to a foreign operator, whose schema may hide a write to it.
 struct Effects {
   Attributes written;
-  bool writes_constants = false;
+  Attributes exposed;  // Without parameters, and without the written ones.
+  // The memory_of() tensors among the graphs' constants.
+  std::set<const void*> written_constants, exposed_constants;
   std::vector<MethodEffects> methods;
+
+  // Whether a value of a method's graph is neither written nor exposed. So is any value that was
+  // added to the graph afterwards.
+  [[nodiscard]] bool is_read_only(const torch::jit::Value* value) const {
+    return !writable.contains({value->owningGraph(), value->unique()});
+  }
+  std::set<std::pair<const torch::jit::Graph*, size_t>> writable;
 };
 
-// Errs towards finding an effect. Custom operators are taken at their schema's word.
+// Takes inlined graphs in eval mode, and errs towards finding an effect. `callees` supplies the
+// methods that they call through interfaces.
 Effects find_effects(const torch::jit::Module& module,
-                     const std::vector<torch::jit::Function*>& methods, EvalGraphs& graphs);
+                     const std::vector<torch::jit::Graph*>& methods, EvalGraphs& callees);
 
 }  // namespace jitney::torchscript

@@ -1,11 +1,10 @@
 #include "backends/torchscript/graphs.h"
 
-#include <torch/csrc/jit/passes/constant_propagation.h>
 #include <torch/csrc/jit/passes/inliner.h>
-#include <torch/csrc/jit/passes/lower_tuples.h>
 
 #include <set>
 
+#include "backends/torchscript/folding.h"
 #include "text.h"
 
 namespace jitney::torchscript {
@@ -56,21 +55,20 @@ bool drops_at_random(Node* node) {
          !(is_switched_off(node, "p") && is_switched_off(node, "dropout"));
 }
 
-void prepare_for_analysis(std::shared_ptr<torch::jit::Graph> graph) {
-  torch::jit::Inline(*graph);
+void prepare_for_analysis(torch::jit::Graph& graph) {
+  inline_calls(graph);
   // A subgraph's nodes go when it is replaced by its copy.
-  for (Node* node : nodes_of(*graph, /*subgraphs=*/false)) {
+  for (Node* node : nodes_of(graph, /*subgraphs=*/false)) {
     if (node->kind() == prim::GetAttr && node->s(attr::name) == "training" &&
         node->input()->type()->is_module()) {
       replace_with_constant(node, false);
     }
     if (node->hasAttribute(attr::Subgraph)) {
       node->g_(attr::Subgraph, node->g(attr::Subgraph)->copy());
-      prepare_for_analysis(node->g(attr::Subgraph));
+      prepare_for_analysis(*node->g(attr::Subgraph));
     }
   }
-  torch::jit::ConstantPropagationImmutableTypes(graph);
-  torch::jit::LowerSimpleTuples(graph);
+  fold_constants(graph, has_immutable_type);
 }
 
 }  // namespace
@@ -81,6 +79,27 @@ std::vector<Node*> nodes_of(torch::jit::Graph& graph, bool subgraphs) {
   return nodes;
 }
 
+std::vector<c10::IValue> constants_of(torch::jit::Graph& graph) {
+  std::vector<c10::IValue> values;
+  for (Node* node : nodes_of(graph)) {
+    if (node->kind() != prim::Constant) continue;
+    if (auto value = torch::jit::toIValue(node->output())) values.push_back(std::move(*value));
+  }
+  return values;
+}
+
+void inline_calls(torch::jit::Graph& graph) {
+  for (bool found = true; std::exchange(found, false);) {
+    for (Node* node : nodes_of(graph, /*subgraphs=*/false)) {
+      torch::jit::GraphFunction* callee = torch::jit::tryToGraphFunction(node);
+      if (callee == nullptr) continue;
+      if (node->kind() == prim::CallFunction) node->removeInput(0);
+      torch::jit::inlineCallTo(node, callee, /*inline_optimized_graph=*/false);
+      found = true;
+    }
+  }
+}
+
 void edit_nodes(const torch::jit::Module& module, const std::function<void(Node*)>& edit) {
   for (torch::jit::Function* function : module._ivalue()->compilation_unit()->get_functions()) {
     if (!function->isGraphFunction()) continue;
@@ -89,17 +108,28 @@ void edit_nodes(const torch::jit::Module& module, const std::function<void(Node*
   }
 }
 
-void follow_device(const torch::jit::Module& module, c10::Device device) {
-  edit_nodes(module, [&](Node* node) {
-    const bool fixed =
-        node->kind() == prim::Constant ||
-        (node->kind() == aten::device && node->input(0)->node()->kind() == prim::Constant);
-    if (fixed && node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
-      replace_with_constant(node, device);
-    } else if (node->kind() == c10::Symbol::aten("cuda") && !device.is_cuda()) {
-      node->output()->replaceAllUsesWith(node->input(0));
-      node->destroy();
+void follow_device(Node* node, c10::Device device) {
+  if (node->kind() == c10::Symbol::aten("cuda") && !device.is_cuda()) {
+    node->output()->replaceAllUsesWith(node->input(0));
+    return node->destroy();
+  }
+  for (size_t i = 0; i < node->inputs().size(); ++i) {
+    const torch::jit::Value* input = node->input(i);
+    if (input->type()->kind() != c10::TypeKind::DeviceObjType ||
+        input->node()->kind() == prim::device || input != argument_of(node, "device")) {
+      continue;
     }
+    const torch::jit::WithInsertPoint before(node);
+    node->replaceInput(i, node->owningGraph()->insertConstant(device));
+  }
+}
+
+bool draws_random_numbers(Node* node) {
+  if (!node->isNondeterministic()) return false;
+  // These count as random for their dropout alone.
+  return std::ranges::none_of(std::array{"train", "dropout_p"}, [&](const char* name) {
+    return argument_of(node, name) != nullptr && !node->namedInput(name)->mustBeNone() &&
+           is_switched_off(node, name);
   });
 }
 
@@ -108,29 +138,26 @@ bool updates_running_statistics(Node* node) {
          !(is_switched_off(node, "training") && is_switched_off(node, "use_input_stats"));
 }
 
-torch::jit::Graph& EvalGraphs::of(torch::jit::Function& function) {
-  auto& graph = graphs_[&function];
+torch::jit::Graph& EvalGraphs::of(torch::jit::Graph& original) {
+  auto& graph = graphs_[&original];
   if (!graph) {
-    graph = torch::jit::toGraphFunction(function).graph()->copy();
-    prepare_for_analysis(graph);
+    graph = original.copy();
+    prepare_for_analysis(*graph);
   }
   return *graph;
 }
 
 std::vector<c10::IValue> EvalGraphs::constants() const {
   std::vector<c10::IValue> values;
-  for (const auto& [function, graph] : graphs_) {
-    for (Node* node : nodes_of(*graph)) {
-      if (node->kind() != prim::Constant) continue;
-      if (auto value = torch::jit::toIValue(node->output())) values.push_back(std::move(*value));
-    }
+  for (const auto& [original, graph] : graphs_) {
+    std::ranges::move(constants_of(*graph), std::back_inserter(values));
   }
   return values;
 }
 
 std::vector<std::string> EvalGraphs::operators() const {
   std::set<std::string> names;
-  for (const auto& [function, graph] : graphs_) {
+  for (const auto& [original, graph] : graphs_) {
     for (Node* node : nodes_of(*graph)) {
       if (!node->kind().is_prim()) names.insert(node->kind().toQualString());
     }
@@ -140,7 +167,7 @@ std::vector<std::string> EvalGraphs::operators() const {
 
 std::vector<std::string> EvalGraphs::training_warnings() const {
   std::set<std::string> warnings;
-  for (const auto& [function, graph] : graphs_) {
+  for (const auto& [original, graph] : graphs_) {
     for (Node* node : nodes_of(*graph)) {
       const bool random = drops_at_random(node);
       if (!random && !updates_running_statistics(node)) continue;

@@ -13,24 +13,38 @@ inline bool holds_tensors(const c10::TypePtr& type) {
          std::ranges::any_of(type->containedTypes(), holds_tensors);
 }
 
+// Objects may hold tensors too.
+inline bool holds_objects(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::ClassType || type->kind() == c10::TypeKind::AnyType ||
+         std::ranges::any_of(type->containedTypes(), holds_objects);
+}
+
 // In order, with those of inner blocks and, if asked, of the graphs that it forks.
 std::vector<torch::jit::Node*> nodes_of(torch::jit::Graph& graph, bool subgraphs = true);
+
+std::vector<c10::IValue> constants_of(torch::jit::Graph& graph);
+
+// Inlines the callees as they were saved. torch's own inliner would optimise them first.
+void inline_calls(torch::jit::Graph& graph);
 
 // Calls `edit` on each node of each function that came with the module.
 void edit_nodes(const torch::jit::Module& module,
                 const std::function<void(torch::jit::Node*)>& edit);
 
-// Points every device that tracing or the source fixed in a graph at `device`. Call it before
-// anything runs the module.
-void follow_device(const torch::jit::Module& module, c10::Device device);
+// Makes a node put its result on `device`, where tracing or the source fixed another. A device that
+// is only compared or printed stays as it is.
+void follow_device(torch::jit::Node* node, c10::Device device);
+
+// Whether it draws from torch's random generator.
+bool draws_random_numbers(torch::jit::Node* node);
 
 // Whether this is a norm that updates its running statistics, which its schema does not say.
 bool updates_running_statistics(torch::jit::Node* node);
 
-// Copies of functions' graphs for analysis: inlined, and without what only training runs.
+// Copies of graphs for analysis: inlined, and without what only training runs.
 class EvalGraphs {
  public:
-  torch::jit::Graph& of(torch::jit::Function& function);
+  torch::jit::Graph& of(torch::jit::Graph& original);
 
   // These describe the graphs that were asked for.
   [[nodiscard]] std::vector<c10::IValue> constants() const;
@@ -38,7 +52,7 @@ class EvalGraphs {
   [[nodiscard]] std::vector<std::string> training_warnings() const;
 
  private:
-  std::map<torch::jit::Function*, std::shared_ptr<torch::jit::Graph>> graphs_;
+  std::map<const torch::jit::Graph*, std::shared_ptr<torch::jit::Graph>> graphs_;
 };
 
 }  // namespace jitney::torchscript

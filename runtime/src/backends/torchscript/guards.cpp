@@ -2,6 +2,9 @@
 
 #include <torch/library.h>
 
+#include "backends/torchscript/passes/nodes.h"
+#include "verify/trial.h"
+
 namespace jitney::torchscript {
 namespace {
 
@@ -21,25 +24,65 @@ at::Tensor checked_lstm_input(const at::Tensor& input, at::TensorList state, at:
   return input;
 }
 
+int64_t checked_divisor(int64_t divisor) {
+  TORCH_CHECK(divisor != 0, "an integer is divided by zero");
+  return divisor;
+}
+
 TORCH_LIBRARY(jitney_runtime, m) {
   m.def(
       "checked_lstm_input(Tensor(a) input, Tensor[] state, Tensor[] weights, int layers, "
       "bool bidirectional, bool batch_first) -> Tensor(a)",
       checked_lstm_input);
+  m.def("checked_divisor(int divisor) -> int", checked_divisor);
+  m.def("count_loop_turn() -> ()", verify::Trial::count_loop_turn);
+  m.def("is_trial() -> bool", verify::Trial::is_running);
+}
+
+Value* insert_before(Node* node, const char* op, at::ArrayRef<torch::jit::NamedValue> inputs) {
+  const torch::jit::WithInsertPoint before(node);
+  return node->owningGraph()->insert(c10::Symbol::fromQualString(op), inputs, {},
+                                     node->sourceRange());
+}
+
+// nn.LSTM checks its input in Python, which a trace leaves out, and its CPU kernel then writes
+// past the end of a state of the wrong size.
+void guard_lstm(Node* node) {
+  node->replaceInput(0, insert_before(node, "jitney_runtime::checked_lstm_input",
+                                      {node->input(0), node->input(1), node->input(2),
+                                       node->input(4), node->input(7), node->input(8)}));
+}
+
+// The processor ends the whole program on these.
+bool may_divide_integers_by_zero(const Node* node) {
+  const auto is_integer = [](const Value* x) {
+    return x->type()->kind() == c10::TypeKind::IntType;
+  };
+  return is(node, {"remainder", "__round_to_zero_floordiv"}) &&
+         std::ranges::all_of(node->inputs(), is_integer) &&
+         number_of(node->input(1)).value_or(0) == 0;
+}
+
+void skip_in_trials(Node* node) {
+  Value* is_trial = insert_before(node, "jitney_runtime::is_trial", {});
+  Node* branch = node->owningGraph()->create(c10::prim::If, {is_trial}, 0)->insertBefore(node);
+  branch->addBlock();
+  node->moveBefore(branch->addBlock()->return_node());
 }
 
 }  // namespace
 
-void guard_unchecked_operator(torch::jit::Node* node) {
-  static const auto kCheck = c10::Symbol::fromQualString("jitney_runtime::checked_lstm_input");
-  if (node->kind() != c10::aten::lstm || node->schema().overload_name() != "input") return;
-  const torch::jit::WithInsertPoint before(node);
-  torch::jit::Value* checked =
-      node->owningGraph()->insert(kCheck,
-                                  {node->input(0), node->input(1), node->input(2), node->input(4),
-                                   node->input(7), node->input(8)},
-                                  {}, node->sourceRange());
-  node->replaceInput(0, checked);
+void add_guards(Node* node) {
+  if (is(node, {"lstm"}) && node->schema().overload_name() == "input") {
+    guard_lstm(node);
+  } else if (may_divide_integers_by_zero(node)) {
+    node->replaceInput(1, insert_before(node, "jitney_runtime::checked_divisor", {node->input(1)}));
+  } else if (node->kind() == c10::prim::Loop) {
+    const auto count = c10::Symbol::fromQualString("jitney_runtime::count_loop_turn");
+    node->blocks()[0]->prependNode(node->owningGraph()->create(count, 0));
+  } else if (node->kind() == c10::prim::Print || is(node, {"save"})) {
+    skip_in_trials(node);
+  }
 }
 
 }  // namespace jitney::torchscript

@@ -1,70 +1,90 @@
 #include "backends/torchscript/optimizer.h"
 
-#include "backends/torchscript/guards.h"
+#include "backends/torchscript/folding.h"
 #include "backends/torchscript/passes/nodes.h"
 #include "backends/torchscript/passes/passes.h"
 #include "jitney/error.h"
 #include "text.h"
+#include "verify/comparison.h"
 
 namespace jitney::torchscript {
 namespace {
 
-// Such a block knows the operators to cast by their names.
-bool has_autocast_block(const torch::jit::Module& module) {
-  return std::ranges::any_of(module._ivalue()->compilation_unit()->get_functions(), [](auto* f) {
-    return f->qualname().qualifiedName().find("autocast") != std::string::npos;
-  });
+using Memory = std::set<const void*>;
+
+void add_memory(const c10::IValue& value, Memory& memory) {
+  for (const at::Tensor& tensor : tensors_in(value)) memory.insert(memory_of(tensor));
 }
 
-bool is_random_or_prints(Node* node) {
-  // These count as random for their dropout, of which loading warns if it is on.
-  const bool only_dropout =
-      is(node, {"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"});
-  return (node->isNondeterministic() && !only_dropout) || node->kind() == c10::prim::Print ||
-         is(node, {"save"});
+Memory memory_of_constants(const std::vector<Graph*>& graphs) {
+  Memory memory;
+  for (Graph* graph : graphs) {
+    for (const c10::IValue& constant : constants_of(*graph)) add_memory(constant, memory);
+  }
+  return memory;
+}
+
+// The packed weights whose originals only the `original` graphs read.
+std::vector<PackedWeight> find_replaced(const torch::jit::Module& module, const Attributes& state,
+                                        const std::vector<Graph*>& original,
+                                        const std::vector<Graph*>& rewritten,
+                                        std::vector<PackedWeight> packed) {
+  Attributes read = state;
+  for (Graph* graph : rewritten) {
+    for (Node* node : nodes_of(*graph)) {
+      if (node->kind() == c10::prim::CallMethod) return {};  // Any method may still run.
+      if (node->kind() != c10::prim::GetAttr) continue;
+      read.emplace(node->input()->type()->castRaw<c10::ClassType>(), node->s(c10::attr::name));
+    }
+  }
+  Memory own = memory_of_constants(original);
+  Memory needed = memory_of_constants(rewritten);
+  for (const auto& [path, attribute, value] : attributes_of(module)) {
+    add_memory(value, read.contains(attribute) ? needed : own);
+  }
+  std::erase_if(packed, [&](const PackedWeight& weight) {
+    const at::Tensor& x = weight.original;
+    const bool fills = x.is_non_overlapping_and_dense() && x.nbytes() == x.storage().nbytes();
+    return !fills || !own.contains(memory_of(x)) || !needed.insert(memory_of(x)).second;
+  });
+  return packed;
 }
 
 }  // namespace
 
-Optimized optimize(const torch::jit::Module& module,
-                   const std::vector<torch::jit::Function*>& methods, const Attributes& written,
-                   EvalGraphs& graphs) {
-  if (has_autocast_block(module)) fail<Error>("it has an autocast block");
-  const c10::AutoGradMode no_grad(false);
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+Optimized optimize(const torch::jit::Module& module, const std::vector<Graph*>& methods,
+                   const Attributes& state, EvalGraphs& graphs) {
   Optimized result;
-  result.can_be_tried = graphs.training_warnings().empty();
-  Packer packer;
-  int frozen = 0, norms = 0, cells = 0;  // NOLINT(readability-isolate-declaration)
-  std::vector<bool> any_strides;
-  std::vector<torch::jit::Function*> functions;
-  for (torch::jit::Function* method : methods) {
-    std::shared_ptr<Graph> graph = graphs.of(*method).copy();
-    frozen += freeze(graph, module, written);
-    norms += fold_batch_norms(*graph);
-    cells += fuse_lltm_cells(*graph);
-    packer.run(*graph);
-    // State would carry a tensor's strides to another graph.
-    any_strides.push_back(written.empty() && free_strides(graph));
-    for (Node* node : nodes_of(*graph)) {
-      guard_unchecked_operator(node);
-      if (is_random_or_prints(node)) result.can_be_tried = false;
-    }
-    // The optimising executor would fold a foreign operator whose inputs are now constants.
-    const auto executor = std::ranges::any_of(nodes_of(*graph), is_foreign)
-                              ? std::optional(torch::jit::ExecutorExecutionMode::SIMPLE)
-                              : std::nullopt;
-    result.functions.push_back(
-        std::make_unique<torch::jit::GraphFunction>(method->qualname(), graph, nullptr, executor));
-    functions.push_back(&result.functions.back()->setSchema(method->getSchema()));
+  std::vector<Graph*> copies;
+  int frozen = 0;
+  for (Graph* method : methods) {
+    copies.push_back(result.graphs.emplace_back(method->copy()).get());
+    frozen += inline_attributes(*copies.back(), module, state);
   }
 
-  // Folding has made constants of tensors that each call made anew.
-  EvalGraphs rewritten;
-  Effects effects = find_effects(module, functions, rewritten);
-  if (effects.writes_constants) fail<Error>("it may write to a constant");
-  result.effects = std::move(effects.methods);
-  for (size_t i = 0; i < methods.size(); ++i) result.effects[i].any_strides = any_strides[i];
+  // A quantized layer turns a changed last bit of its input into a whole step. So in a model that
+  // has one, only those passes run that keep every bit.
+  const bool exact = std::ranges::any_of(graphs.operators(), verify::rounds_to_integers);
+  const Effects before = find_effects(module, copies, graphs);
+  Packer packer;
+  int norms = 0;
+  int cells = 0;
+  for (Graph* graph : copies) {
+    fold_constants(*graph, [&](const Value* value) { return before.is_read_only(value); });
+    remove_idle_dropout(*graph);
+    if (!exact) norms += fold_batch_norms(*graph);
+    if (!exact) cells += fuse_lltm_cells(*graph);
+    packer.run(*graph, exact);
+  }
+
+  const Effects after = find_effects(module, copies, graphs);
+  if (!after.written_constants.empty()) fail<Error>("it may write to a constant");
+  result.effects = after.methods;
+  // State would carry a tensor's strides to another graph.
+  for (size_t i = 0; i < copies.size() && state.empty(); ++i) {
+    result.effects[i].any_strides = free_strides(*copies[i], after, exact);
+  }
+  result.replaced = find_replaced(module, state, methods, copies, packer.weights());
 
   const auto report = [&](int count, const char* what) {
     if (count > 0) result.steps.push_back(c10::str(what, ": ", count));
@@ -77,36 +97,10 @@ Optimized optimize(const torch::jit::Module& module,
   report(packer.quantized, "quantized convolutions");
   report(packer.fused, "sums and activations fused into them");
   report(packer.attentions, "attention layers packed");
-  if (std::ranges::count(any_strides, true) > 0) result.steps.emplace_back("channels kept last");
+  if (std::ranges::any_of(result.effects, &MethodEffects::any_strides)) {
+    result.steps.emplace_back("channels kept last");
+  }
   return result;
-}
-
-void release_originals(const torch::jit::Module& module, const Optimized& optimized,
-                       const Attributes& written) {
-  Attributes needed = written;
-  for (const auto& function : optimized.functions) {
-    for (Node* node : nodes_of(*torch::jit::toGraphFunction(*function).graph())) {
-      const bool calls = node->kind() == c10::prim::CallMethod;
-      if (!calls && node->kind() != c10::prim::GetAttr) continue;
-      const auto* owner = node->input(0)->type()->castRaw<c10::ClassType>();
-      if (owner == nullptr || (calls && owner->is_module())) return;  // Any method may still run.
-      needed.emplace(owner, node->s(c10::attr::name));
-    }
-  }
-  for (const torch::jit::Module& part : module.modules()) {
-    const c10::ClassTypePtr type = part.type();
-    for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
-      if (part._ivalue()->getSlot(slot).isTensor() &&
-          !needed.contains({type.get(), type->getAttributeName(slot)})) {
-        part._ivalue()->setSlot(slot, {});
-      }
-    }
-  }
-  edit_nodes(module, [](Node* node) {
-    if (node->kind() == c10::prim::Constant && is_tensor(node->output())) {
-      node->t_(c10::attr::value, at::Tensor());
-    }
-  });
 }
 
 }  // namespace jitney::torchscript

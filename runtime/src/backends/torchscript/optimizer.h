@@ -1,26 +1,23 @@
-// Makes faster functions of a module's methods.
+// Makes faster graphs of a module's methods.
 #pragma once
 
 #include "backends/torchscript/effects.h"
+#include "backends/torchscript/originals.h"
 
 namespace jitney::torchscript {
 
 struct Optimized {
   // One for each method, with the same arguments.
-  std::vector<std::unique_ptr<torch::jit::Function>> functions;
+  std::vector<std::shared_ptr<torch::jit::Graph>> graphs;
   std::vector<MethodEffects> effects;
   std::vector<std::string> steps;  // What was done, for people.
-  // False if a call is random or prints, so that a trial could not be compared or would show.
-  bool can_be_tried = true;
+  // The module's weights that these graphs need only in packed form.
+  std::vector<PackedWeight> replaced;
 };
 
-// Leaves the module as it is. Throws the reason if it cannot be done safely.
-Optimized optimize(const torch::jit::Module& module,
-                   const std::vector<torch::jit::Function*>& methods, const Attributes& written,
-                   EvalGraphs& graphs);
-
-// Frees the weights that only the module's own methods need. Those must not run afterwards.
-void release_originals(const torch::jit::Module& module, const Optimized& optimized,
-                       const Attributes& written);
+// Takes the methods' graphs in eval mode, and leaves them and the module as they are. Throws the
+// reason if they cannot be rewritten safely.
+Optimized optimize(const torch::jit::Module& module, const std::vector<torch::jit::Graph*>& methods,
+                   const Attributes& state, EvalGraphs& graphs);
 
 }  // namespace jitney::torchscript

@@ -9,43 +9,26 @@ namespace {
 
 using Object = c10::intrusive_ptr<c10::ivalue::Object>;
 
-// Calls visit(path, attribute, value) for each attribute that is not a submodule.
-template <class F>
-void for_each_attribute(const torch::jit::Module& root, const F& visit) {
-  for (const auto& [prefix, module] : root.named_modules()) {
-    const c10::ClassTypePtr type = module.type();
-    for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
-      const std::string& name = type->getAttributeName(slot);
-      const c10::IValue value = module._ivalue()->getSlot(slot);
-      if (value.isModule()) continue;
-      visit(prefix.empty() ? name : c10::str(prefix, ".", name), Attribute{type.get(), name},
-            value);
-    }
-  }
+at::Tensor bytes_of(const at::Tensor& tensor) {
+  return at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
 }
 
-template <class F>
-void for_each_tensor(const c10::IValue& value, const F& visit) {
-  map_tensors(value, [&](const at::Tensor& tensor) {
-    if (tensor.has_storage()) visit(tensor);
-    return tensor;
-  });
+bool have_same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (!a.has_storage() || !b.has_storage()) return true;
+  return a.sizes() == b.sizes() && bytes_of(a).equal(bytes_of(b));
 }
 
 class StateCopier {
  public:
   StateCopier(const torch::jit::Module& module, const Attributes& written) : written_(written) {
-    for_each_attribute(module, [&](const auto&, const Attribute& attribute, const auto& value) {
-      if (!written.contains(attribute)) return;
-      for_each_tensor(value, [&](const at::Tensor& tensor) {
+    for (const auto& [path, attribute, value] : attributes_of(module)) {
+      if (!written.contains(attribute)) continue;
+      for (const at::Tensor& tensor : tensors_in(value)) {
+        if (!tensor.has_storage()) continue;
         c10::Storage& copy = storages_[tensor.storage().unsafeGetStorageImpl()];
-        if (copy) return;
-        copy = at::empty({0}, tensor.options().dtype(at::kByte))
-                   .set_(tensor.storage())
-                   .clone()
-                   .storage();
-      });
-    });
+        if (!copy) copy = bytes_of(tensor).clone().storage();
+      }
+    }
   }
 
   Object copy(const Object& module) {
@@ -91,6 +74,32 @@ class StateCopier {
 
 }  // namespace
 
+std::vector<AttributeValue> attributes_of(const torch::jit::Module& module) {
+  std::vector<AttributeValue> all;
+  for (const auto& [prefix, part] : module.named_modules()) {
+    const c10::ClassTypePtr type = part.type();
+    for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
+      const std::string& name = type->getAttributeName(slot);
+      const c10::IValue value = part._ivalue()->getSlot(slot);
+      if (value.isModule()) continue;
+      all.push_back(
+          {prefix.empty() ? name : c10::str(prefix, ".", name), {type.get(), name}, value});
+    }
+  }
+  return all;
+}
+
+std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
+  std::vector<at::Tensor> tensors;
+  map_tensors(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+  return tensors;
+}
+
+const void* memory_of(const at::Tensor& tensor) {
+  if (tensor.has_storage()) return tensor.storage().unsafeGetStorageImpl();
+  return tensor.unsafeGetTensorImpl();
+}
+
 c10::IValue copy_state(const torch::jit::Module& module, const Attributes& written) {
   if (written.empty()) return module._ivalue();
   // State made under a caller's inference mode could not be written outside it.
@@ -98,27 +107,54 @@ c10::IValue copy_state(const torch::jit::Module& module, const Attributes& writt
   return StateCopier(module, written).copy(module._ivalue());
 }
 
+torch::jit::Module map_parameters(const torch::jit::Module& module,
+                                  const std::function<at::Tensor(const at::Tensor&)>& change) {
+  const Object copy = module._ivalue()->copy();
+  for (size_t slot = 0; slot < copy->slots().size(); ++slot) {
+    const c10::IValue value = copy->getSlot(slot);
+    if (value.isModule()) {
+      copy->setSlot(slot, map_parameters(value.toModule(), change)._ivalue());
+    } else if (module.type()->is_parameter(slot)) {
+      copy->setSlot(slot, map_tensors(value, change));
+    }
+  }
+  return {copy};
+}
+
+Attributes changed_attributes(const torch::jit::Module& before, const torch::jit::Module& after,
+                              const Attributes& candidates) {
+  const std::vector<AttributeValue> earlier = attributes_of(before);
+  const std::vector<AttributeValue> later = attributes_of(after);
+  Attributes changed;
+  for (size_t i = 0; i < earlier.size(); ++i) {
+    if (candidates.contains(earlier[i].attribute) &&
+        !std::ranges::equal(tensors_in(earlier[i].value), tensors_in(later.at(i).value),
+                            have_same_bytes)) {
+      changed.insert(earlier[i].attribute);
+    }
+  }
+  return changed;
+}
+
 std::vector<std::string> attribute_paths(const torch::jit::Module& module,
                                          const Attributes& attributes) {
   std::vector<std::string> paths;
-  for_each_attribute(module, [&](const std::string& path, const Attribute& attribute, const auto&) {
+  for (const auto& [path, attribute, value] : attributes_of(module)) {
     if (attributes.contains(attribute)) paths.push_back(path);
-  });
+  }
   return paths;
 }
 
 int64_t weight_bytes(const torch::jit::Module& module, std::vector<c10::IValue> constants) {
-  for_each_attribute(module, [&](const auto&, const auto&, const c10::IValue& value) {
-    constants.push_back(value);
-  });
-  std::set<const c10::StorageImpl*> seen;
+  for (const auto& [path, attribute, value] : attributes_of(module)) constants.push_back(value);
+  std::set<const void*> seen;
   int64_t bytes = 0;
   for (const c10::IValue& value : constants) {
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      if (seen.insert(tensor.storage().unsafeGetStorageImpl()).second) {
+    for (const at::Tensor& tensor : tensors_in(value)) {
+      if (tensor.has_storage() && seen.insert(memory_of(tensor)).second) {
         bytes += static_cast<int64_t>(tensor.storage().nbytes());
       }
-    });
+    }
   }
   return bytes;
 }

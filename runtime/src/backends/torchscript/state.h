@@ -3,6 +3,7 @@
 
 #include <torch/csrc/jit/api/module.h>
 
+#include <functional>
 #include <set>
 
 namespace jitney::torchscript {
@@ -11,11 +12,32 @@ namespace jitney::torchscript {
 using Attribute = std::pair<const c10::ClassType*, std::string>;
 using Attributes = std::set<Attribute>;
 
+struct AttributeValue {
+  std::string path;  // "encoder.cache"
+  Attribute attribute;
+  c10::IValue value;
+};
+
+// Those of the module and of all below it, without the submodules themselves.
+std::vector<AttributeValue> attributes_of(const torch::jit::Module& module);
+
+std::vector<at::Tensor> tensors_in(const c10::IValue& value);
+
+// The same for all tensors that share memory.
+const void* memory_of(const at::Tensor& tensor);
+
 // A module with its own copy of the `written` attributes, which shares all else with `module`.
 // Tensors that share memory with a written one go on sharing it in the copy.
 c10::IValue copy_state(const torch::jit::Module& module, const Attributes& written);
 
-// "encoder.cache"
+// A module with `change` applied to each parameter, which shares all else with `module`.
+torch::jit::Module map_parameters(const torch::jit::Module& module,
+                                  const std::function<at::Tensor(const at::Tensor&)>& change);
+
+// Those of the `candidates` whose tensors differ between a module and a copy of it.
+Attributes changed_attributes(const torch::jit::Module& before, const torch::jit::Module& after,
+                              const Attributes& candidates);
+
 std::vector<std::string> attribute_paths(const torch::jit::Module& module,
                                          const Attributes& attributes);
 

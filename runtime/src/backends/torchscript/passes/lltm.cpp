@@ -5,10 +5,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/elu.h>
 #include <ATen/ops/linear.h>
-#include <torch/csrc/jit/passes/dead_code_elimination.h>
 #include <torch/library.h>
 
-#include "backends/torchscript/graphs.h"
+#include "backends/torchscript/folding.h"
 #include "backends/torchscript/passes/nodes.h"
 #include "backends/torchscript/passes/passes.h"
 #include "jitney/ops.h"
@@ -72,7 +71,8 @@ bool fuse(Node* chunk) {
   Node* product = chunk->input(0)->node();
   const auto layer = LinearLayer::of(product);
   if (!layer || !layer->bias.defined() || only_user(product->output()) != chunk ||
-      !c10::isFloatingType(layer->weight.scalar_type()) || layer->weight.element_size() < 4) {
+      !c10::isFloatingType(layer->weight.scalar_type()) || layer->weight.element_size() < 4 ||
+      layer->weight.size(1) > kLongestPlainSum) {
     return false;
   }
   Node* cat = layer->input->node();
@@ -121,7 +121,7 @@ int fuse_lltm_cells(Graph& graph) {
     return is(node, {"chunk"}) && number_of(node->input(1)) == 3 && is_last_axis(node->input(2)) &&
            fuse(node);
   });
-  torch::jit::EliminateDeadCode(graph.block());
+  remove_dead_nodes(*graph.block());
   return static_cast<int>(count);
 }
 

@@ -14,8 +14,16 @@ using torch::jit::Graph;
 using torch::jit::Node;
 using torch::jit::Value;
 
+// The kernels that do not sum in blocks lose too many digits on longer sums than this.
+constexpr int64_t kLongestPlainSum = 4096;
+
 constexpr const char* kPackedConvolution = "jitney_runtime::convolution";
 constexpr const char* kFusedQuantized = "jitney_runtime::quantized_conv2d";
+
+inline bool is_packed_convolution(const Node* node) {
+  const std::string_view name = node->kind().toQualString();
+  return name == kPackedConvolution || name == kFusedQuantized;
+}
 
 // Whether it is one of these operators of torch's.
 inline bool is(const Node* node, std::initializer_list<std::string_view> names) {
@@ -80,6 +88,12 @@ inline bool is_convolution(Node* node) {
          (!general || number_of(node->namedInput("transposed")) == 0);
 }
 
+// Puts a node of another operator, with the same inputs, in its place.
+inline void rename(Node* node, c10::Symbol op) {
+  node->replaceWithNewSymbol(op);
+  node->destroy();
+}
+
 template <class F>
 std::vector<Node*> nodes_where(Graph& graph, const F& test) {
   std::vector<Node*> nodes = nodes_of(graph, /*subgraphs=*/false);
@@ -87,7 +101,8 @@ std::vector<Node*> nodes_where(Graph& graph, const F& test) {
   return nodes;
 }
 
-// The one node that reads the elements of `value`, as its first input and in the same block.
+// The one node that reads the elements of `value`, as its first input and in the same block. The
+// two may then become one tensor, so nothing may ask for the sizes of `value` after that node.
 inline Node* only_reader(Value* value) {
   Node* reader = nullptr;
   for (const torch::jit::Use& use : value->uses()) {
@@ -95,8 +110,11 @@ inline Node* only_reader(Value* value) {
     if (reader != nullptr || use.offset != 0) return nullptr;
     reader = use.user;
   }
-  return reader != nullptr && reader->owningBlock() == value->node()->owningBlock() ? reader
-                                                                                    : nullptr;
+  if (reader == nullptr || reader->owningBlock() != value->node()->owningBlock()) return nullptr;
+  const auto is_later = [&](const torch::jit::Use& use) {
+    return use.user != reader && use.user->isAfter(reader);
+  };
+  return std::ranges::any_of(value->uses(), is_later) ? nullptr : reader;
 }
 
 // input W' + bias, however it was written, with constant weights.

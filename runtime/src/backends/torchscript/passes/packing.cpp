@@ -1,8 +1,8 @@
 #include "dense/packing.h"
 
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/jit/passes/dead_code_elimination.h>
 
+#include "backends/torchscript/folding.h"
 #include "backends/torchscript/passes/nodes.h"
 #include "backends/torchscript/passes/passes.h"
 
@@ -103,8 +103,19 @@ bool is_worth_packing(const at::Tensor& weight, int64_t groups) {
       weight.size(0) % groups != 0) {
     return false;
   }
+  if (groups > 1 && weight.numel() / weight.size(0) > kLongestPlainSum) return false;
   const bool depthwise = weight.size(0) == groups && weight.size(1) == 1;
   return weight.size(0) / (depthwise ? 1 : groups) >= kLeastOutputs;
+}
+
+// A scripted batch norm asks for the rank of a convolution's result, which would keep the layer
+// from moving to the sum that follows. The input has the same rank.
+void ask_the_input_for_its_rank(Node* convolution) {
+  for (const torch::jit::Use use : torch::jit::use_list(convolution->output()->uses())) {
+    if (!is(use.user, {"dim"}) || !follows_quietly(convolution, use.user)) continue;
+    use.user->replaceInput(0, convolution->input(0));
+    use.user->moveBefore(convolution);
+  }
 }
 
 at::Tensor bias_for(const at::Tensor& weight, const at::Tensor& bias) {
@@ -113,29 +124,36 @@ at::Tensor bias_for(const at::Tensor& weight, const at::Tensor& bias) {
 
 }  // namespace
 
-void Packer::run(Graph& graph) {
+void Packer::run(Graph& graph, bool exact) {
   if (!dense::packing_pays()) return;
-  for (Node* node : nodes_where(graph, LinearLayer::of)) pack_linear(node);
-  for (Node* node : nodes_where(graph, is_convolution)) pack_convolution(node);
+  if (!exact) {
+    for (Node* node : nodes_where(graph, LinearLayer::of)) pack_linear(node);
+    for (Node* node : nodes_where(graph, is_convolution)) pack_convolution(node);
+    for (Node* node : nodes_where(graph, is_attention)) {
+      rename(node, c10::Symbol::fromQualString("jitney_runtime::attention"));
+      ++attentions;
+    }
+  }
   for (Node* node : nodes_where(graph, is_quantized_convolution)) fuse_quantized(node);
   for (Node* node : nodes_where(graph, [](Node* any) { return is(any, {"max_pool2d"}); })) {
     if (convolutions + quantized == 0) break;
-    node->replaceWithNewSymbol(c10::Symbol::fromQualString("jitney_runtime::max_pool2d"));
-    node->destroy();
+    rename(node, c10::Symbol::fromQualString("jitney_runtime::max_pool2d"));
   }
-  for (Node* node : nodes_where(graph, is_attention)) {
-    node->replaceWithNewSymbol(c10::Symbol::fromQualString("jitney_runtime::attention"));
-    node->destroy();
-    ++attentions;
-  }
-  torch::jit::EliminateDeadCode(graph.block());
+  remove_dead_nodes(*graph.block());
+}
+
+std::vector<PackedWeight> Packer::weights() const {
+  std::vector<PackedWeight> all;
+  all.reserve(packed_.size());
+  for (const auto& [key, entry] : packed_) all.push_back(entry.weight);
+  return all;
 }
 
 const Packer::Packed& Packer::packed(const at::Tensor& weight, int64_t groups, bool transform) {
   Packed& entry = packed_[{weight.const_data_ptr(), weight.sizes().vec(), weight.strides().vec(),
                            groups, transform}];
-  if (!entry.source.defined()) {
-    entry = {weight, dense::pack(weight, groups),
+  if (!entry.weight.original.defined()) {
+    entry = {{weight, dense::pack(weight, groups), groups},
              transform ? dense::transform(weight) : std::nullopt};
   }
   return entry;
@@ -149,7 +167,7 @@ void Packer::pack_linear(Node* node) {
     return;
   }
   replace(node, "jitney_runtime::linear",
-          {layer->input, packed(layer->weight, 1, false).weights,
+          {layer->input, packed(layer->weight, 1, false).weight.packed,
            bias_for(layer->weight, layer->bias)});
   ++linear_layers;
 }
@@ -172,10 +190,12 @@ void Packer::pack_convolution(Node* node) {
   if (!padding) return;
   const Packed& entry =
       packed(weight, groups, groups == 1 && *stride == Pair{1, 1} && *dilation == Pair{1, 1});
+  ask_the_input_for_its_rank(node);
   const bool channels_last = given.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
-  replace(node, kPackedConvolution,
-          {node->input(0), entry.weights, c10::IValue(entry.transformed), bias_for(weight, bias),
-           given.sizes().slice(2).vec(), *stride, *padding, *dilation, groups, channels_last});
+  replace(
+      node, kPackedConvolution,
+      {node->input(0), entry.weight.packed, c10::IValue(entry.transformed), bias_for(weight, bias),
+       given.sizes().slice(2).vec(), *stride, *padding, *dilation, groups, channels_last});
   ++convolutions;
 }
 

@@ -6,16 +6,18 @@
 
 #include <map>
 
-#include "backends/torchscript/state.h"
+#include "backends/torchscript/effects.h"
+#include "backends/torchscript/originals.h"
 
 namespace jitney::torchscript {
 
-// Makes constants of the attributes that no call can change, and folds what follows from them.
-// torch's own freezing takes a buffer that is written through a view for a constant.
-int freeze(std::shared_ptr<torch::jit::Graph>& graph, const torch::jit::Module& module,
-           const Attributes& written);
+// Makes constants of the attributes that no call can change. torch's own freezing takes a buffer
+// that is written through a view for a constant.
+int inline_attributes(torch::jit::Graph& graph, const torch::jit::Module& module,
+                      const Attributes& state);
 
-// The rest need a frozen graph.
+// The rest need those constants to be folded (folding.h).
+void remove_idle_dropout(torch::jit::Graph& graph);
 int fold_batch_norms(torch::jit::Graph& graph);
 int fuse_lltm_cells(torch::jit::Graph& graph);
 
@@ -23,14 +25,16 @@ int fuse_lltm_cells(torch::jit::Graph& graph);
 // quantized convolutions. Weights that several layers or methods share are packed once.
 class Packer {
  public:
-  void run(torch::jit::Graph& graph);
+  // With `exact`, float layers stay torch's.
+  void run(torch::jit::Graph& graph, bool exact);
+
+  [[nodiscard]] std::vector<PackedWeight> weights() const;
 
   int linear_layers = 0, convolutions = 0, quantized = 0, attentions = 0, fused = 0;
 
  private:
   struct Packed {
-    at::Tensor source;  // Held so that its address is not used again.
-    at::Tensor weights;
+    PackedWeight weight;  // Holds the original, so that its address is not used again.
     std::optional<at::Tensor> transformed;
   };
   const Packed& packed(const at::Tensor& weight, int64_t groups, bool transform);
@@ -48,7 +52,7 @@ class Packer {
 };
 
 // Lets packed convolutions leave their results with the channels last, if no answer can tell. The
-// method's results may then have any strides.
-bool free_strides(const std::shared_ptr<torch::jit::Graph>& graph);
+// method's results may then have any strides. With `exact`, not even a last bit may tell.
+bool free_strides(torch::jit::Graph& graph, const Effects& effects, bool exact);
 
 }  // namespace jitney::torchscript

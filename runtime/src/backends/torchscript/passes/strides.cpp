@@ -1,5 +1,4 @@
-#include <torch/csrc/jit/ir/alias_analysis.h>
-
+#include "backends/torchscript/passes/layout_readers.h"
 #include "backends/torchscript/passes/nodes.h"
 #include "backends/torchscript/passes/passes.h"
 
@@ -7,9 +6,8 @@ namespace jitney::torchscript {
 namespace {
 
 bool sees_strides(Node* node) {
-  // Random numbers are drawn in the order of memory. These count as random only for their dropout.
-  if (is(node, {"scaled_dot_product_attention", "lstm", "gru"})) return false;
-  return is_foreign(node) || calls_out(node) || node->isNondeterministic() ||
+  // Random numbers are drawn in the order of memory.
+  return is_foreign(node) || calls_out(node) || draws_random_numbers(node) ||
          is(node, {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride",
                    "is_contiguous", "storage_offset", "view_as_complex", "_unsafe_view",
                    "view_copy", "resize_", "resize_as_", "set_"}) ||
@@ -24,26 +22,33 @@ bool may_copy(Node* node) {
   return is(node, {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"});
 }
 
+// A layer's result is new, so no alias can tell that it was copied.
+void make_contiguous(Node* layer) {
+  Node* copy = layer->owningGraph()->create(
+      c10::Symbol::fromQualString("jitney_runtime::channels_first"), 1);
+  layer->output()->replaceAllUsesWith(copy->insertAfter(layer)->output());
+  copy->addInput(layer->output());
+}
+
 }  // namespace
 
-bool free_strides(const std::shared_ptr<Graph>& graph) {
-  const auto layers = nodes_where(*graph, [](Node* node) {
-    const std::string_view name = node->kind().toQualString();
-    return name == kPackedConvolution || name == kFusedQuantized;
-  });
+bool free_strides(Graph& graph, const Effects& effects, bool exact) {
+  const auto layers = nodes_where(graph, is_packed_convolution);
   if (layers.empty()) return false;
-  const torch::jit::AliasDb aliases(graph);
-  for (Node* node : nodes_of(*graph)) {
-    if (sees_strides(node) || (may_copy(node) && aliases.hasWriters(node->output()))) return false;
+  for (Node* node : nodes_of(graph)) {
+    if (sees_strides(node) || (may_copy(node) && !effects.is_read_only(node->output()))) {
+      return false;
+    }
   }
-  for (Node* node : nodes_where(*graph, [](Node* any) { return is(any, {"view", "view_as"}); })) {
-    node->replaceWithNewSymbol(is(node, {"view"}) ? c10::aten::reshape : c10::aten::reshape_as);
-    node->destroy();
-  }
+  const auto sensitive = find_layout_sensitive(graph, exact);
   for (Node* layer : layers) {
     const torch::jit::WithInsertPoint before(layer);
     layer->replaceInput(layer->schema().argumentIndexWithName("any_strides").value_or(0),
-                        graph->insertConstant(true));
+                        graph.insertConstant(true));
+    if (sensitive.contains(layer->output())) make_contiguous(layer);
+  }
+  for (Node* node : nodes_where(graph, [](Node* any) { return is(any, {"view", "view_as"}); })) {
+    rename(node, is(node, {"view"}) ? c10::aten::reshape : c10::aten::reshape_as);
   }
   return true;
 }

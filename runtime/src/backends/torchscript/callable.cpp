@@ -1,0 +1,65 @@
+#include "backends/torchscript/callable.h"
+
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
+
+#include "backends/torchscript/errors.h"
+#include "backends/torchscript/guards.h"
+#include "dense/packing.h"
+#include "values.h"
+#include "verify/trial.h"
+
+namespace jitney::torchscript {
+
+Callable::Callable(const std::string& name, const std::shared_ptr<torch::jit::Graph>& graph,
+                   MethodEffects effects, c10::Device device)
+    : function_(std::make_unique<torch::jit::GraphFunction>(name, graph, nullptr)),
+      effects_(effects),
+      device_(device) {
+  for (torch::jit::Node* node : nodes_of(*graph)) add_guards(node);
+}
+
+c10::IValue Callable::run(const c10::IValue& self, std::vector<c10::IValue> arguments) const {
+  std::optional<c10::InferenceMode> ordinary_tensors;
+  if (effects_.computes_gradients) ordinary_tensors.emplace(false);
+  const c10::AutoGradMode gradients(effects_.computes_gradients);
+  const torch::jit::GraphOptimizerEnabledGuard no_optimizer(false);
+  verify::Trial::begin_call();
+  const bool copies = effects_.needs_own_inputs || effects_.computes_gradients;
+  try {
+    for (c10::IValue& argument : arguments) {
+      if (!copies && argument.isTensor() && argument.toTensor().device() == device_) continue;
+      argument = map_tensors(argument, [&](const at::Tensor& x) { return own_input(x); });
+    }
+    arguments.insert(arguments.begin(), self);
+    function_->run(arguments);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(cause_of(error));
+  }
+  c10::IValue& result = arguments.front();
+  if (!effects_.may_return_own_memory && !effects_.any_strides && !effects_.computes_gradients) {
+    return std::move(result);
+  }
+  return map_tensors(result, [&](const at::Tensor& x) { return own_result(x); });
+}
+
+at::Tensor Callable::own_input(const at::Tensor& tensor) const {
+  if (!effects_.computes_gradients) {
+    return tensor.to(device_, tensor.scalar_type(), /*non_blocking=*/false,
+                     effects_.needs_own_inputs);
+  }
+  // A client cannot mark its inputs, so all floats are marked unless the method does that itself.
+  const bool marks = !effects_.marks_gradient_inputs && !effects_.needs_own_inputs;
+  return tensor.detach()
+      .to(device_, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true)
+      .requires_grad_(tensor.requires_grad() || (marks && tensor.is_floating_point()));
+}
+
+at::Tensor Callable::own_result(at::Tensor tensor) const {
+  if (effects_.computes_gradients) tensor = tensor.detach();
+  if (effects_.may_return_own_memory) tensor = tensor.clone();
+  const bool reorders =
+      effects_.any_strides && tensor.layout() == at::kStrided && !tensor.is_nested();
+  return reorders ? dense::laid_out(tensor, at::MemoryFormat::Contiguous) : tensor;
+}
+
+}  // namespace jitney::torchscript
