@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import jitney
-import torch
+import numpy as np
 from jitney.datatypes import datatype_of
 from jitney.images import image_layout
 
@@ -20,6 +20,7 @@ _FREE_SIZE = 32
 def curl_line(
     url: str, name: str, signature: jitney.Signature, example: Mapping[str, Any], keyed: bool
 ) -> str:
+    """The line goes into logs, so it takes only its shapes from the example, and no values."""
     host = url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
     curl = "curl" + (' -H "Authorization: Bearer $JITNEY_API_KEY"' if keyed else "")
     route = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}")
@@ -45,24 +46,15 @@ def curl_line(
 
 
 def _input(spec: jitney.ValueSpec, example: Any) -> dict[str, Any]:
-    """Its data is the example's, or a count of ones."""
+    """Its data is made up: a list of values, or a count of ones."""
     if example is None:
         dims = enumerate(spec.shape or ())
         shape = [dim if isinstance(dim, int) else _FREE_SIZE if axis else 1 for axis, dim in dims]
-        data: Any = ["text"] * math.prod(shape) if spec.dtype is None else math.prod(shape)
-    elif spec.dtype is None:
-        shape, data = [len(example)], list(example)
     else:
-        tensor = torch.as_tensor(example)
-        shape = list(tensor.shape)
-        spelled = tensor.numel() <= _MAX_SPELLED or (
-            not tensor.is_floating_point() and tensor.numel() <= 256
-        )
-        data = (
-            [round(x, 3) if isinstance(x, float) else x for x in tensor.flatten().tolist()]
-            if spelled
-            else tensor.numel()
-        )
-    if isinstance(data, int) and data <= _MAX_SPELLED:
-        data = [1] * data
+        shape = list(np.shape(example))
+    count = math.prod(shape)
+    # A one is valid as a token id, in a mask, as a size and as a divisor.
+    data = (
+        ["text"] * count if spec.dtype is None else [1] * count if count <= _MAX_SPELLED else count
+    )
     return {"name": spec.name, "datatype": datatype_of(spec.dtype), "shape": shape, "data": data}
