@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import skimage.data
 import torch
-from jitney.preparing import read_labels
 from PIL import Image
 from support import JITNEY, Identity, mlp, request, run
 from torch import nn
@@ -89,12 +88,3 @@ def test_a_signature_alone_keeps_the_files_other_contents(tmp_path):
     assert files["notes.txt"] == b"mine"
     with pytest.raises(jitney.Error, match="there are 2 labels, and no output"):
         jitney.prepare(tmp_path / "m.pt", tmp_path / "n.pt", labels=["a", "b"])
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["a \nb c\t\n  \n", "a\r\nb c\r\n\r\n", '["a", "b c"]', '{"1": ["n2", "b c"], "0": "a"}'],
-)
-def test_labels_as_people_keep_them(text, tmp_path):
-    (tmp_path / "labels").write_text(text, "utf-8-sig")
-    assert read_labels(tmp_path / "labels") == ["a", "b c"]

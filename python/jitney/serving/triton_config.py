@@ -12,8 +12,8 @@ from tritonclient.grpc import model_config_pb2
 
 from jitney.datatypes import dtype_of
 from jitney.errors import LoadError
+from jitney.labels import read_labels
 from jitney.model import Alias, Model
-from jitney.preparing import labels_in
 from jitney.serving.options import QueueOptions
 from jitney.signature import Signature, ValueSpec
 
@@ -145,10 +145,9 @@ class Config:
         ]
         labels: tuple[str, ...] = ()
         if name := getattr(tensor, "label_filename", ""):
-            text = (self._folder / _inside(name, "label_filename")).read_text(
-                "utf-8-sig", "replace"
-            )
-            labels = tuple(labels_in(text))
+            file = self._folder / _inside(name, "label_filename")
+            empty = file.is_file() and file.stat().st_size == 0  # Triton takes it as no labels.
+            labels = () if empty else tuple(read_labels(file))
         return ValueSpec(
             tensor.name,
             "List[str]" if kind == "STRING" else "Tensor",
