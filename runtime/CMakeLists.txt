@@ -41,7 +41,8 @@ add_library(jitney SHARED
   src/protocol/compression.cpp src/protocol/describe.cpp src/protocol/metrics.cpp
   src/protocol/exchange.cpp src/protocol/inference.cpp src/protocol/handler.cpp
   src/http/connection.cpp src/http/listener.cpp
-  src/serving/log.cpp src/serving/service.cpp src/serving/server.cpp)
+  src/serving/log.cpp src/serving/service.cpp src/serving/server.cpp
+  src/protocol/access.cpp src/protocol/path.cpp src/protocol/pictures.cpp src/protocol/redaction.cpp)
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE . src ../ops)

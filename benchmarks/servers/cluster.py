@@ -19,6 +19,13 @@ _SETTINGS = {
 }
 
 
+def home_for_ray(folder: Path) -> str:
+    """Makes a HOME in which Ray's dashboard does not ask the cloud's metadata address."""
+    folder.mkdir()
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return str(folder)
+
+
 class Cluster:
     """The head runs no replica. The workers see ``private`` as an empty folder."""
 
@@ -26,6 +33,7 @@ class Cluster:
         os.environ.update(_SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
         self._private, self._cpus = private, cpus
         self._folder = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
+        self._home = home_for_ray(Path(self._folder.name) / "home")
         head = ["--head", "--num-cpus=0", f"--include-dashboard={dashboard}"]
         self._head = self._start([], [*head, f"--temp-dir={self._folder.name}"])
         self.workers: list[subprocess.Popen[str]] = []
@@ -76,7 +84,7 @@ class Cluster:
                 stdout=log,
                 stderr=log,
                 text=True,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                env=os.environ | {"PYTHONUNBUFFERED": "1", "HOME": self._home},
                 start_new_session=True,
             )
         deadline = time.monotonic() + 120

@@ -63,6 +63,7 @@ ServerOptions server_options(const py::handle& given, const py::object& decode,
       .max_connections = given.attr("max_connections").cast<size_t>(),
       .shutdown_timeout = given.attr("shutdown_timeout").cast<std::chrono::milliseconds>(),
       .api_key = given.attr("api_key").cast<std::optional<std::string>>(),
+      .allow_origins = given.attr("allow_origins").cast<std::vector<std::string>>(),
       .request_log = log == "all"        ? RequestLog::all
                      : log == "failures" ? RequestLog::failures
                                          : RequestLog::none,
@@ -105,31 +106,50 @@ void submit(Batcher& batcher, const Model& model, const py::dict& inputs, CallOp
 }
 
 // The headers' names are in lower case.
-void handle(const Service& service, std::string method, std::string target,
-            const std::map<std::string, std::string>& headers, std::string body,
-            const Ticket& ticket, const py::object& callback) {
-  Request request{.method = std::move(method),
-                  .target = std::move(target),
-                  .body = std::move(body),
-                  .header = [&](std::string_view name) -> std::optional<std::string_view> {
-                    std::string lower(name);
-                    std::ranges::transform(lower, lower.begin(),
-                                           [](unsigned char c) { return std::tolower(c); });
-                    const auto found = headers.find(lower);
-                    if (found == headers.end()) return std::nullopt;
-                    return found->second;
-                  },
-                  .abandoned = ticket.watch()};
+using Headers = std::map<std::string, std::string>;
+
+// The request refers to `headers`, which must outlive it.
+Request make_request(std::string method, std::string target, const Headers& headers,
+                     bool loopback) {
+  return {.method = std::move(method),
+          .target = std::move(target),
+          .body = {},
+          .header = [&headers](std::string_view name) -> std::optional<std::string_view> {
+            std::string lower(name);
+            std::ranges::transform(lower, lower.begin(),
+                                   [](unsigned char c) { return std::tolower(c); });
+            const auto found = headers.find(lower);
+            if (found == headers.end()) return std::nullopt;
+            return found->second;
+          },
+          .loopback = loopback};
+}
+
+// The status, the headers and the body.
+py::tuple response_fields(const Response& response) {
+  py::dict headers;
+  response.for_each_header([&](std::string_view name, std::string_view value) {
+    headers[py::str(name.data(), name.size())] = value;
+  });
+  return py::make_tuple(response.status, headers, py::bytes(response.body));
+}
+
+void handle(const Service& service, std::string method, std::string target, const Headers& headers,
+            std::string body, bool loopback, const Ticket& ticket, const py::object& callback) {
+  Request request = make_request(std::move(method), std::move(target), headers, loopback);
+  request.body = std::move(body);
+  request.abandoned = ticket.watch();
   Reply reply = [callback = share(callback)](const Response& response) {
-    call_back([&] {
-      py::dict fields;
-      response.for_each_header([&](std::string_view name, std::string_view value) {
-        fields[py::str(name.data(), name.size())] = value;
-      });
-      (*callback)(response.status, fields, py::bytes(response.body));
-    });
+    call_back([&] { (*callback)(*response_fields(response)); });
   };
   without_gil([&] { service.handle(std::move(request), std::move(reply)); });
+}
+
+std::optional<py::tuple> screen(const Service& service, std::string method, std::string target,
+                                const Headers& headers, bool loopback) {
+  const std::optional<Response> response =
+      service.screen(make_request(std::move(method), std::move(target), headers, loopback));
+  return response ? std::optional(response_fields(*response)) : std::nullopt;
 }
 
 }  // namespace
@@ -176,6 +196,7 @@ void bind_serving(py::module_& m) {
       .def("retire", &Service::retire, WithoutGil())
       .def("set_problem", &Service::set_problem, WithoutGil())
       .def("handle", handle)
+      .def("screen", screen)
       .def("log", &Service::log, WithoutGil())
       .def("set_ready", &Service::set_ready)
       .def("threads_per_worker", &Service::threads_per_worker)

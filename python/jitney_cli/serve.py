@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import click
 import jitney
 import torch
-from jitney.serving import Repository
+from jitney.serving import Repository, layout
 
 from jitney_cli.announcing import Announcer
 from jitney_cli.inputs import with_inputs
@@ -34,6 +35,7 @@ def serve_models(
     ray: str | None,
     **options: Any,
 ) -> None:
+    paths = layout.local_paths(paths)
     if specs and (len(paths) > 1 or paths[0].is_dir()):
         raise click.UsageError("--input describes one model; serve its file alone")
     stems = [path.stem for path in paths if not path.is_dir()]
@@ -62,6 +64,8 @@ def serve_models(
         serve_on_ray(ray, paths, specs, **scaling | timing | loading | options)
         return
 
+    # Pillow warns about malformed metadata, with which clients could flood the log.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     announcer = Announcer()
 
     def load(path: Path, threads: int) -> jitney.Model:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import re
 import signal
 import socket
@@ -14,6 +13,7 @@ from typing import Any
 
 import click
 import jitney
+from jitney.serving.asgi import is_loopback
 
 from jitney_cli.announcing import describe_model
 from jitney_cli.inputs import with_inputs
@@ -32,8 +32,6 @@ def serve_on_ray(
     drain_delay: float,
     **options: Any,
 ) -> None:
-    if address == LOCAL:  # Without this, all of Ray's ports are on every interface.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from jitney.ray.deploying import Deployment, pipelines_in, replica_range
 
     least, most = replica_range(replicas)
@@ -101,12 +99,15 @@ def _listener(host: str, port: int) -> socket.socket:
 @contextlib.contextmanager
 def _cluster(address: str) -> Iterator[None]:
     import ray
+    from jitney.ray.loopback import start_cluster
 
-    own: dict[str, Any] = {}
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == LOCAL:
-        own = {"include_dashboard": False, "num_cpus": jitney.thread_budget()}
-    click.echo("Starting Ray" if own else f"Connecting to Ray at {address}", err=True)
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        click.echo("Starting Ray", err=True)
+        start_cluster(num_cpus=jitney.thread_budget(), **quiet)
+    else:
+        click.echo(f"Connecting to Ray at {address}", err=True)
+        ray.init(address, **quiet)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
         yield
@@ -121,8 +122,9 @@ async def _serve(
     from jitney.ray.gateway import Gateway
     from jitney.serving.grpc_server import GrpcServer
 
-    options, gateway = deployment.options, Gateway(handle, deployment.options)
-    log = jitney.Service(log_format=options.log_format, workers=1).log
+    options = deployment.options
+    gateway = Gateway(handle, options, public=not is_loopback(listener.getsockname()[0]))
+    log = gateway.log
     grpc = None if options.grpc_port is None else GrpcServer(gateway)
     config = uvicorn.Config(
         gateway,

@@ -10,12 +10,13 @@ serve_options = together(
     option("--host", str, "127.0.0.1", "The address to listen on."),
     option("--port", PORT, 8000, "0 picks one."),
     option("--grpc-port", PORT, None, "Serve gRPC too."),
-    option(
-        "--api-key",
-        str,
-        None,
-        "Require it of clients. Better set JITNEY_API_KEY.",
-        envvar="JITNEY_API_KEY",
+    option("--api-key", str, None, "Require it of clients. Better set JITNEY_API_KEY."),
+    click.option(
+        "--allow-origin",
+        "allow_origins",
+        metavar="ORIGIN",
+        multiple=True,
+        help="Accept web pages from this origin, and its host as the Host header. Repeats.",
     ),
     click.option(
         "--allow-model-control",
@@ -58,7 +59,7 @@ serve_options = together(
         "--log-requests",
         click.Choice(["none", "failures", "all"]),
         "failures",
-        "Which get a line on stderr.",
+        "Which get a line on stderr. Only all logs messages that may quote a request.",
     ),
     click.option(
         "--ray",

@@ -3,21 +3,22 @@
 import http.client
 import json
 import os
+import re
 import signal
 import sys
 import threading
 import time
 import warnings
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import jitney
 import numpy as np
 import torch
 import tritonclient.grpc as grpc
-from servers.cluster import ADDRESS, Cluster
+from servers.cluster import ADDRESS, Cluster, home_for_ray
 from servers.isolation import isolate
-from support import Accumulator, Times, body_of, eventually, request, run, serving
+from support import Accumulator, Times, body_of, eventually, mlp, request, run, serving
 from torch import nn
 
 LIBRARY = """
@@ -27,6 +28,7 @@ TORCH_LIBRARY(far, m) {
 }
 """
 GRPC_PORT = 8001
+ORIGIN = "https://app.example.com"
 
 
 class Foreign(nn.Module):
@@ -77,20 +79,35 @@ def load(ask, clients=4):
         thread.join()
 
 
-def assert_grpc_answers(expected):
+def assert_grpc_answers(expected, headers=None):
     x = grpc.InferInput("x", [1, 2], "FP32").set_data_from_numpy(np.float32([[1, 2]]))
     with grpc.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as client:
         assert client.is_server_ready()
-        assert client.infer("scale", [x]).as_numpy("output").tolist() == [expected]
+        assert client.infer("scale", [x], headers=headers).as_numpy("output").tolist() == [expected]
+
+
+def assert_keeps_pages_out(port, key=None):
+    body = body_of(x=np.float32([[1, 2]]))
+    sent = [
+        {"Origin": "https://evil.test"},
+        {"Host": "evil.test"},
+        {"Origin": ORIGIN},
+        {"Host": "app.example.com"},
+    ]
+    statuses = [request(port, "/v2/models/scale/infer", body, h | (key or {}))[0] for h in sent]
+    assert statuses == [403, 403, 200, 200], statuses
 
 
 def replicas(folder):
     """Both protocols, sequences, a killed replica, and new versions, under load."""
     save_scale(folder, 2)
     jitney.save(Accumulator(), folder / "sum.pt", torch.ones(2))
-    flags = "--replicas", 2, "--grpc-port", GRPC_PORT, "--watch", 0.2
+    (folder / "broken.pt").write_text("no model")
+    flags = "--replicas", 2, "--grpc-port", GRPC_PORT, "--watch", 0.2, "--allow-origin", ORIGIN
     with closing(Cluster(folder)) as cluster, on_ray(folder, "--ray", ADDRESS, *flags) as port:
         assert_grpc_answers([2, 4])
+        assert_keeps_pages_out(port)
+        assert "not loaded: cannot load 'broken.pt'" in infer(port, "broken", [1])[1]
         assert infer(port, "scale", [1])[0] == 400
         assert "has not begun" in infer(port, "sum", [1, 1], sequence_id=99)[1]
         sequences = range(1, 25)
@@ -204,29 +221,43 @@ def autoscaling(folder):
 def application(folder):
     """Through `serve deploy` and Ray's own proxy."""
     save_scale(folder, 2)
-    args = {"paths": str(folder / "scale.pt"), "replicas": 2, "grpc_port": GRPC_PORT}
+    args = {
+        "paths": str(folder / "scale.pt"),
+        "replicas": 2,
+        "grpc_port": GRPC_PORT,
+        "allow_origins": [ORIGIN],
+    }
+    key, body = {"x-api-key": "k"}, body_of(x=np.float32([[1, 2]]))
+    application = {
+        "name": "m",
+        "import_path": "jitney.ray:build",
+        "args": args,
+        "runtime_env": {"env_vars": {"JITNEY_API_KEY": "k"}},
+    }
     config = {
         "http_options": {"host": "127.0.0.1"},
         "proxy_location": "HeadOnly",
-        "applications": [{"name": "m", "import_path": "jitney.ray:build", "args": args}],
+        "applications": [application],
     }
     (folder / "serve.yaml").write_text(json.dumps(config))
 
     def answer():
         try:
-            return infer(8000, "scale", [[1, 2]])
+            status, reply = request(8000, "/v2/models/scale/infer", body, key)
+            return reply["outputs"][0]["data"] if status == 200 else reply
         except (OSError, ValueError):
             return None
 
     with closing(Cluster(folder, dashboard=True)) as cluster:
         run(Path(sys.executable).with_name("serve"), "deploy", folder / "serve.yaml")
         eventually(lambda: answer() == [2, 4] and len(cluster.replicas("Replica")) == 2, 180)
-        assert_grpc_answers([2, 4])
-        body = json.dumps(body_of(x=np.float32([[1, 2]])))
+        assert_grpc_answers([2, 4], key)
+        assert_keeps_pages_out(8000, key)
+        assert infer(8000, "scale", [[1, 2]], sequence_id=1)[0] == 401
         for _ in range(3):  # Crowds that leave without their answers.
             crowd = [http.client.HTTPConnection("127.0.0.1", 8000) for _ in range(64)]
             for client in crowd:
-                client.request("POST", "/v2/models/scale/infer", body)
+                client.request("POST", "/v2/models/scale/infer", json.dumps(body), key)
             assert crowd[0].getresponse().status == 200
             for client in crowd:
                 client.close()
@@ -237,22 +268,31 @@ def application(folder):
 
 
 def own_cluster(folder):
+    """A model and a pipeline's stages, with a key. Every port is on loopback."""
     save_scale(folder, 2)
-    with on_ray(folder, "--ray", env=os.environ | {"HOME": str(folder / ".home")}) as port:
-        assert infer(port, "scale", [[1, 2]]) == [2, 4]
-        exposed = {
-            f"socket:[{fields[9]}]"
+    jitney.save(mlp(), whole := folder / ".whole.pt", torch.ones(2, 4))
+    jitney.split(whole, folder / "stages", 2, "size")
+    env = os.environ | {"HOME": home_for_ray(folder / ".home"), "JITNEY_API_KEY": "k"}
+    with on_ray(folder, "--ray", "--allow-origin", ORIGIN, env=env) as port:
+        assert infer(port, "scale", [[1, 2]])[0] == 401
+        assert_keeps_pages_out(port, key := {"x-api-key": "k"})
+        rows = body_of(input=np.ones((2, 4), "f"))
+        assert request(port, "/v2/models/stages/infer", rows, key)[0] == 200
+        listening = [
+            fields[1]
             for table in ("tcp", "tcp6")
             for fields in map(str.split, Path(f"/proc/net/{table}").read_text().splitlines())
-            if fields[3] == "0A" and "0100007F:" not in fields[1]
-        }
-        # Ray Serve opens one port of each replica's on every interface, behind the token.
-        owners = [
-            (link.parents[1] / "cmdline").read_text()
-            for link in Path("/proc").glob("[0-9]*/fd/*")
-            if os.path.realpath(link).rpartition("/")[2] in exposed
+            if fields[3] == "0A"
         ]
-        assert [owner.startswith("ray::ServeReplica") for owner in owners] == [True], owners
+        assert len(listening) > 5, listening
+        assert all("0100007F:" in address for address in listening), listening
+        # Of Ray's processes, only the dashboard's head asks the cloud's metadata address.
+        commands = []
+        for file in Path("/proc").glob("[0-9]*/cmdline"):
+            with suppress(OSError):
+                commands.append(file.read_text())
+        assert any("gcs_server" in command for command in commands)
+        assert not any(re.search(r"dashboard\.py|ray-dashboard", command) for command in commands)
         assert (folder / ".home/.ray/auth_token").read_text()
 
 

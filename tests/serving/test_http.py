@@ -213,7 +213,7 @@ def test_chunks_continue_and_pipelining(server):
     body = json.dumps(one_input()).encode()
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
         connection.sendall(
-            b"POST /v2/models/mlp/infer HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n"
+            b"POST /v2/models/mlp/infer HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
             b"Transfer-Encoding: chunked\r\n\r\n"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 100 ")

@@ -15,7 +15,9 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.grpc
+from click.testing import CliRunner
 from jitney.serving import Repository
+from jitney_cli.main import cli
 from support import Accumulator, Times, body_of, eventually, mlp, request, serving
 from torch import Tensor, nn
 
@@ -107,6 +109,21 @@ def test_a_triton_repository_works_as_it_is(tmp_path):
         assert request(server, "/v2/models/pair/config")[1]["input"][1]["dims"] == [-1]
         with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client:
             assert client.get_model_config("pair").config.max_batch_size == 8
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_tritons_labels_must_be_utf_8(encoding, tmp_path):
+    put(tmp_path / "pair/1/model.pt", Pair(), None)
+    (tmp_path / "pair/config.pbtxt").write_text(PAIR)
+    (tmp_path / "pair/labels.txt").write_text("[PAD]\ncafé\n", encoding)
+    body = body_of(FIRST__0=np.array([[1, 5]], "f"), SECOND__1=np.ones((1, 1), "f"))
+    body["outputs"] = [{"name": "GAP__0", "parameters": {"classification": 2}}]
+    with served(tmp_path, allow_control=True) as (_, server):
+        reply = request(server, "/v2/models/pair/infer", body)[1]
+    if encoding == "utf-8-sig":
+        assert reply["outputs"][0]["data"] == ["4.000000:1:café", "0.000000:0:[PAD]"]
+    else:
+        assert "save it as UTF-8" in reply["error"]
 
 
 def test_changes_are_swapped_in_under_load_and_a_broken_file_changes_nothing(tmp_path):
@@ -229,3 +246,28 @@ def test_sigterm_turns_readiness_off_and_answers_every_request_that_it_took(tmp_
 def test_an_empty_folder_is_refused(tmp_path):
     with pytest.raises(jitney.LoadError, match="there is no model to serve"):
         Repository([tmp_path])
+
+
+@pytest.mark.filterwarnings("ignore:Lite Interpreter:DeprecationWarning")
+def test_each_model_file_in_a_folder_is_served_or_listed_with_the_reason(tmp_path):
+    for name in ("a.pth", "b.jit", "c.ts", "d.torchscript", "e.PT", "m.pt"):
+        torch.jit.script(Times(2)).save(str(tmp_path / name))
+    torch.jit.script(Times(2))._save_for_lite_interpreter(str(tmp_path / "f.ptl"))
+    for name in ("m.pth", "weights.ckpt"):
+        torch.save(mlp().state_dict(), tmp_path / name)
+    (tmp_path / "notes.txt").write_text("no model")
+    with served(tmp_path) as (_, server):
+        assert [factor(server, name) for name in "abcdefm"] == [2] * 7
+        refused = {name: why for (name, version), why in index(server).items() if not version}
+    assert refused.keys() == {"m.pth", "weights"}
+    assert all("state_dict" in why for why in refused.values())
+
+
+@pytest.mark.parametrize("url", ["s3://models/prod", "https://me:hunter2@a.test/m.pt", "file:///m"])
+@pytest.mark.parametrize("flags", [[], ["--ray"]])
+def test_a_url_is_refused_as_one(url, flags):
+    result = CliRunner().invoke(cli, ["serve", url, *flags])
+    assert (result.exit_code, "URLs are not supported" in result.output) == (1, True)
+    assert "hunter2" not in result.output
+    with pytest.raises(jitney.LoadError, match="URLs are not supported"):
+        Repository([url])

@@ -18,7 +18,8 @@ from jitney.errors import Error, LoadError
 from jitney.folders import SPLIT
 from jitney.model import StrPath
 from jitney.probing import Values
-from jitney.ray.gateway import Gateway
+from jitney.ray.gateway import Gateway, screening_service
+from jitney.ray.loopback import keep_replica_on_loopback
 from jitney.ray.plan import LIBRARIES, Plan
 from jitney.ray.replica import Replica
 from jitney.ray.routing import PinningRouter
@@ -78,9 +79,10 @@ class Deployment:
         interface: tuple[Signature, Values] | None = None,
         **options: Any,
     ) -> None:
-        given = [paths] if isinstance(paths, str | PathLike) else paths
-        self.paths = [Path(p).resolve() if Path(p).is_dir() else Path(p).absolute() for p in given]
+        given = layout.local_paths([paths] if isinstance(paths, str | PathLike) else paths)
+        self.paths = [path.resolve() if path.is_dir() else path.absolute() for path in given]
         self.options = Options.of(options)
+        screening_service(self.options).stop()  # A bad key or origin fails here, not in a replica.
         self._range, self._resources = replica_range(replicas), {"num_cpus": cpus, "num_gpus": gpus}
         if not (0 <= cpus < 2**16 and 0 <= gpus < 2**16):
             raise Error(f"cpus is {cpus} and gpus is {gpus}; neither may be negative")
@@ -152,6 +154,7 @@ class Ingress:
     """The gateway, behind Ray's HTTP proxy."""
 
     async def __init__(self, replicas: Any, options: Options) -> None:  # type: ignore[misc]
+        keep_replica_on_loopback()
         self._gateway = Gateway(replicas, options)
         if options.grpc_port is not None:
             from jitney.serving.grpc_server import GrpcServer

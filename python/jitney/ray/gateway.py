@@ -7,6 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from ray.exceptions import ActorDiedError
@@ -15,7 +16,7 @@ from jitney.ray.messages import LOST_OWNER, Request, Step, refusal
 from jitney.ray.stage import LOST, MAX_DEATHS
 from jitney.serving import asgi
 from jitney.serving.options import Options
-from jitney.serving.service import Response
+from jitney.serving.service import Response, Service
 
 # A call through Ray costs milliseconds, so requests that come together travel together: as many as
 # a replica answers within this time.
@@ -30,11 +31,22 @@ T = TypeVar("T")
 _Waiting = tuple[Request, asyncio.Future[Response]]
 
 
-class Gateway:
-    """Has the face of a :class:`jitney.Service`. Make it on the event loop that it is to use."""
+def screening_service(options: Options) -> Service:
+    """A service with no models, which checks keys and origins and writes the log."""
+    return Service(**asdict(replace(options, workers=1)))
 
-    def __init__(self, replicas: Any, options: Options) -> None:
+
+class Gateway:
+    """Has the face of a :class:`jitney.Service`. Make it on the event loop that it is to use.
+
+    Args:
+        public: It is known to listen on more than loopback, so it accepts any ``Host``.
+    """
+
+    def __init__(self, replicas: Any, options: Options, public: bool = False) -> None:
         self.options, self.ready = options, True
+        self._screening, self._public = screening_service(options), public
+        self.log = self._screening.log
         self._replicas, self._answer = replicas, replicas.options(method_name="answer")
         self._loop = asyncio.get_running_loop()
         self._count = self._bytes = 0
@@ -65,11 +77,19 @@ class Gateway:
         return asyncio.run_coroutine_threadsafe(submit(), self._loop)
 
     def _submit(
-        self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str | bytes],
+        body: bytes,
+        loopback: bool = False,
     ) -> asyncio.Future[Response]:
         request, options = Request(method, target, dict(headers), body), self.options
         reply: asyncio.Future[Response] = self._loop.create_future()
-        if target == "/v2/health/live":
+        loopback = loopback and not self._public
+        if screened := self._screening.screen(method, target, headers, loopback=loopback):
+            reply.set_result(screened)
+        elif target == "/v2/health/live":
             reply.set_result(Response(200, _JSON, b'{"live":true}'))
         elif target == "/v2/health/ready":
             self._start(self._readiness(request, reply))
@@ -138,7 +158,10 @@ class Gateway:
         except TimeoutError:
             responses = [refusal(503, f"no replica answered in {seconds:g} s")] * len(replies)
         except Exception as error:
-            responses = [refusal(500, f"Ray could not deliver it: {error}")] * len(replies)
+            # Ray's message has a traceback, with the paths and addresses of the cluster's nodes.
+            message = f"Ray could not deliver the request ({type(error).__name__}); see Ray's logs"
+            self.log("error", message)
+            responses = [refusal(500, message)] * len(replies)
         for reply, response in zip(replies, responses, strict=True):
             if not reply.done():
                 reply.set_result(response)

@@ -11,6 +11,7 @@ import torch
 
 from jitney._native import set_thread_budget
 from jitney.probing import Values
+from jitney.ray.loopback import keep_replica_on_loopback
 from jitney.ray.store import Files, scratch_folder
 from jitney.signature import Signature
 
@@ -34,6 +35,7 @@ class Plan:
 
     def settle(self, owner: object) -> tuple[Path, list[Path]]:
         """Gives a folder that lasts as long as ``owner``, and the operator libraries in it."""
+        keep_replica_on_loopback()
         set_thread_budget(self.threads)
         torch.set_num_threads(self.threads)
         scratch_folder().mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ import functools
 import re
 import threading
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ class Replica:
         await asyncio.to_thread(self._start, plan, stages)
 
     def _start(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:
+        # Pillow warns about malformed metadata, with which clients could flood the log.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         self._plan, self._stages = plan, stages
         self._id = serve.get_replica_context().replica_id.unique_id
         self._folder, self._libraries = plan.settle(self)

@@ -107,15 +107,17 @@ class Files:
 
     def upload_models(self, paths: Sequence[Path], names: Iterable[str] | None = None) -> Release:
         release: Release = {}
-        for index, top in enumerate(paths):
-            for name, path in layout.find_models([top]):
-                if name in release:
-                    raise Error(f"two models would be named '{name}'; rename '{path}'")
-                if names is None or name in names:
-                    release[name] = {
-                        f"{index}/{Path(file).relative_to(top.parent)}": self.upload(Path(file))
-                        for file, *_ in layout.fingerprint(path)
-                    }
+        for name, path in layout.find_models(paths):
+            if name in release:
+                raise Error(f"two models would be named '{name}'; rename '{path}'")
+            if names is None or name in names:
+                top = path if path in paths else path.parent
+                release[name] = {
+                    f"{paths.index(top)}/{Path(file).relative_to(top.parent)}": self.upload(
+                        Path(file)
+                    )
+                    for file, *_ in layout.fingerprint(path)
+                }
         return release
 
     def upload(self, path: Path) -> str:

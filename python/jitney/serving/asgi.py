@@ -1,6 +1,8 @@
 """Between ASGI's events and a function from requests to responses."""
 
 import asyncio
+import functools
+import ipaddress
 import json
 from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import Future
@@ -10,6 +12,16 @@ from urllib.parse import quote
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Scope]]
 Send = Callable[[Scope], Awaitable[None]]
+
+
+@functools.lru_cache(maxsize=64)
+def is_loopback(address: str) -> bool:
+    """For a socket's own address, which may also be the path of a Unix socket."""
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return address == "localhost"
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
 async def live(receive: Receive, send: Send, stop: Callable[[], Awaitable[None]]) -> None:
@@ -44,7 +56,9 @@ async def answer(
     # The path holds the place where the application is mounted.
     target = quote(scope["path"].removeprefix(scope.get("root_path", "")), errors="replace")
     headers = {name.decode("latin-1"): value for name, value in scope["headers"]}
-    response = asyncio.wrap_future(handle(scope["method"], target, headers, bytes(body)))
+    loopback = is_loopback((scope.get("server") or [""])[0])
+    pending = handle(scope["method"], target, headers, bytes(body), loopback=loopback)
+    response = asyncio.wrap_future(pending)
     gone = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([response, gone], return_when=asyncio.FIRST_COMPLETED)

@@ -1,14 +1,22 @@
 """Finds the models under some paths: files, jitney's or Triton's folders, and folders of those."""
 
+import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jitney.errors import Error, LoadError
 from jitney.folders import manifest_in, read_manifest
 
-SUFFIXES = (".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript")
+_MODEL_SUFFIXES = {".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript"}
+# A file with one of these may be TorchScript, a checkpoint, or a model for another runtime. Loading
+# it tells which, and the repository's index gives the reason if it cannot be served.
+_POSSIBLE_SUFFIXES = {
+    *(".ptl", ".pth", ".ptc", ".script", ".model", ".zip", ".pkl", ".ckpt", ".safetensors", ".mar"),
+    *(".pte", ".ort", ".tflite", ".pb", ".h5", ".keras", ".gguf", ".engine", ".plan"),
+}
 CONFIG = "config.pbtxt"
 
 Fingerprint = frozenset[tuple[str, int, int, int]]
@@ -23,26 +31,60 @@ def _is_model_folder(path: Path) -> bool:
     return path.is_dir() and ((path / CONFIG).is_file() or bool(versions_in(path)))
 
 
+def local_paths(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """Raises :class:`LoadError` for a URL, whose two slashes ``Path`` may have made into one."""
+    local = [Path(path) for path in paths]
+    for path in local:
+        if (url := re.match(r"([A-Za-z][\w+.-]*):(/|$)", str(path))) and not path.exists():
+            # The rest of a URL may hold a password or a signature.
+            raise LoadError(
+                f"cannot serve '{url[1]}://...': URLs are not supported; download the models or "
+                "mount their storage, and give the local path"
+            )
+    return local
+
+
 def find_models(paths: Iterable[Path]) -> Iterator[tuple[str, Path]]:
     """Each one's name, and its file or folder. A name may come twice."""
+    found: list[tuple[str, Path]] = []
+    possible: list[Path] = []
     for path in paths:
         if not path.is_dir():
-            yield path.stem, path
+            found.append((path.stem, path))
         elif manifest := manifest_in(path):
             try:
-                yield read_manifest(path, manifest, name=str)["name"], path
+                found.append((read_manifest(path, manifest, name=str)["name"], path))
             except LoadError:  # Loading it says why.
-                yield path.resolve().name, path
+                found.append((path.resolve().name, path))
         elif _is_model_folder(path):
-            yield path.resolve().name, path.resolve()
+            found.append((path.resolve().name, path.resolve()))
         else:
             for entry in sorted(path.iterdir()):
                 if entry.name.startswith("."):
                     continue
-                if entry.suffix in SUFFIXES and entry.is_file():
-                    yield entry.stem, entry
+                if entry.suffix.lower() in _MODEL_SUFFIXES and entry.is_file():
+                    found.append((entry.stem, entry))
+                elif entry.suffix.lower() in _POSSIBLE_SUFFIXES and entry.is_file():
+                    possible.append(entry)
                 elif _is_model_folder(entry) or manifest_in(entry):
-                    yield entry.name, entry
+                    found.append((entry.name, entry))
+    yield from found
+    # A checkpoint often lies beside the model that was made from it, and must not take its name.
+    claims = Counter([name for name, _ in found] + [path.stem for path in possible])
+    for path in possible:
+        yield path.stem if claims[path.stem] == 1 else path.name, path
+
+
+def relative_to_repository(message: str, model: Path) -> str:
+    """The message for clients: its paths begin at the model's own file or folder."""
+    folders = {
+        model.parent,
+        model.parent.absolute(),
+        model.parent.resolve(),
+        model.resolve().parent,
+    }
+    longest_first = sorted((f"{folder}/" for folder in folders), key=len, reverse=True)
+    return re.sub(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, longest_first))})", "", message)
 
 
 def model_file(folder: Path, name: str | None) -> Path:

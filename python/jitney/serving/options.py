@@ -1,6 +1,8 @@
 """Settings for batchers and servers. Times are in seconds."""
 
-from dataclasses import dataclass, fields
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from jitney.errors import Error
@@ -29,8 +31,8 @@ class QueueOptions:
     sequence_idle: float = 60.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
             if name in _CHOICES and value not in _CHOICES[name]:
                 raise Error(f"{name} is {value!r}; use one of {', '.join(_CHOICES[name])}")
             if type(value) not in (int, float) or name in ("port", "workers"):
@@ -38,12 +40,12 @@ class QueueOptions:
             most = _MAX_JSON_DEPTH if name == "max_json_depth" else _LARGEST
             if not (0 < value <= most or (value == 0 and name in _MAY_BE_ZERO)):
                 raise Error(f"{name} is {value}; it must be positive, and at most {most}")
-            if field.type is float:
+            if setting.type is float:
                 object.__setattr__(self, name, float(value))
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> Self:
-        known = [field.name for field in fields(cls)]
+        known = [setting.name for setting in fields(cls)]
         if unknown := [name for name in settings if name not in known]:
             raise Error(f"there is no setting '{unknown[0]}'; the settings are: {', '.join(known)}")
         return cls(**settings)
@@ -71,8 +73,22 @@ class Options(QueueOptions):
     timeout: float = 60.0
     #: After this long, stopping refuses what is still waiting.
     shutdown_timeout: float = 30.0
-    #: If set, every route but health needs it.
-    api_key: str | None = None
-    #: Which requests get a line on stderr: ``none``, ``failures`` or ``all``.
+    #: Every route but health needs this key. The default is the environment's ``JITNEY_API_KEY``.
+    api_key: str | None = field(default=None, repr=False)
+    #: Which requests get a line on stderr: ``none``, ``failures`` or ``all``. Only ``all`` logs
+    #: errors' messages, which may quote what a client sent.
     log_requests: str = "none"
     log_format: str = "text"
+    #: The origins whose web pages may call the server, such as ``https://app.example.com``, or
+    #: ``*``. A server on loopback also accepts their hosts as the ``Host`` header, and an entry may
+    #: be a bare host for that purpose. Any other ``Origin`` or ``Host`` gets 403.
+    allow_origins: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # The key is read here too, so that it reaches Ray's replicas on other machines.
+        if self.api_key is None:
+            object.__setattr__(self, "api_key", os.environ.get("JITNEY_API_KEY"))
+        origins = self.allow_origins
+        origins = (origins,) if isinstance(origins, str) else tuple(origins)
+        object.__setattr__(self, "allow_origins", origins)

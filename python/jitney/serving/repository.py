@@ -55,7 +55,7 @@ class Repository:
         load: Callable[..., Model] = load,
         **options: Any,
     ) -> None:
-        self._paths = [Path(path) for path in paths]
+        self._paths = layout.local_paths(paths)
         self._allow_native_code, self._open, self._announce = allow_native_code, load, announce
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
@@ -124,14 +124,17 @@ class Repository:
     def _control(self, name: str, load: bool) -> None:
         """The name is only ever looked up among those that were found, never made into a path."""
         with self._lock:
-            self._discover()
+            try:
+                self._discover()
+            except OSError as error:
+                raise Error(f"the repository cannot be read: {error.strerror}") from None
             if name not in self._entries:
                 raise InputError(f"there is no model '{name}' in the repository")
             self._entries[name].unloaded = not load
             if not load:
                 self._retire(name, "it was unloaded", "it was unloaded")
             elif problem := self._load(name):
-                raise InputError(problem)
+                raise InputError(layout.relative_to_repository(problem, self._entries[name].path))
 
     def _retire(self, name: str, problem: str | None, why: str) -> None:
         self.service.set_problem(name, problem)
@@ -157,7 +160,9 @@ class Repository:
             problem = str(error)
             kept = "; the version before it is still served" if entry.versions else ""
             self.service.log("error", f"not loaded: {problem}{kept}", name)
-        self.service.set_problem(name, problem)
+        self.service.set_problem(
+            name, problem and layout.relative_to_repository(problem, entry.path)
+        )
         entry.problem = problem
         _release_memory()
         return problem

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 from jitney._native import native
 from jitney.errors import Error
-from jitney.images import decode_for
 from jitney.model import Model, require_model
 from jitney.serving import asgi
 from jitney.serving.closing import closer
@@ -104,9 +103,19 @@ class Service:
         return self._service.threads_per_worker()
 
     def handle(
-        self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes = b""
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str | bytes],
+        body: bytes = b"",
+        *,
+        loopback: bool = False,
     ) -> Future[Response]:
-        """The headers' names are in lower case. Cancelling drops a request that is waiting."""
+        """The headers' names are in lower case. Cancelling drops a request that is waiting.
+
+        Args:
+            loopback: The request came to a loopback address, so a foreign ``Host`` gets 403.
+        """
         future: Future[Response] = Future()
         ticket = native.Ticket()
         future.add_done_callback(lambda _: ticket.cancel())
@@ -115,8 +124,22 @@ class Service:
             if future.set_running_or_notify_cancel():
                 future.set_result(Response(*response))
 
-        self._service.handle(method, target, headers, body, ticket, finish)
+        self._service.handle(method, target, headers, body, loopback, ticket, finish)
         return future
+
+    def screen(
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str | bytes],
+        *,
+        loopback: bool = False,
+    ) -> Response | None:
+        """For a gateway that forwards requests to other services. Gives the response to a request
+        that goes no further: a CORS preflight, or one that is refused for its ``Origin``, ``Host``
+        or API key. The arguments are those of :meth:`handle`."""
+        fields = self._service.screen(method, target, headers, loopback)
+        return None if fields is None else Response(*fields)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
@@ -130,6 +153,8 @@ class Service:
 
 
 def _decode(max_pixels: int, data: bytes, spec: dict[str, Any]) -> Any:
+    from jitney.images import decode_for  # Most programs never need Pillow, which it imports.
+
     return decode_for(data, ValueSpec(**spec), max_pixels)
 
 

@@ -8,6 +8,7 @@
 namespace jitney {
 
 enum class LogFormat : uint8_t { text, json };
+// `failures` leaves out whatever clients sent. `all` has errors' messages, which may quote it.
 enum class RequestLog : uint8_t { none, failures, all };
 
 struct ServerOptions {
@@ -28,8 +29,13 @@ struct ServerOptions {
   size_t max_connections = 10'000;
   // After this long, stop() refuses what is still waiting.
   std::chrono::milliseconds shutdown_timeout{30'000};
-  // If set, every route but health needs `Authorization: Bearer KEY` or `X-API-Key: KEY`.
+  // With a key, every route but health needs `Authorization: Bearer KEY` or `X-API-Key: KEY`.
+  // The default is the environment variable JITNEY_API_KEY. An empty key is an error.
   std::optional<std::string> api_key = std::nullopt;
+  // The origins whose web pages may call the server, such as "https://app.example.com", or "*".
+  // A server on loopback also accepts their hosts as the Host header, and an entry may be a bare
+  // host for that purpose. Any other Origin or Host gets 403.
+  std::vector<std::string> allow_origins = {};
   RequestLog request_log = RequestLog::none;  // To stderr.
   LogFormat log_format = LogFormat::text;
 
@@ -59,6 +65,8 @@ struct Request {
   std::function<bool()> abandoned = nullptr;  // As in CallOptions.
   // More may follow at once, so no worker starts until Service::flush().
   bool corked = false;
+  // The request came to a loopback address, so its Host header must not name another machine.
+  bool loopback = false;
 };
 
 struct Response {
@@ -68,6 +76,7 @@ struct Response {
   std::string_view content_type = "application/json";
   std::string_view content_encoding = {};
   std::string request_id = {};
+  std::string allowed_origin = {};  // If set, the response has CORS headers for this origin.
 
   // All but Content-Length.
   JITNEY_API void for_each_header(
@@ -80,6 +89,7 @@ using Reply = std::function<void(Response)>;
 // Models by name and version, and the workers that they share. Every member is thread-safe.
 class JITNEY_API Service {
  public:
+  // Throws Error.
   explicit Service(const ServerOptions& options = {});
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
@@ -90,11 +100,15 @@ class JITNEY_API Service {
   Deployed deploy(const std::string& name, const Model& model, const Deployment& deployment = {});
   // Without a version, all of them.
   void retire(const std::string& name, std::optional<int64_t> version = std::nullopt);
-  // Why a model's file is not served, for the repository's index. Nothing clears it.
+  // Why a model's file is not served, for the repository's index. Clients read it, so absolute
+  // paths are cut down to their last component. Pass std::nullopt to clear it.
   void set_problem(const std::string& name, std::optional<std::string> problem);
 
   void handle(Request request, Reply reply) const;
   void flush() const;
+  // For a gateway that forwards requests to other services. Gives the response to a request that
+  // goes no further: a CORS preflight, or one that is refused for its Origin, Host or API key.
+  [[nodiscard]] std::optional<Response> screen(const Request& request) const;
 
   // A line in the log's format.
   void log(std::string_view level, std::string_view message, std::string_view model = {}) const;

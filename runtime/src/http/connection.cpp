@@ -183,7 +183,8 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
                           pollfd watched{socket, POLLRDHUP, 0};
                           return poll(&watched, 1, 0) > 0;
                         },
-                    .corked = true};
+                    .corked = true,
+                    .loopback = hub_.loopback};
     // The reply is given a plain pointer, so that a worker never destroys a connection.
     held_ = shared_from_this();
     hub_.service.handle(std::move(request),

@@ -40,6 +40,7 @@ class Hub {
   std::unordered_set<Connection*> connections;
   size_t arriving_bytes = 0;  // Of the large bodies that are being read.
   bool stopping = false;
+  bool loopback = false;  // Whether the port is open on a loopback address only.
 
  private:
   std::mutex mutex_;

@@ -23,6 +23,7 @@ class Listener::Loop {
  public:
   explicit Loop(const Service& service)
       : hub_(service), acceptor_(hub_.io, resolve()), port_(acceptor_.local_endpoint().port()) {
+    hub_.loopback = acceptor_.local_endpoint().address().is_loopback();
     accept();
     tick();
     thread_ = std::jthread([this] { run(); });

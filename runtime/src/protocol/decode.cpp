@@ -356,8 +356,10 @@ Decoded decode_inference(std::string_view body, std::optional<size_t> json_lengt
     root = json_length == 0 ? describe_bare(body.size(), signature)
                             : parse_json(text, &memory, {limits.max_json_depth, doubles});
   } catch (const std::invalid_argument& error) {
-    fail<InputError>("the request is not valid JSON (", error.what(),
-                     R"(); send {"inputs": [{"name": ..., "datatype": ..., "shape": [...], )",
+    const bool may_be_file = !json_length && !text.starts_with('{');
+    fail<InputError>("the request is not valid JSON (", error.what(), ")",
+                     may_be_file ? ", nor a picture in a format that this server reads" : "",
+                     R"(; send {"inputs": [{"name": ..., "datatype": ..., "shape": [...], )",
                      R"("data": [...]}]})");
   }
 

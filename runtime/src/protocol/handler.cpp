@@ -1,7 +1,5 @@
 #include "protocol/handler.h"
 
-#include <charconv>
-
 #include "json.h"
 #include "protocol/describe.h"
 #include "protocol/messages.h"
@@ -12,26 +10,12 @@ namespace {
 
 using serving::Served;
 
-// The percent-decoded parts of a target's path.
-std::vector<std::string> split_path(std::string_view target) {
-  target = target.substr(0, target.find('?'));
-  std::vector<std::string> parts;
-  parts.reserve(4);
-  for (size_t i = 0; i < target.size(); ++i) {
-    if (target[i] == '/') continue;
-    if (i == 0 || target[i - 1] == '/') parts.emplace_back();
-    unsigned char byte = 0;
-    const char* digits = target.data() + i + 1;
-    const bool escaped = target[i] == '%' && i + 2 < target.size() &&
-                         std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    parts.back() += escaped ? static_cast<char>(byte) : target[i];
-    if (escaped) i += 2;
-  }
-  return parts;
+bool is(const Path& path, std::initializer_list<std::string_view> parts) {
+  return std::ranges::equal(path, parts);
 }
 
-bool is(const std::vector<std::string>& path, std::initializer_list<std::string_view> parts) {
-  return std::ranges::equal(path, parts);
+bool is_health(const Path& path) {
+  return is(path, {"v2", "health", "live"}) || is(path, {"v2", "health", "ready"});
 }
 
 void require_method(const Request& request, std::string_view right) {
@@ -40,17 +24,8 @@ void require_method(const Request& request, std::string_view right) {
 }
 
 [[noreturn]] void refuse_route(const Request& request) {
-  throw Refusal(404, c10::str("there is no route ", request.target.substr(0, 200),
+  throw Refusal(404, c10::str("there is no route ", without_query(request.target).substr(0, 200),
                               "; try GET /v2/models/NAME or POST /v2/models/NAME/infer"));
-}
-
-// In a time that does not tell how much of it was right.
-bool same_secret(std::string_view given, std::string_view secret) {
-  size_t differs = given.size() ^ secret.size();
-  for (size_t i = 0; i < given.size(); ++i) {
-    differs |= static_cast<unsigned char>(given[i] ^ secret[i % secret.size()]);
-  }
-  return differs == 0;
 }
 
 // The body of a repository call, which may be empty.
@@ -78,6 +53,7 @@ Handler::Handler(const ServerOptions& given)
     : options(given),
       log(given),
       scheduler(batching::plan_workers(given.workers, given.max_queue_bytes)),
+      access_(given),
       decoders_(
           {.workers = 2, .max_jobs = given.max_queue_requests, .max_bytes = given.max_queue_bytes}),
       controller_({.workers = 1, .max_jobs = 16, .max_bytes = SIZE_MAX}) {}
@@ -102,23 +78,38 @@ void Handler::handle(Request request, Reply reply) {
   if (response) exchange.answer(std::move(*response));
 }
 
-bool Handler::has_key(const Request& request) const {
-  const std::string_view bearer = request.header("Authorization").value_or("");
-  const bool prefixed = bearer.starts_with("Bearer ") || bearer.starts_with("bearer ");
-  return (prefixed && same_secret(bearer.substr(7), *options.api_key)) ||
-         same_secret(request.header("X-API-Key").value_or(""), *options.api_key);
+std::optional<Response> Handler::screen(const Request& request) const {
+  if (!request.header) fail<Error>("the request has no function that gives its headers; set one");
+  std::optional<Response> sent;
+  Exchange exchange(request, [&](Response response) { sent = std::move(response); }, log);
+  std::optional<Response> response;
+  try {
+    response = admit(split_path(request.target), request, exchange);
+  } catch (const Refusal& refusal) {
+    response = error_response(refusal.status, refusal.what());
+  }
+  if (response) exchange.answer(std::move(*response));
+  return sent;
+}
+
+std::optional<Response> Handler::admit(const Path& path, const Request& request,
+                                       Exchange& exchange) const {
+  exchange.allowed_origin = access_.check_site(request);
+  // A browser sends no key with a preflight.
+  if (!exchange.allowed_origin.empty() && request.method == "OPTIONS")
+    return Response{.body = "{}"};
+  if (!is_health(path)) access_.check_key(request);
+  return std::nullopt;
 }
 
 std::optional<Response> Handler::route(Request& request, Exchange& exchange) {
   Path path = split_path(request.target);
-  if (is(path, {"v2", "health", "live"}) || is(path, {"v2", "health", "ready"})) {
+  if (auto preflight = admit(path, request, exchange)) return preflight;
+  if (is_health(path)) {
     require_method(request, "GET");
     if (path[2] == "live") return Response{.body = R"({"live":true})"};
     if (ready) return Response{.body = R"({"live":true,"ready":true})"};
     return Response{.status = 400, .body = R"({"live":true,"ready":false})"};
-  }
-  if (options.api_key && !has_key(request)) {
-    throw Refusal(401, "this server needs its API key; send the header Authorization: Bearer KEY");
   }
   const auto get = [&](const auto& describe) {
     require_method(request, "GET");
@@ -148,6 +139,7 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
     throw Refusal(404, c10::str("there is no model '", path[2], "'; the models are: ", names));
   }
   const auto& [name, shelf] = *found;
+  exchange.known_parts = 3;
   if (shelf.versions.empty()) {
     throw Refusal(400, c10::str("model '", name, "' is not loaded: ", shelf.problem.value_or("")));
   }
@@ -162,6 +154,7 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
                                   "'; its versions are: ", join(shelf.versions, version)));
     }
     served = chosen->second;
+    exchange.known_parts = 5;
     path.erase(path.begin(), path.begin() + 2);
   }
   if (is(path, {"infer"})) {

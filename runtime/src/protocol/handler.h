@@ -1,7 +1,9 @@
 // The Open Inference Protocol's routes.
 #pragma once
 
+#include "protocol/access.h"
 #include "protocol/inference.h"
+#include "protocol/path.h"
 #include "serving/snapshot.h"
 
 namespace jitney::protocol {
@@ -11,6 +13,7 @@ class Handler {
   explicit Handler(const ServerOptions& given);
 
   void handle(Request request, Reply reply);
+  [[nodiscard]] std::optional<Response> screen(const Request& request) const;
   void stop();
 
   const ServerOptions options;
@@ -20,15 +23,16 @@ class Handler {
   std::atomic<bool> ready = true;
 
  private:
-  using Path = std::vector<std::string>;
+  // Throws a Refusal if the client may not use the route. Gives the response to a CORS preflight.
+  std::optional<Response> admit(const Path& path, const Request& request, Exchange& exchange) const;
 
   // These give nothing if they have handed the exchange on.
   std::optional<Response> route(Request& request, Exchange& exchange);
   std::optional<Response> route_model(Path path, Request& request, Exchange& exchange);
   std::optional<Response> route_control(const Path& path, const Request& request,
                                         Exchange& exchange);
-  [[nodiscard]] bool has_key(const Request& request) const;
 
+  const Access access_;
   WorkerPool decoders_, controller_;
 };
 

@@ -1,14 +1,13 @@
 #include "protocol/inference.h"
 
 #include "protocol/encode.h"
-#include "text.h"
+#include "protocol/pictures.h"
 
 namespace jitney::protocol {
 namespace {
 
 // More JSON than this takes about a millisecond to decode.
 constexpr size_t kInlineJson = size_t{256} << 10;
-constexpr int64_t kClassesForPictures = 5;
 
 struct Inference : batching::Call {
   Inference(std::shared_ptr<const serving::Served> model, Exchange own)
@@ -26,54 +25,30 @@ struct Inference : batching::Call {
   ReplyFormat format;
 };
 
-bool is_picture(std::string_view body) {
-  using namespace std::string_view_literals;
-  static constexpr std::string_view kMarks[] = {"\xFF\xD8\xFF", "\x89PNG", "RIFF",   "GIF8",
-                                                "BM",           "II*\0"sv, "MM\0*"sv};
-  return std::ranges::any_of(kMarks, [&](std::string_view mark) { return body.starts_with(mark); });
-}
-
-Decoded decode_picture(std::string_view body, const Signature& signature,
-                       const ServerOptions& options) {
-  if (!options.decode_image) throw Refusal(415, "this server takes no pictures; send a tensor");
-  const auto required = [](const ValueSpec& spec) { return !spec.optional; };
-  const auto input = std::ranges::find_if(signature.inputs, required);
-  if (std::ranges::count_if(signature.inputs, required) != 1) {
-    fail<InputError>("a picture can be sent only to a model with one input, and this one has: ",
-                     join_names(signature.inputs));
-  }
-  Decoded decoded;
-  const at::Tensor pixels = options.decode_image(body, *input);
-  decoded.inputs.push_back({input->name, pixels});
-  decoded.bytes = pixels.nbytes();
-  if (std::ranges::any_of(signature.outputs,
-                          [](const auto& spec) { return !spec.labels.empty(); })) {
-    for (const ValueSpec& spec : signature.outputs) {
-      decoded.format.outputs.push_back(
-          {spec.name, false, spec.labels.empty() ? 0 : kClassesForPictures});
-    }
-  }
-  return decoded;
-}
-
 // A request that has not been decoded yet.
 struct Arrival {
   std::unique_ptr<batching::Call> call;
   std::string body;
   std::optional<size_t> json_length;
+  std::string form_type;  // The Content-Type, if it says that the body is a multipart form.
   Encoding encoding = Encoding::identity;
   std::function<bool()> abandoned;
 
   [[nodiscard]] Inference& inference() const { return static_cast<Inference&>(*call); }
+
+  [[nodiscard]] Decoded decode(const Signature& signature, const ServerOptions& options) const {
+    if (!json_length && is_picture(body)) return decode_picture(body, signature, options);
+    if (form_type.empty()) return decode_inference(body, json_length, signature, options);
+    return decode_picture(picture_in_form(body, form_type), signature, options);
+  }
 
   void submit(const Intake& intake) {
     const std::shared_ptr<batching::Endpoint> endpoint = inference().served->endpoint;
     const Signature& signature = endpoint->model().signature();
     if (encoding != Encoding::identity)
       body = decompress(body, encoding, intake.options.max_body_bytes);
-    Decoded decoded = !json_length && is_picture(body)
-                          ? decode_picture(body, signature, intake.options)
-                          : decode_inference(body, json_length, signature, intake.options);
+    Decoded decoded = decode(signature, intake.options);
+    inference().exchange.decoded = true;
     inference().exchange.inference_id = decoded.format.id.value_or("");
     inference().format = std::move(decoded.format);
     call->inputs = std::move(decoded.inputs);
@@ -111,7 +86,12 @@ void Intake::accept(std::shared_ptr<const serving::Served> served, Request reque
     arrival->abandoned = std::move(request.abandoned);
     arrival->encoding = request_encoding(request.header("Content-Encoding"));
     arrival->json_length = read_json_length(request.header(kJsonLengthHeader));
-    if (arrival->encoding == Encoding::identity && !is_picture(arrival->body) &&
+    if (!arrival->json_length && !arrival->body.starts_with('{')) {
+      const std::string_view type = request.header("Content-Type").value_or("");
+      if (is_form(type)) arrival->form_type = type;
+    }
+    if (arrival->encoding == Encoding::identity && arrival->form_type.empty() &&
+        !is_picture(arrival->body) &&
         arrival->json_length.value_or(arrival->body.size()) <= kInlineJson) {
       arrival->submit(*this);
       if (!request.corked) scheduler.flush();

@@ -1,6 +1,7 @@
 #include "protocol/messages.h"
 
 #include "json.h"
+#include "protocol/redaction.h"
 #include "text.h"
 
 namespace jitney {
@@ -13,6 +14,11 @@ void Response::for_each_header(
   if (!request_id.empty()) visit("X-Request-ID", request_id);
   if (status == 503 || status == 429) visit("Retry-After", "1");
   if (status == 401) visit("WWW-Authenticate", "Bearer");
+  if (allowed_origin.empty()) return;
+  visit("Access-Control-Allow-Origin", allowed_origin);
+  visit("Access-Control-Allow-Headers", "*, Authorization");  // The wildcard leaves that one out.
+  visit("Access-Control-Expose-Headers", "*");
+  visit("Vary", "Origin");
 }
 
 namespace protocol {
@@ -27,11 +33,11 @@ Response error_response(const std::exception_ptr& error) {
   } catch (const Refusal& refusal) {
     return error_response(refusal.status, refusal.what());
   } catch (const InputError& input) {
-    return error_response(400, input.what());
+    return error_response(400, without_paths(input.what()));
   } catch (const Overloaded& overloaded) {
     return error_response(503, overloaded.what());
   } catch (const std::exception& other) {
-    return error_response(500, message_of(other));
+    return error_response(500, without_paths(message_of(other)));
   }
 }
 

@@ -21,6 +21,8 @@ class Log {
   // Whether a request with this status gets a line. A flood of failures gets only some.
   [[nodiscard]] bool wants(int status) const;
   [[nodiscard]] bool has_requests() const { return requests_ != RequestLog::none; }
+  // Whether a request's line may hold what its client sent.
+  [[nodiscard]] bool quotes_clients() const { return requests_ == RequestLog::all; }
 
  private:
   LogFormat format_;

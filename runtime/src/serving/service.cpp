@@ -2,6 +2,7 @@
 
 #include "json.h"
 #include "protocol/handler.h"
+#include "protocol/redaction.h"
 #include "text.h"
 #include "values.h"
 
@@ -30,10 +31,7 @@ struct Service::Parts {
   protocol::Handler handler;
 };
 
-Service::Service(const ServerOptions& options) {
-  if (options.api_key && options.api_key->empty()) fail<Error>("the API key is empty");
-  parts_ = std::make_unique<Parts>(options);
-}
+Service::Service(const ServerOptions& options) : parts_(std::make_unique<Parts>(options)) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only without memory, and the threads cannot go on.
 Service::~Service() { stop(); }
@@ -77,6 +75,7 @@ void Service::retire(const std::string& name, std::optional<int64_t> version) {
 }
 
 void Service::set_problem(const std::string& name, std::optional<std::string> problem) {
+  if (problem) problem = protocol::without_paths(*problem);
   parts_->handler.catalog.update([&](serving::Catalog& all) {
     all[name].problem = problem;
     if (all[name].versions.empty() && !problem) all.erase(name);
@@ -88,6 +87,10 @@ void Service::handle(Request request, Reply reply) const {
 }
 
 void Service::flush() const { parts_->handler.scheduler.flush(); }
+
+std::optional<Response> Service::screen(const Request& request) const {
+  return parts_->handler.screen(request);
+}
 
 void Service::log(std::string_view level, std::string_view message, std::string_view model) const {
   parts_->handler.log.write(level, message, {{"model", model}});
