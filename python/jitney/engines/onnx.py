@@ -1,10 +1,11 @@
 """ONNX files, run by ONNX Runtime's Python package."""
 
+import itertools
 import math
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -22,6 +23,19 @@ from jitney.signature import ValueSpec
 
 _CUDA = "CUDAExecutionProvider"
 _FATAL = 4  # Failures come back as exceptions, and need no log line as well.
+#: An exported graph refuses an input by failing in a node whose name is this prefix and the reason.
+REFUSAL = "refused: "
+#: Ends such a name if the node tests each element alone. A batch then passes only if every one of
+#: its samples would, so the test does not prevent batching.
+PER_ELEMENT = " per element"
+# For each operator, the inputs whose values choose a path or the size of a result.
+_STEERING_INPUTS = {
+    **dict.fromkeys(("If", "NonZero", "Unique", "ConstantOfShape"), slice(1)),
+    **dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "SequenceAt"), slice(1, 2)),
+    **dict.fromkeys(("Resize", "Slice", "Split", "SplitToSequence", "Tile", "TopK"), slice(1, 5)),
+    **dict.fromkeys(("NonMaxSuppression", "Range"), slice(None)),
+    "Loop": slice(2),
+}
 _run_options: ContextVar[Any] = ContextVar("run_options", default=None)
 _profiling: ContextVar[tuple[Path, list[Any]] | None] = ContextVar("profiling", default=None)
 
@@ -113,13 +127,12 @@ class OnnxProgram:
         self.inputs = [_describe(value, value.name in defaults) for value in inputs]
         self.outputs = [_describe(value, False) for value in graph.output]
         self.warnings: list[str] = []
-        graphs = list(_graphs(graph))
-        self.operators = sorted(
-            {f"{node.domain or 'onnx'}::{node.op_type}" for part in graphs for node in part.node}
-        )
+        nodes = [node for part in (graph, *model.functions) for node in _nested_nodes(part.node)]
+        self.operators = sorted({f"{node.domain or 'onnx'}::{node.op_type}" for node in nodes})
+        graphs = [graph, *(body for node in nodes for body in _subgraphs(node))]
         self.weight_bytes = sum(_bytes(tensor) for part in graphs for tensor in part.initializer)
         self.data_branch = _find_data_branch(
-            graph, {x.name for x, s in zip(inputs, self.inputs, strict=True) if s.shape != ()}
+            model, {spec.name for spec in self.inputs if spec.shape != ()}
         )
         self._names = [spec.name for spec in self.inputs]
         self._text_shapes = {
@@ -127,7 +140,7 @@ class OnnxProgram:
             for value, spec in zip(inputs, self.inputs, strict=True)
             if spec.type != "Tensor"
         }
-        del model, graph, graphs, inputs
+        del model, graph, graphs, nodes, inputs
         session = open_session(str(path), device, threads)
         # The session's own run() checks in Python what the runtime has checked already.
         self._run = getattr(session, "_sess", session).run
@@ -163,10 +176,15 @@ def _describe(value: onnx.ValueInfoProto, optional: bool) -> ValueSpec:
     if tensor.elem_type == onnx.TensorProto.STRING:
         return ValueSpec(name, "List[str]", None, (f"{name}_length",), optional)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
-    if dtype is None or dtype.kind not in "biuf" or not hasattr(torch, dtype.name):
+    if dtype is None:
         raise LoadError(
             f"'{name}' is not a tensor of ordinary numbers or strings; export the model with plain "
             "tensors (for skl2onnx, with zipmap=False)"
+        )
+    if dtype.kind not in "biuf" or not hasattr(torch, dtype.name):
+        raise LoadError(
+            f"'{name}' is a tensor of {dtype.name}, which ONNX Runtime cannot exchange with "
+            "Python; export the model with float32 inputs and outputs"
         )
     shape: list[int | str] = []
     for axis, dim in enumerate(tensor.shape.dim):
@@ -178,33 +196,79 @@ def _describe(value: onnx.ValueInfoProto, optional: bool) -> ValueSpec:
     return ValueSpec(name, "Tensor", dtype.name, known, optional)
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    single = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return single + [graph for attribute in node.attribute for graph in attribute.graphs]
 
 
-def _find_data_branch(graph: onnx.GraphProto, data: set[str]) -> str:
+def _nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for body in _subgraphs(node):
+            yield from _nested_nodes(body.node)
+
+
+def _find_data_branch(model: onnx.ModelProto, data: set[str]) -> str:
     """The first node that the values of ``data``, and not just their sizes, may steer."""
-    for node in graph.node:
-        steering = {"If": 1, "Loop": 2, "NonZero": 1, "Compress": 2, "Unique": 1}.get(
-            node.op_type, 0
-        )
-        if not data.isdisjoint(node.input[:steering]):
-            return f"onnx::{node.op_type}"
-        reached = not data.isdisjoint(node.input)
-        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-            inner = data | {value.name for value in body.input[2 * (node.op_type == "Loop") :]}
-            if found := _find_data_branch(body, inner):
-                return found
-            if node.op_type == "Loop" and body.output[0].name in inner:
-                return "onnx::Loop"
-            reached |= any(value.name in inner for value in body.output)
-        if reached and node.op_type not in ("Shape", "Size", "SequenceLength"):
-            data.update(node.output)
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    try:
+        _follow_data(model.graph.node, data, functions)
+    except _DataBranch as found:
+        return f"onnx::{found}"
     return ""
+
+
+class _DataBranch(Exception):
+    """Ends the search, and names the operator that data steers."""
+
+
+_Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def _follow_data(nodes: Iterable[onnx.NodeProto], data: set[str], functions: _Functions) -> None:
+    """Adds to ``data`` every value that is computed from it. Raises :class:`_DataBranch`."""
+    for node in nodes:
+        if node.name.startswith(REFUSAL) and node.name.endswith(PER_ELEMENT):
+            continue
+        if not data.isdisjoint(node.input[_STEERING_INPUTS.get(node.op_type, slice(0))]):
+            raise _DataBranch(node.op_type)
+        data.update(filter(None, itertools.compress(node.output, _reached(node, data, functions))))
+
+
+def _reached(node: onnx.NodeProto, data: set[str], functions: _Functions) -> Sequence[bool]:
+    """For each of a node's outputs, whether it is computed from ``data``."""
+    given, bodies = [name in data for name in node.input], _subgraphs(node)
+
+    def through(body: onnx.GraphProto, inputs: Iterable[bool]) -> list[bool]:
+        inner = data | {value.name for value in itertools.compress(body.input, inputs)}
+        _follow_data(body.node, inner, functions)
+        return [value.name in inner for value in body.output]
+
+    if node.op_type == "If" and bodies:
+        return list(map(any, zip(*(through(body, []) for body in bodies), strict=False)))
+    if node.op_type == "Loop" and bodies:
+        # What one iteration computes from data is data in the next.
+        carried = given[2:]
+        while True:
+            results = through(bodies[0], [False, False, *carried])
+            if any(results[:1]):
+                raise _DataBranch("Loop")
+            wider = list(map(any, zip(carried, results[1:], strict=False)))
+            if wider == carried:
+                return [*carried, *results[1 + len(carried) :]]
+            carried = wider
+
+    captured = [any(through(body, itertools.repeat(True))) for body in bodies]
+    if (key := (node.domain, node.op_type, node.overload)) in functions:
+        function = functions[key]
+        inner = set(itertools.compress(function.input, given))
+        # Leaving the function out keeps a recursive one, which no runtime takes, from looping.
+        _follow_data(function.node, inner, {k: f for k, f in functions.items() if k != key})
+        if not bodies:
+            return [name in inner for name in function.output]
+    measures = node.op_type in ("Shape", "Size", "SequenceLength")
+    reads = given[:1] if node.op_type == "CastLike" else given + captured
+    return [any(reads) and not measures] * len(node.output)
 
 
 def _bytes(tensor: onnx.TensorProto) -> int:

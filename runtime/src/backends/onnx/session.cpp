@@ -128,18 +128,30 @@ c10::IValue from_value(const Ort::Value& value) {
   return tensor;
 }
 
-// ONNX Runtime does not show its graph, so this looks for the bytes of an `op_type` field. It
-// cannot tell a branch on sizes from one on data, and errs towards finding one.
+// Operators that choose a path or the size of their result, and bytes that a node of each contains:
+// its `op_type` field, or for `If`, whose name is short enough to occur in weights, an attribute.
+constexpr std::pair<std::string_view, std::string_view> kControlFlow[] = {
+    {"onnx::If", "\x0Bthen_branch"},
+    {"onnx::Loop", "\x22\x04Loop"},
+    {"onnx::NonZero", "\x22\x07NonZero"},
+    {"onnx::Unique", "\x22\x06Unique"},
+    {"onnx::Compress", "\x22\010Compress"},
+    {"onnx::NonMaxSuppression", "\x22\x11NonMaxSuppression"}};
+
+// ONNX Runtime does not show its graph, so this searches the whole file, which covers subgraphs and
+// local functions too. It cannot tell a branch on sizes from one on data, and errs towards finding
+// one.
 std::string find_control_flow(const char* path) {
   std::ifstream file(path, std::ios::binary);
   std::string block(size_t{1} << 20, '\0');
-  constexpr size_t kOverlap = 16;
+  constexpr size_t kOverlap = 32;
   while (
       file.read(block.data() + kOverlap, std::ssize(block) - std::streamsize{kOverlap}).gcount() >
       0) {
     const std::string_view read(block.data(), kOverlap + file.gcount());
-    if (read.find("\x0Bthen_branch") != std::string_view::npos) return "onnx::If";
-    if (read.find("\x22\x04Loop") != std::string_view::npos) return "onnx::Loop";
+    for (const auto& [name, bytes] : kControlFlow) {
+      if (read.find(bytes) != std::string_view::npos) return std::string(name);
+    }
     std::memmove(block.data(), read.end() - kOverlap, kOverlap);
   }
   return "";
