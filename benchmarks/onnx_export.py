@@ -23,9 +23,9 @@ import corpus
 import jitney
 import onnxruntime
 import torch
+from corpus.reference import Original, assert_same
 from harness import measure
 from jitney._nested import leaves, map_leaves
-from jitney.comparison import difference, lossy_difference
 from jitney.engines.onnx import time_limit
 
 Call = tuple[Any, ...]
@@ -94,15 +94,15 @@ def flat(values: Any) -> list[torch.Tensor]:
 
 
 def judge(source: Path, target: Path, calls: list[Call]) -> str:
-    original, exported, outcome = jitney.load(source), jitney.load(target), OUTCOMES[0]
-    compare = lossy_difference if "quantized" in str(original.info.operators) else difference
+    exported, outcome = jitney.load(target), OUTCOMES[0]
+    lossy = "quantized" in str(Original(source).module.inlined_graph)
     specs = exported.signature.inputs
     for index, call in enumerate(calls):
-        a, b = original.stream(), exported.stream()
+        a, b = Original(source), exported.stream()
         for _ in range(2):
             try:
                 expected = a(*call)
-            except jitney.InputError:
+            except (RuntimeError, torch.jit.Error):
                 break
             given = list(leaves(call))
             dtypes = [getattr(torch, spec.dtype or "float32") for spec in specs]
@@ -118,7 +118,10 @@ def judge(source: Path, target: Path, calls: list[Call]) -> str:
                     return "Fails"
                 outcome = OUTCOMES[1]
                 break
-            if compare(torch.cat(flat(actual)).float(), torch.cat(flat(expected)).float()):
+            try:
+                got, wanted = (torch.cat(flat(side)).float() for side in (actual, expected))
+                assert_same(got, wanted, lossy)
+            except AssertionError:
                 return "Wrong"
     return outcome
 

@@ -1,15 +1,13 @@
 """Each file in a stock ONNX Runtime and through jitney.load, at other sizes too."""
 
-import functools
-
 import corpus
 import jitney
 import onnx
 import onnxruntime
 import pytest
 import torch
-from jitney._nested import leaves
-from jitney.comparison import difference
+from corpus.reference import Original, assert_same
+from torch.utils._pytree import tree_leaves
 
 
 def name_of(file):
@@ -27,26 +25,26 @@ def test_it_exports_right_with_free_dimensions(file, tmp_path):
     source, target = tmp_path / "m.pt", tmp_path / "m.onnx"
     report = jitney.export_onnx(source, target, entry.save(source, traced))
     assert not report.fixed_dimensions
-    assert not report.refusals
+    # torch's integer kernels make an arbitrary number of NaN, which no other runtime repeats.
+    refused = [label for labels in report.refusals.values() for label in labels]
+    assert refused == (["a NaN in input"] if entry.name == "dynamically_quantized" else [])
     onnx.checker.check_model(target)
-    original, exported = jitney.load(source), jitney.load(target)
-    session = onnxruntime.InferenceSession(target)
-    compare, compared = functools.partial(difference, rounds=report.lossy), 0
+    exported, session, compared = jitney.load(target), onnxruntime.InferenceSession(target), 0
     for sizes in [(2, 6), (1, 1), (5, 11), (3, 2)]:
         inputs = entry.inputs(*sizes)
         try:
-            expected = original.stream()(*inputs)
-        except jitney.InputError:  # A trace may have fixed a size.
+            expected = Original(source)(*inputs)
+        except (RuntimeError, torch.jit.Error):  # A trace may have fixed a size.
             continue
-        assert compare(exported.stream()(*inputs), expected) is None
+        assert_same(exported.stream()(*inputs), expected, report.lossy)
         compared += 1
         if not report.state:
-            given = original.name_inputs(*inputs)
+            given = exported.name_inputs(*inputs)
             feed = {
                 name: torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None).numpy()
                 for name, x in given.items()
             }
             stock = [torch.from_numpy(array) for array in session.run(None, feed)]
-            if all(torch.is_tensor(leaf) for leaf in leaves(expected)):
-                assert compare(stock, expected) is None
+            if all(map(torch.is_tensor, tree_leaves(expected))):
+                assert_same(stock, tree_leaves(expected), report.lossy)
     assert compared > (not traced)

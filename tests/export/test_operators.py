@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from jitney.comparison import difference, relative_error
+from corpus.reference import assert_same
 from torch import nn
 
 MATRICES = torch.tensor(
@@ -28,6 +28,12 @@ def stock(path, *inputs):
     return [torch.from_numpy(array) for array in session.run(None, feed)]
 
 
+def relative_error(actual, expected):
+    (a,), (e,) = actual, expected
+    assert (a.dtype, a.shape) == (e.dtype, e.shape)
+    return (a - e).norm() / e.norm()
+
+
 def domains(path):
     return {name.partition("::")[0] for name in jitney.load(path).info.operators}
 
@@ -38,7 +44,7 @@ def test_the_warp_with_every_edge_rule(mode, border, export):
     warp = jitney.nn.WarpPerspective((9, 8), mode, border, fill=0.25)
     exported = export(warp, torch.rand(2, 3, 7, 6), MATRICES[[0, 3]])
     images = torch.rand(5, 2, 11, 13)
-    assert difference(stock(exported.path, images, MATRICES), warp(images, MATRICES)) is None
+    assert_same(stock(exported.path, images, MATRICES), [exported.original(images, MATRICES)])
     assert domains(exported.path) == {"onnx"}
 
 
@@ -59,9 +65,9 @@ def test_the_lltm(export):
 def test_quantized_weights_stay_packed(bits, export):
     packed = jitney.quantize(nn.Sequential(nn.Linear(600, 250)), bits)
     exported, x = export(packed, torch.randn(2, 600), store_example=False), torch.randn(3, 600)
-    assert relative_error(stock(exported.path, x), [packed(x)]) < 1e-5
+    assert relative_error(stock(exported.path, x), [exported.original(x)]) < 1e-5
     assert domains(exported.path) == {"onnx"}
-    assert exported.path.stat().st_size < exported.original.info.weight_bytes + 8000
+    assert exported.path.stat().st_size < jitney.load(exported.source).info.weight_bytes + 8000
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,7 @@ def test_quantized_convolutions(settings, export):
         torch.randn(2, settings[0], 9, 7),
     )
     assert any("jitney::quantized_conv2d" in names for names in exported.report.routes.values())
-    assert relative_error(stock(exported.path, x), [packed(x)]) < 1e-5
+    assert relative_error(stock(exported.path, x), [exported.original(x)]) < 1e-5
 
 
 @pytest.mark.parametrize("bits", ["ternary", 4, 8])
@@ -83,7 +89,7 @@ def test_the_onnxruntime_target_uses_its_own_kernel(bits, export):
     packed, x = jitney.quantize(nn.Sequential(nn.Linear(200, 70)), bits), torch.randn(4, 200)
     exported = export(packed, x[:2], target="onnxruntime")
     assert "com.microsoft::MatMulNBits" in exported.model.info.operators
-    assert relative_error([exported.model(x)], [packed(x)]) < 0.02
+    assert relative_error([exported.model(x)], [exported.original(x)]) < 0.02
 
 
 class AllFive(nn.Module):
@@ -171,10 +177,5 @@ def there_and_back(x):
 @pytest.mark.parametrize(
     "function", [saturated, ordered, contracted, in_doubles, counted, pooled, there_and_back]
 )
-def test_operators_that_the_corpus_lacks(function, export):
-    class Calls(nn.Module):
-        def forward(self, x):
-            return function(x)
-
-    example = torch.randn(4, 6)
-    export(torch.jit.trace(Calls(), example), example).agrees(torch.randn(6, 8))
+def test_operators_that_the_corpus_lacks(function, export_trace):
+    export_trace(function, torch.randn(4, 6)).agrees(torch.randn(6, 8))

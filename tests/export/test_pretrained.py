@@ -3,7 +3,7 @@
 import jitney
 import pytest
 import torch
-from jitney.comparison import difference
+from corpus.reference import Original, assert_same
 
 
 @pytest.mark.full
@@ -16,7 +16,7 @@ def test_pretrained_models(name, tmp_path):
     report = jitney.export_onnx(source, tmp_path / "m.onnx", inputs(2, 6))
     assert not report.fixed_dimensions
     other = inputs(3, 11)
-    assert difference(jitney.load(tmp_path / "m.onnx")(*other), jitney.load(source)(*other)) is None
+    assert_same(jitney.load(tmp_path / "m.onnx")(*other), Original(source)(*other))
 
 
 @pytest.mark.full
@@ -27,13 +27,13 @@ def test_another_producers_file():
     ids, mask = pretrained.sentences(["a first sentence", "and one more, which is longer"])
     tokens = model(ids, mask, torch.zeros_like(ids))
     pooled = (tokens * mask.unsqueeze(2)).sum(1) / mask.sum(1, keepdim=True)
-    assert difference(pooled, pretrained.MiniLM().eval()(ids, mask).detach()) is None
+    assert_same(pooled, pretrained.MiniLM().eval()(ids, mask).detach())
 
 
 def test_silero_carries_its_state_at_both_rates(silero, tmp_path):
     report = jitney.export_onnx(silero, tmp_path / "m.onnx", (torch.randn(1, 512) / 9, 16000))
     assert not report.refusals
-    original, exported = jitney.load(silero), jitney.load(tmp_path / "m.onnx")
+    original, exported = Original(silero), jitney.load(tmp_path / "m.onnx")
     for batch, size, rate in [(1, 512, 16000)] * 5 + [(3, 512, 16000)] * 2 + [(3, 256, 8000)] * 3:
         sound = torch.sin(torch.arange(size) * torch.rand(batch, 1)) / 3
         torch.testing.assert_close(exported(sound, rate), original(sound, rate))

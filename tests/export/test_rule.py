@@ -44,13 +44,6 @@ class Routed(nn.Module):
         return box.x
 
 
-def module_of(forward, **attributes):
-    module = type("Module", (nn.Module,), {"forward": forward})()
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module
-
-
 def operators_of(path):
     return {name.removeprefix("onnx::") for name in jitney.load(path).info.operators}
 
@@ -77,7 +70,7 @@ def test_branches_and_loops_become_if_and_loop_and_scalars_inputs(export):
             x = x * scale + turn
         return -x if flip else x
 
-    exported = export(module_of(forward), torch.rand(2, 3), 2, 0.5, False)
+    exported = export(forward, torch.rand(2, 3), 2, 0.5, False)
     assert {"If", "Loop"} <= operators_of(exported.path)
     assert not exported.report.untested_branches
     inputs = onnxruntime.InferenceSession(exported.path).get_inputs()
@@ -90,7 +83,7 @@ def test_a_branch_on_a_size_that_no_probe_reaches_is_kept_and_reported(export):
     def forward(self, x):
         return x.mean(0) if x.size(0) > 5000 else x.sum(0)
 
-    exported = export(module_of(forward), torch.rand(2, 3))
+    exported = export(forward, torch.rand(2, 3))
     assert "if of prim::If (test_rule.py:" in exported.report.untested_branches[0]
     exported.agrees(torch.rand(5001, 3))
 
@@ -100,17 +93,11 @@ def test_the_models_own_errors_refuse_in_a_stock_runtime_too(export):
         assert x.size(0) <= 4, "too many rows"
         return x + 1
 
-    exported = export(module_of(forward), torch.rand(2, 3))
+    exported = export(forward, torch.rand(2, 3))
     with pytest.raises(jitney.InputError, match=r"raises an error: AssertionError: too many rows$"):
         exported.model(torch.rand(5, 3))
     with pytest.raises(Exception, match="too many rows"):
         onnxruntime.InferenceSession(exported.path).run(None, {"x": np.ones((5, 3), "f")})
-
-
-def test_a_negative_token_is_refused_as_in_torch(export):
-    exported = export(nn.Embedding(5, 2), torch.tensor([1, 2]))
-    with pytest.raises(jitney.InputError, match="out of data bounds"):
-        exported.model(torch.tensor([-1]))
 
 
 def test_dimensions_of_one_name_must_agree_in_a_stock_runtime(export):
@@ -118,7 +105,7 @@ def test_dimensions_of_one_name_must_agree_in_a_stock_runtime(export):
         return (a + b) / b.size(0)
 
     dynamic = {"a": {0: "n"}, "b": {0: "n"}}
-    exported = export(module_of(forward), torch.rand(3), torch.rand(3), dynamic=dynamic)
+    exported = export(forward, torch.rand(3), torch.rand(3), dynamic=dynamic)
     feed = {"a": np.ones(4, "f"), "b": np.ones(1, "f")}
     with pytest.raises(Exception, match="n must have the same size"):
         onnxruntime.InferenceSession(exported.path).run(None, feed)
@@ -128,7 +115,7 @@ def test_a_dimension_that_cannot_stay_free_is_fixed_and_reported(export):
     def forward(self, x):
         return [row.sum() for row in x.unbind(1)]
 
-    exported = export(module_of(forward), torch.rand(2, 3))
+    exported = export(forward, torch.rand(2, 3))
     assert exported.report.free_dimensions == ("batch",)
     assert list(exported.report.fixed_dimensions) == ["x_dim1"]
     assert onnxruntime.InferenceSession(exported.path).get_inputs()[0].shape == ["batch", 3]
@@ -222,7 +209,7 @@ def select_nothing(self, x):
     ],
 )
 def test_torchscripts_meaning_is_kept(forward, export):
-    exported = export(module_of(forward), torch.randn(3, 4))
+    exported = export(forward, torch.randn(3, 4))
     assert not exported.report.fixed_dimensions
     for shape in [(2, 2), (7, 5), (3, 4), (5, 9)]:
         x = torch.randn(shape)
@@ -249,7 +236,7 @@ def test_a_dict_goes_in_and_out_and_an_unused_input_remains(export):
     def forward(self, x: dict[str, Tensor], unused):
         return {"unused": x["a"]}
 
-    exported = export(module_of(forward), {"a": torch.ones(2)}, torch.ones(1))
+    exported = export(forward, {"a": torch.ones(2)}, torch.ones(1))
     assert [spec.name for spec in exported.model.signature.inputs] == ["x.a", "unused"]
     assert list(exported.agrees({"a": torch.rand(3)}, torch.ones(2))) == ["unused"]
 
@@ -303,7 +290,7 @@ def test_operators_without_a_lowering_are_listed_and_nothing_is_written(export, 
 
     (tmp_path / "model.onnx").write_text("old")
     with pytest.raises(jitney.ExportError) as raised:
-        export(module_of(forward), torch.rand(2))
+        export(forward, torch.rand(2))
     for part in ["export_test::lacking", "aten::erfinv", "test_rule.py:", "lacking(x).erfinv()"]:
         assert part in str(raised.value)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.pt"]
@@ -320,7 +307,7 @@ def test_users_lower_their_own_operators(export, own_lowerings):
     def forward(self, x):
         return torch.ops.export_test.decomposed(torch.ops.export_test.halve(x))
 
-    exported = export(module_of(forward), torch.rand(2))
+    exported = export(forward, torch.rand(2))
     assert exported.report.routes["user"] == ["export_test::decomposed", "export_test::halve"]
     exported.agrees(torch.rand(5))
 
@@ -333,7 +320,7 @@ def test_a_wrong_lowering_is_named_or_passed_over(export, own_lowerings):
     with pytest.raises(
         jitney.ExportError, match="export_test::wrongly: its lowering is not faithful"
     ):
-        export(module_of(forward), torch.rand(2))
+        export(forward, torch.rand(2))
 
     jitney.export.register_lowering("aten::tanh.default")(lambda g, x: x)
     assert export(nn.Tanh(), torch.rand(2)).report.route == "onnxscript"
@@ -344,7 +331,7 @@ def test_a_model_that_draws_random_numbers_is_refused(export):
         return x + torch.randn_like(x)
 
     with pytest.raises(jitney.ExportError, match="aten::randn_like: it draws random numbers"):
-        export(module_of(forward), torch.rand(2))
+        export(forward, torch.rand(2))
 
 
 def test_a_loop_that_never_ends_on_made_up_values_does_not_hang_the_export(export):
@@ -353,7 +340,7 @@ def test_a_loop_that_never_ends_on_made_up_values_does_not_hang_the_export(expor
             x = x * 2
         return x
 
-    export(module_of(forward), torch.rand(3) + 1).agrees(torch.rand(5) + 0.1)
+    export(forward, torch.rand(3) + 1).agrees(torch.rand(5) + 0.1)
 
 
 @pytest.mark.parametrize("opset", [14, 16, 17, 20, 23])

@@ -91,6 +91,14 @@ def _explain(failures: list[Failure]) -> str:
     )
 
 
+def _refuse_bfloat16(dtype: torch.dtype, what: str) -> None:
+    if dtype == torch.bfloat16:
+        raise ExportError(
+            f"cannot export the model: {what} is bfloat16, which ONNX Runtime cannot exchange with "
+            "Python. Make it float32 with .float(), or trace the model outside torch.autocast"
+        )
+
+
 class Conversion:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -127,6 +135,8 @@ class Conversion:
         self.interface.result = self._result(result, source.result_type, None)
         self._outputs |= state.outputs()
         self.interface.state = state.slots
+        for slot in state.slots:
+            _refuse_bfloat16(self._outputs[slot.output].dtype, f"the attribute '{slot.name}'")
         if not self._outputs:
             raise ExportError(
                 "the model returns no tensor or number, so there is nothing to export"
@@ -158,6 +168,7 @@ class Conversion:
             dim if isinstance(dim, int) else known.setdefault(dim, sizes.fresh())
             for dim in spec.shape or ()
         ]
+        _refuse_bfloat16(dtype, f"the input '{name}'")
         try:
             value = g.variable(dtype, shape, name=name).with_samples(samples)
         except Unsupported as error:
@@ -171,6 +182,9 @@ class Conversion:
             elif isinstance(label, str):
                 self._dimensions[dim] = label
                 g.size(replace(value, samples=None), axis)
+        if self._plan.advice.refuse_nan and dtype.is_floating_point:
+            reason = f"'{name}' holds a NaN, for which ONNX Runtime gives this model another answer"
+            g.forbid(g.op("IsNaN", value), reason)
         g.main.inputs.append(value)
         self.interface.inputs[name] = name
         self._inputs.append(
@@ -229,6 +243,7 @@ class Conversion:
         return literal(texts) if many else value
 
     def _output(self, name: str, value: Value, kind: str) -> dict[str, Any]:
+        _refuse_bfloat16(value.dtype, f"the output '{name}'")
         port = name or "output"
         while port in self._outputs or port in self.interface.inputs:
             port = f"output.{port}"

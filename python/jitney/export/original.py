@@ -1,7 +1,9 @@
 """Runs the model that is exported, to learn what it takes and to have its answers."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -29,6 +31,7 @@ class Original:
         self.subject: Subject = subject_of(model)
         self._vm = source.interpreter()
         self._answers: dict[Probe, list[Values]] = {}
+        self._sides: dict[tuple[Probe, int], set[tuple[Node, bool]]] = {}
         #: The seconds that the longest probe has taken.
         self.slowest = 0.0
         self._allowance: int | None = None
@@ -50,29 +53,42 @@ class Original:
             self.slowest = max(self.slowest, time.perf_counter() - start)
         return self._answers[probe]
 
-    def sides_taken(self, calls: Sequence[Values]) -> set[tuple[Node, bool]]:
-        with self._vm.recording() as taken:
-            self._ends(calls, always=True)
-        return taken
+    def sides_taken(self, probe: Probe, count: int) -> set[tuple[Node, bool]]:
+        """The sides of branches that the first calls of a probe take."""
+        if (probe, count) not in self._sides:
+            with self._vm.recording() as self._sides[probe, count]:
+                self._ends(probe.calls[:count], always=True)
+        return self._sides[probe, count]
+
+    def other_answers(self, calls: Sequence[Values]) -> Iterator[Any]:
+        """The last answer with each step computed in doubles, and with its last bits changed."""
+        with contextlib.suppress(Stop, *_CANNOT_FOLLOW):
+            yield self._rounded_otherwise(calls, None)
+            yield self._rounded_otherwise(calls, torch.Generator().manual_seed(0))
 
     def sensitivity(self, calls: Sequence[Values], answer: Values) -> str | None:
         """Why another runtime may rightly give another last answer, if it may."""
-        vm = self._vm
-        vm.calls.noise, vm.calls.tie = torch.Generator().manual_seed(0), None
+        noise, self._vm.calls.tie = torch.Generator().manual_seed(0), None
         try:
-            for _ in range(_NOISY_RUNS):
-                vm.iterations = 0
-                if difference(self._source.rehearse(vm, calls).results[-1], answer):
+            for source in (None, *[noise] * _NOISY_RUNS):
+                if difference(self._rounded_otherwise(calls, source), answer):
                     return _ROUNDING
         except Stop:
             return _ROUNDING
         except _CANNOT_FOLLOW:
             return None
+        tie = self._vm.calls.tie
+        return tie and f"{tie} is given equal values, whose order torch leaves open"
+
+    def _rounded_otherwise(self, calls: Sequence[Values], noise: torch.Generator | None) -> Any:
+        """The last answer, with noise in each step, or without any if each computes in doubles."""
+        vm = self._vm
+        vm.calls.noise, vm.calls.in_doubles, vm.iterations = noise, noise is None, 0
+        vm.max_iterations = len(calls) * (self._allowance or float("inf"))
+        try:
+            return self._source.rehearse(vm, calls).results[-1]
         finally:
-            vm.calls.noise = None
-        return (
-            vm.calls.tie and f"{vm.calls.tie} is given equal values, whose order torch leaves open"
-        )
+            vm.calls.noise, vm.calls.in_doubles = None, False
 
     def _ends(self, calls: Sequence[Values], always: bool = False) -> bool:
         """A `while` may never end on made-up values, and torch cannot be interrupted."""

@@ -1,5 +1,6 @@
 """Converts and checks, and converts again with what the checks taught, until the file is right."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,10 @@ Progress = Callable[[str], None]
 Write = Callable[[Conversion], list[Path]]
 
 _MAX_ROUNDS = 24
+# Once so many wrong answers have been followed in vain, no single operator is at fault.
+_MAX_FRUITLESS = 2
+# Converting one level of nested blocks takes about this many of Python's frames.
+_FRAMES_PER_LEVEL = 20
 # A check may take this many seconds, and so many more for each tenth that the original takes.
 _PATIENCE = 2
 
@@ -42,7 +47,7 @@ def learn(
         for axis, dim in enumerate(spec.shape or ())
         if isinstance(dim, int)
     }
-    following = set()
+    following: set[str] = set()
     for probe in probes.proportional(fixed):
         try:
             original.run(probe.calls[0])
@@ -77,8 +82,20 @@ class Search:
         self._fixed: dict[str, str] = {}
         self._inconclusive: set[Probe] = set()
         self._thresholds: set[int | float] = set()
+        # No other route or size mends a lost NaN, so these are checked last and never followed.
+        with_nan = Probes(self._example, bool(plan.source.state), nan=True).all({})
+        self._nan_probes = [probe for probe in with_nan if probe.label.startswith("a NaN")]
 
     def run(self) -> Report:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _FRAMES_PER_LEVEL * self._plan.source.block.depth)
+        try:
+            return self._search()
+        finally:
+            sys.setrecursionlimit(limit)
+
+    def _search(self) -> Report:
+        advice = self._plan.advice
         for _ in range(_MAX_ROUNDS):
             self._progress("Converting")
             conversion = self._convert()
@@ -86,10 +103,16 @@ class Search:
             exported = self._load(files[0])
             if exported is None:
                 continue
-            verdicts = self._check(conversion, exported)
+            self._thresholds |= conversion.g.thresholds
+            probes = self._probes.all(self._free, self._thresholds)
+            verdicts = self._check(conversion, exported, probes)
             untested = self._untested(conversion, verdicts)
-            if not self._revise(conversion, verdicts, bool(untested)):
-                return self._report(conversion, files, verdicts, untested)
+            if self._revise(conversion, verdicts, bool(untested)):
+                continue
+            with_nan = self._check(conversion, exported, self._nan_probes)
+            if advice.refuse_nan or all(verdict.outcome != "wrong" for verdict in with_nan):
+                return self._report(conversion, files, verdicts + with_nan, untested)
+            advice.refuse_nan = True
         raise ExportError("cannot export the model: every attempt shows another path through it")
 
     @property
@@ -128,9 +151,7 @@ class Search:
         self._plan.advice.audit = True
         return None
 
-    def _check(self, conversion: Conversion, exported: Model) -> list[Verdict]:
-        self._thresholds |= conversion.g.thresholds
-        probes = self._probes.all(self._free, self._thresholds)
+    def _check(self, conversion: Conversion, exported: Model, probes: list[Probe]) -> list[Verdict]:
         verdicts = []
         for index, probe in enumerate(probes):
             self._progress(f"Checking {probe.label} ({index + 1} of {len(probes)})")
@@ -144,7 +165,13 @@ class Search:
         seconds = _PATIENCE * (1 + self._original.slowest * 10)
         with time_limit(seconds) as limit:
             verdict = check(
-                subject_of(exported), probe, answers, original=self._original.subject, rounds=lossy
+                subject_of(exported),
+                probe,
+                answers,
+                original=self._original.subject,
+                shake=self._original.other_answers,
+                rounds=lossy,
+                nan_spreads=True,
             )
         if verdict.outcome == "refused" and limit.terminate:
             problem = f"it does not end within {seconds:.0f} s"
@@ -155,7 +182,7 @@ class Search:
         left = {(node, side) for node in conversion.vm.branches for side in (True, False)}
         for verdict in verdicts:
             if left and verdict.agreed:
-                left -= self._original.sides_taken(verdict.probe.calls[: verdict.agreed])
+                left -= self._original.sides_taken(verdict.probe, verdict.agreed)
         return tuple(
             sorted({f"{'if' if side else 'else'} of {node.place()}" for node, side in left})
         )
@@ -179,8 +206,10 @@ class Search:
                 new.setdefault(verdict.problem if refusal else verdict.outcome, verdict)
         tried = {key[0] for key in self._followed}
         hopeless = {verdict.problem for verdict in failing if verdict.probe in tried}
+        fruitless = sum(v.outcome == "wrong" and v.probe in tried for v in failing)
         for verdict in new.values():
-            if verdict.problem not in hopeless or verdict.outcome == "wrong":
+            wrong = verdict.outcome == "wrong"
+            if fruitless < _MAX_FRUITLESS if wrong else verdict.problem not in hopeless:
                 self._followed[verdict.probe, verdict.agreed] = verdict.calls
                 again = True
         if again:
@@ -198,9 +227,19 @@ class Search:
             wrong = [verdict for verdict in wrong if verdict not in excused]
         if not wrong:
             return False
+        if conversion.g.has_quick_gates:
+            self._plan.advice.precise_gates = True
+            return True
         verdict = min(wrong, key=lambda verdict: len(verdict.probe.resizes))
         if not verdict.probe.resizes:
             cause = self._original.sensitivity(verdict.calls, self._answer(verdict))
+            if rounding := sorted(conversion.vm.calls.routes.rounding):
+                raise ExportError(
+                    f"cannot export the model: on {verdict.probe.label}, in ONNX Runtime "
+                    f"{verdict.problem}, since {', '.join(rounding)} rounds to integers, and the "
+                    "model magnifies a value that rounds the other way. Export the model from "
+                    "before it was quantized, or try an example that is typical of real inputs"
+                )
             raise ExportError(
                 f"cannot export the model: on {verdict.probe.label}, in ONNX Runtime "
                 f"{verdict.problem}. {cause or 'Yet each operator is right by itself'}"

@@ -10,7 +10,7 @@ import torch
 from jitney.errors import ExportError
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.opsets import WRITTEN_FOR
-from jitney.export.script import paths, syntax
+from jitney.export.script import hooks, paths, syntax
 from jitney.export.script.heap import Attribute, Dict, List
 from jitney.export.script.interpreter import Advice, Interpreter
 from jitney.export.script.paths import Path as Run
@@ -19,6 +19,7 @@ from jitney.model import Model
 from jitney.probing import Values
 
 _SCALARS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
+_INTEGER_ARITHMETIC = {"aten::add", "aten::sub", "aten::floordiv", "aten::__range_length"}
 _WORLD = (0,)
 
 
@@ -27,12 +28,17 @@ class Source:
         self.module = torch.jit.load(str(path), map_location="cpu").eval()
         method = self.module._c._get_method(model.method_name)
         self.name = model.method_name
-        self.block = syntax.parse(method.graph)
+        graph = hooks.graph_with_hooks(self.module._c, model.method_name)
+        self.block = syntax.parse(graph)
         self.parameters = method.schema.arguments[1:]
-        self.result_type = method.schema.returns[0].type
+        self.result_type = next(graph.outputs()).type()
         #: The attributes that a call may write to.
         self.state = model.info.state
-        self.has_loops = any(node.kind == "prim::Loop" for node in self.block.walk())
+        #: Whether values, and not just sizes, may decide how long some loop runs.
+        self.has_loops = any(
+            node.kind == "prim::Loop" and not _follows_sizes(node.raw.inputsAt(0))
+            for node in self.block.walk()
+        )
 
     def check_types(self) -> None:
         for parameter in self.parameters:
@@ -112,6 +118,17 @@ class Source:
             return results
 
         return paths.explore(vm, vm.g.scope.child(), [_WORLD], run)
+
+
+def _follows_sizes(count: Any) -> bool:
+    """Whether an integer comes from sizes and small constants alone. A ``while`` loop's count is a
+    huge constant."""
+    node = count.node()
+    if node.kind() == "prim::Constant":
+        return isinstance(count.toIValue(), int) and abs(count.toIValue()) < 2**31
+    if node.kind() in _INTEGER_ARITHMETIC:
+        return all(map(_follows_sizes, node.inputs()))
+    return node.kind() in ("aten::len", "aten::size", "aten::dim")
 
 
 def _belongs(name: str, container: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from jitney.engines.onnx import PER_ELEMENT, REFUSAL
 from jitney.export.graph import sizes
 from jitney.export.graph.arithmetic import Arithmetic
 from jitney.export.graph.dtypes import dtype_of, to_onnx
@@ -16,8 +17,6 @@ from jitney.export.signals import Fork, Raised, Stop
 
 #: Each fork converts the rest of the model twice.
 MAX_FORKS = 16
-#: The runtime reads the reason from a failing node whose name begins so.
-REFUSAL = "refused: "
 
 
 @dataclass(frozen=True)
@@ -51,26 +50,74 @@ class Builder(Arithmetic):
 
     def require(
         self, condition: Any, reason: str, faithful: bool = True, final: bool = False
-    ) -> None:
+    ) -> Int:
         """Makes the graph fail with ``reason`` unless a condition of rank 0 holds.
+
+        The result is 1. Pass it to :meth:`after` if a node must not run on refused inputs.
 
         Args:
             faithful: The original fails on the same inputs.
             final: As in :class:`Refusal`.
         """
+        # A check that a failed attempt added has left no fact behind, and does not count.
+        if isinstance(condition, Value) and self.scope.facts.get(condition.name):
+            earlier: Int = self.scope.made.get(("check", condition.name), 1)
+            return earlier
         condition = self.known(condition)
         if not isinstance(condition, Value):
             if condition:
-                return
+                return 1
             raise (Raised if faithful else Stop)(reason)
-        check = self.variable(torch.int64, ())
-        index = self.cast(self.negate(condition), torch.int64)
-        node = self.append("Gather", [self.constant([1]), index], [check], {})
+        return self._add_check(condition, reason, final, "")
+
+    def forbid(self, faults: Value, reason: str) -> Int:
+        """As :meth:`require`, for the condition that no element of ``faults`` is true."""
+        if not isinstance(known := self.known(faults), Value):
+            return self.require(not known, reason)
+        count = self.op("ReduceSum", self.cast(faults, torch.int64), keepdims=0)
+        clean = self.op("Equal", count, 0)
+        if self.known(clean) is True:
+            return self.require(clean, reason)
+        return self._add_check(clean, reason, True, PER_ELEMENT)
+
+    def _add_check(self, condition: Value, reason: str, final: bool, suffix: str) -> Value:
+        # No runtime can reshape one element into two, whereas many answer an index that is out of
+        # range with zeros. The element is 0 then, which also spoils the shape of the first output.
+        holds = self.cast(condition, torch.int64)
+        reshaped = self.variable(torch.int64, (None,))
+        node = self.append("Reshape", [holds, self.vector([2 - holds])], [reshaped], {})
         reason = " ".join(reason.split())
-        node.name = f"{REFUSAL}{reason} #{len(self.refusals)}"
+        node.name = f"{REFUSAL}{reason} #{len(self.refusals)}{suffix}"
         self.refusals[node.name] = Refusal(reason, final, self.loops)
+        check = self.scope.made["check", condition.name] = self.op("Gather", reshaped, 0)
         self.scope.checks.append(check)
         self.assume(condition, True)
+        return check
+
+    def after(self, check: Int, x: Value) -> Value:
+        """``x``, which becomes available only once a check from :meth:`require` has passed."""
+        if not isinstance(check, Value):
+            return x
+        same = self.op("Reshape", x, self.op("Shape", x) * check, allowzero=1)
+        return replace(same, shape=x.shape)
+
+    def index_within(self, index: Int, size: Int, from_end: bool = False) -> Value:
+        """``index`` as int64. The graph refuses an element that is not a position among ``size``.
+
+        Args:
+            from_end: Negative indices are allowed, and count from the end.
+        """
+        index, reason = self.cast(index, torch.int64), f"{self.place()}: an index is out of range"
+        if index.constant is not None:
+            if not index.constant.numel():
+                return index
+            least, most = int(index.constant.min()), int(index.constant.max())
+            self.require(from_end or least >= 0, reason)
+            self.require(size > max(most, -least - 1), reason)
+            return index
+        below = self.op("Less", index, 0 - size if from_end else 0)
+        faults = below | self.op("LessOrEqual", self.cast(size, torch.int64), index)
+        return self.after(self.forbid(faults, reason), index)
 
     def decide(self, condition: Any) -> bool:
         """A condition as a Python bool. The graph covers the other case too if some run of the

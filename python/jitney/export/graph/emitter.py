@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import onnx
 import torch
 
-from jitney.export.graph import inference, opsets, sizes
+from jitney.export.graph import corrections, inference, opsets, sizes
 from jitney.export.graph.dtypes import FROM_ONNX, dtype_of, raw_bytes, to_onnx
 from jitney.export.graph.nodes import Node, Scope
 from jitney.export.graph.sizes import Dim
@@ -30,6 +30,16 @@ class Emitter:
         self.constants: dict[str, torch.Tensor] = {}
         #: Readable names for weights, by the address of their storage.
         self.weight_names: dict[int, str] = {}
+        #: Every value that is no constant, by name.
+        self.variables: dict[str, Value] = {}
+        #: The node that gives each value, by name.
+        self.producers: dict[str, Node] = {}
+        #: The input of each sigmoid, by the name of its result.
+        self.logits: dict[str, Value] = {}
+        #: Whether a sigmoid that gates another tensor keeps its digits near zero, at some cost.
+        self.precise_gates = False
+        #: Whether some gate has taken the quick form instead.
+        self.has_quick_gates = False
         self._constant_names: dict[Any, str] = {}
         self._suffixes = (f"{prefix}_{serial}" for serial in itertools.count())
 
@@ -58,7 +68,8 @@ class Emitter:
         to_onnx(dtype)
         dims = None if shape is None else tuple(shape) if sequence else sizes.settle(shape)
         name = name or self.new_name()
-        return Value(cast("Builder", self), name, dtype, dims, sequence)
+        self.variables[name] = Value(cast("Builder", self), name, dtype, dims, sequence)
+        return self.variables[name]
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
         """From a tensor, a number or a list of numbers. Floats are float32 unless told."""
@@ -138,10 +149,16 @@ class Emitter:
             return [self.cast(inputs[0], FROM_ONNX[attributes["to"]])]
         if op == "Identity" and values[0] is not None:
             return [values[0]]
-        if op == "MatMul" and all(x is not None and x.dtype == torch.float64 for x in values):
-            return [self._double_product(*inputs)]
-        opsets.fit(op, values, attributes, self.opset)
+        request = corrections.Request(cast("Builder", self), op, count, values, attributes)
+        return corrections.corrected(request) if values else self._add(op, [], attributes, count)
 
+    def uncorrected(
+        self, op: str, count: int, inputs: opsets.Inputs, attributes: dict[str, Any]
+    ) -> list[Value]:
+        """Adds the node itself, in the graph's opset and in a dtype that has a kernel."""
+        schema = opsets.schema_of(op, opsets.WRITTEN_FOR)
+        values, attributes = list(inputs), dict(attributes)
+        opsets.fit(op, values, attributes, self.opset)
         narrowed = {}
         for index, value in enumerate(values):
             variable = opsets.type_variable(schema.inputs, index)
@@ -149,11 +166,21 @@ class Emitter:
                 wide = opsets.working_dtype(op, self.opset, variable, value.dtype)
                 if wide != value.dtype:
                     narrowed[variable] = value.dtype
-                    values[index] = self.cast(value, wide)
-        return [
-            self.cast(value, narrowed.get(opsets.type_variable(schema.outputs, i), value.dtype))
-            for i, value in enumerate(self._add(op, values, attributes, count))
-        ]
+                    values[index] = widened = self.cast(value, wide)
+                    self._refuse_rounding(widened, value.dtype)
+        results = []
+        for index, value in enumerate(self._add(op, values, attributes, count)):
+            dtype = narrowed.get(opsets.type_variable(schema.outputs, index), value.dtype)
+            self._refuse_rounding(value, dtype)
+            results.append(self.cast(value, dtype))
+        return results
+
+    def _refuse_rounding(self, value: Value, dtype: torch.dtype) -> None:
+        """Where floats stand for integers of ``dtype``, refuses those too large to be exact."""
+        if value.dtype.is_floating_point and dtype in (torch.int32, torch.int64):
+            g, limit = cast("Builder", self), 2 / torch.finfo(value.dtype).eps
+            reason = f"{g.place()} is computed in floats, and needs integers below {limit:.0f}"
+            g.forbid(g.op("GreaterOrEqual", g.op("Abs", value), limit), reason)
 
     def foreign_op(
         self,
@@ -177,23 +204,10 @@ class Emitter:
         attributes: dict[str, Any],
     ) -> Node:
         names = ["" if value is None else self.name_of(value) for value in inputs]
-        self.scope.nodes.append(Node(op, names, [value.name for value in outputs], attributes))
-        return self.scope.nodes[-1]
-
-    def _double_product(self, a: Value, b: Value) -> Value:
-        """ONNX Runtime 1.24 fuses a MatMul of doubles into a node that it cannot run."""
-        if min(a.rank, b.rank) == 1:
-            equation = "...j,j->..." if b.rank == 1 else "j,...jk->...k"
-            return self.op("Einsum", a, b, equation=equation)
-        rank = max(a.rank, b.rank)
-        a, b = (
-            self.op("Unsqueeze", x, list(range(rank - x.rank))) if x.rank < rank else x
-            for x in (a, b)
-        )
-        shape = (*inference.broadcast(a.dims[:-2], b.dims[:-2]), a.dims[-2], b.dims[-1])
-        return replace(
-            self.op("Einsum", a, b, equation="...ij,...jk->...ik"), shape=sizes.settle(shape)
-        )
+        node = Node(op, names, [value.name for value in outputs], attributes)
+        self.scope.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.outputs, node))
+        return node
 
     def _operands(self, schema: onnx.defs.OpSchema, inputs: Sequence[Any]) -> opsets.Inputs:
         variables = [opsets.type_variable(schema.inputs, i) for i in range(len(inputs))]

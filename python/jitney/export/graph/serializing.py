@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import torch
 
-from jitney.export.graph import opsets
+from jitney.export.graph import nesting, opsets
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import raw_bytes, tensor_proto, to_onnx
 from jitney.export.graph.inference import type_proto
@@ -36,10 +36,8 @@ class Serializer:
         self._domains = {"": g.opset}
         main = replace(g.main, outputs=list(outputs.values()))
         if g.main.checks:
-            first = main.outputs[0]
-            main.outputs[0] = g.op("Reshape", first, g.op("Shape", first) * g.passed(), allowzero=1)
-            main.outputs[0].shape = first.shape
-        self._graph, used = self._convert(main, list(outputs))
+            main.outputs[0] = g.after(g.passed(), main.outputs[0])
+        self._graph, used = self._convert(nesting.flattened(g, main), list(outputs))
         self._weights = {name: tensor for name, tensor in g.constants.items() if name in used}
         self._weights |= defaults or {}
 

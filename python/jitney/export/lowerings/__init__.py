@@ -14,6 +14,7 @@ from jitney.export.lowerings import (  # noqa: F401
     recipes,
     recurrent,
     reductions,
+    resizing,
     scalars,
     shapes,
     torch_quantized,

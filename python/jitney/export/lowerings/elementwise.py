@@ -10,7 +10,7 @@ from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import dtype_of
 from jitney.export.graph.value import Number, Value
 from jitney.export.lowerings.registry import lowers
-from jitney.export.signals import Unsupported
+from jitney.export.signals import Declined, Unsupported
 
 
 def _promoted(g: Builder, a: Number, b: Number) -> tuple[Value, Value]:
@@ -53,13 +53,7 @@ def _mul(g: Builder, a: Number, b: Number) -> Value:
 def _nonzero_divisor(g: Builder, divisor: Value) -> None:
     """torch raises an error, and an older ONNX Runtime ends the process."""
     if not divisor.dtype.is_floating_point and divisor.constant is None:
-        zeros = (
-            g.op("ReduceSum", g.cast(g.equal(divisor, 0), torch.int64), keepdims=0)
-            if divisor.rank
-            else None
-        )
-        fine = ~g.equal(divisor, 0) if zeros is None else g.equal(zeros, 0)
-        g.require(fine, f"{g.place()} divides by zero")
+        g.forbid(g.equal(divisor, 0), f"{g.place()} divides by zero")
 
 
 @lowers("div divide true_divide")
@@ -92,10 +86,15 @@ def _trunc(g: Builder, x: Value) -> Value:
 
 @lowers("pow")
 def _pow(g: Builder, base: Number, exponent: Number) -> Value:
-    x, y = _both(g, base, exponent)
-    if not x.dtype.is_floating_point and isinstance(exponent, int) and 0 < exponent <= 8:
-        return x if exponent == 1 else x * _pow(g, x, exponent - 1)  # Pow goes through doubles.
-    return g.op("Pow", x, y)
+    return g.op("Pow", *_both(g, base, exponent))
+
+
+@lowers("sign sgn")
+def _sign(g: Builder, x: Value) -> Value:
+    """torch's sign of NaN is 0."""
+    if x.dtype == torch.bool:
+        return x
+    return g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
 
 
 @lowers("square")
@@ -196,6 +195,45 @@ def _expm1(g: Builder, x: Value) -> Value:
     x = g.cast(x, g.dtype)
     half = g.op("Sinh", x / 2) * g.op("Exp", x / 2) * 2
     return g.op("Where", g.op("Abs", x) < 0.5, half, g.op("Exp", x) - 1)
+
+
+# A Chebyshev fit with a relative error below 1.2e-7 everywhere, from the highest power down.
+_ERFC_FIT = (
+    *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
+    *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
+)
+
+
+@lowers("erfc special_erfc")
+def _erfc(g: Builder, x: Value) -> Value:
+    """1 - erf(x) would leave no digits in the tail."""
+    if g.dtype == torch.float64:
+        raise Declined
+    wide = g.cast(x, torch.float64)
+    t = 1 / (g.op("Abs", wide) * 0.5 + 1)
+    fit = g.cast(0, torch.float64)
+    for term in _ERFC_FIT:
+        fit = fit * t + term
+    tail = t * g.op("Exp", fit - wide * wide)
+    return g.op("Where", wide < 0, 2 - tail, tail)
+
+
+@lowers("elu")
+def _elu(g: Builder, x: Value, alpha: Number, scale: Number, input_scale: Number) -> Value:
+    """ONNX Runtime's Elu subtracts 1 from an exponential, which leaves no digits near zero."""
+    negative = g.op("Min", x, 0) * g.cast(input_scale, x.dtype)
+    expm1 = g.op("Tanh", negative * 0.5) * (g.op("Exp", negative) + 1)
+    return (g.op("Relu", x) + expm1 * g.cast(alpha, x.dtype)) * g.cast(scale, x.dtype)
+
+
+@lowers("selu")
+def _selu(g: Builder, x: Value) -> Value:
+    return _elu(g, x, 1.6732632423543772, 1.0507009873554805, 1)
+
+
+@lowers("celu")
+def _celu(g: Builder, x: Value, alpha: float) -> Value:
+    return _elu(g, x, alpha, 1, 1 / alpha)
 
 
 @lowers("softplus")

@@ -11,37 +11,29 @@ from jitney.export.lowerings.registry import lowers
 from jitney.export.lowerings.shapes import broadcast
 
 
-def _from_zero(g: Builder, index: Value) -> Value:
-    """ONNX counts a negative index from the end, where these operators of torch's fail."""
-    index = g.cast(index, torch.int64)
-    if index.constant is not None:
-        return index
-    return g.op("Where", index < 0, 2**31 - 1, index)
-
-
 @lowers("embedding")
 def _embedding(g: Builder, weight: Value, index: Value, *_: Any) -> Value:
-    return g.op("Gather", weight, _from_zero(g, index))
+    return g.op("Gather", weight, g.index_within(index, g.size(weight, 0)))
 
 
 @lowers("index_select")
 def _index_select(g: Builder, x: Value, axis: int, index: Value) -> Value:
-    return g.op("Gather", x, g.reshape(_from_zero(g, index), g.sizes(index) or [1]), axis=axis)
+    index = g.index_within(index, g.size(x, axis))
+    return g.op("Gather", x, g.reshape(index, g.sizes(index) or [1]), axis=axis)
 
 
 @lowers("gather")
 def _gather(g: Builder, x: Value, axis: int, index: Value) -> Value:
     if 0 in index.dims:
         return g.full(g.sizes(index), 0, x.dtype)
-    return g.op("GatherElements", x, _from_zero(g, index), axis=axis)
+    return g.op("GatherElements", x, g.index_within(index, g.size(x, axis)), axis=axis)
 
 
 @lowers("one_hot")
 def _one_hot(g: Builder, index: Value, classes: Int) -> Value:
     if g.decide(classes < 0):
         classes = g.op("ReduceMax", index, keepdims=0) + 1
-    order = g.arange(classes)
-    return g.equal(g.unsqueeze(g.op("Gather", order, _from_zero(g, index)), -1), order)
+    return g.equal(g.unsqueeze(g.index_within(index, classes), -1), g.arange(classes))
 
 
 def _positions(g: Builder, mask: Value) -> list[Value]:
@@ -60,8 +52,11 @@ class _Selection:
     def __init__(self, g: Builder, x: Value, indices: list[Value | None]) -> None:
         by_axis: list[Value | None] = []
         for index in indices:
-            if index is None or index.dtype not in (torch.bool, torch.uint8):
-                by_axis.append(None if index is None else g.cast(index, torch.int64))
+            if index is None:
+                by_axis.append(None)
+                continue
+            if index.dtype not in (torch.bool, torch.uint8):
+                by_axis.append(g.index_within(index, g.size(x, len(by_axis)), from_end=True))
                 continue
             for size, axis in zip(g.sizes(index), range(len(by_axis), x.rank), strict=False):
                 g.require(
@@ -130,7 +125,7 @@ def _index_put(
 
 
 def _along(g: Builder, x: Value, axis: int, index: Value) -> list[Value | None]:
-    return [*[None] * (axis % x.rank), g.reshape(_from_zero(g, index), [-1])]
+    return [*[None] * (axis % x.rank), g.reshape(g.index_within(index, g.size(x, axis)), [-1])]
 
 
 @lowers("index_add")
@@ -161,7 +156,8 @@ def _scatter(
     elif updates.shape != index.shape:  # torch takes a larger source.
         updates = g.op("Slice", updates, [0] * index.rank, g.sizes(index))
     reduction = {"multiply": "mul"}.get(reduce or "", reduce)
-    return g.op("ScatterElements", x, _from_zero(g, index), updates, axis=axis, reduction=reduction)
+    index = g.index_within(index, g.size(x, axis))
+    return g.op("ScatterElements", x, index, updates, axis=axis, reduction=reduction)
 
 
 @lowers("scatter_add")

@@ -234,8 +234,9 @@ def _adaptive(rank: int, op: str) -> Any:
         # The last axis goes first, so that of equal values the first in memory wins.
         for axis, size in reversed(list(zip(axes, wanted, strict=True))):
             length, order = g.size(x, axis), g.unsqueeze(g.arange(size), 1)
-            start, end = order * length // size, ((order + 1) * length + size - 1) // size
-            at = start + g.arange((length + size - 1) // size + 1)
+            parts = max(size, 1) if isinstance(size, int) else g.op("Max", size, 1)
+            start, end = order * length // parts, ((order + 1) * length + parts - 1) // parts
+            at = start + g.arange((length + parts - 1) // parts + 1)
             held = g.op("Min", at, end - 1)
             windows = g.op("Gather", x, held, axis=axis)
             if op == "Sum":
@@ -260,72 +261,6 @@ for _rank in (1, 2, 3):
     lowers(f"avg_pool{_rank}d")(_pool(_rank, "Mean"))
     lowers(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(_adaptive(_rank, "Sum"))
     lowers(f"adaptive_max_pool{_rank}d")(_adaptive(_rank, "Max"))
-
-
-def _resize(rank: int, mode: str, antialias: bool = False) -> Any:
-    def lower(g: Builder, x: Value, size: list[Int] | None, *rest: Any) -> Value:
-        nearest = mode.startswith("nearest")
-        corners, scales = not nearest and g.static(rest[0]), rest[not nearest :]
-        factors = g.static(scales[0] if isinstance(scales[0], list) else scales)
-        factors = None if any(factor is None for factor in factors) else factors
-        given = g.sizes(x)[2:]
-        if size is None:
-            size = [
-                g.known(
-                    n * int(f) if f == int(f) else g.cast(g.cast(n, torch.float64) * f, torch.int64)
-                )
-                for n, f in zip(given, factors or (), strict=True)
-            ]
-        whole = factors is not None and all(factor == int(factor) for factor in factors)
-        if mode.startswith("nearest") and not (whole and mode == "nearest"):
-            for axis in range(rank):
-                order = _nearest(
-                    g, given[axis], size[axis], factors and factors[axis], mode != "nearest"
-                )
-                x = g.op("Gather", x, order, axis=2 + axis)
-            return x
-        if antialias and (corners or g.opset < 18):
-            raise Unsupported("ONNX cannot antialias with aligned corners, or before opset 18")
-        settings = {
-            "mode": mode,
-            "coordinate_transformation_mode": "asymmetric"
-            if mode == "nearest"
-            else "align_corners"
-            if corners
-            else "half_pixel",
-            "nearest_mode": "floor" if mode == "nearest" else None,
-            "antialias": antialias,
-            "exclude_outside": antialias,
-            "cubic_coeff_a": -0.5 if antialias else None,
-        }
-        if factors is None or corners:
-            return g.op("Resize", x, None, None, [*g.sizes(x)[:2], *size], **settings)
-        y = g.op("Resize", x, None, g.constant([1.0, 1.0, *factors]), **settings)
-        for axis in range(rank) if whole else ():
-            y = g.proven(y, 2 + axis, size[axis])
-        return y
-
-    return lower
-
-
-def _nearest(g: Builder, given: Int, size: Int, factor: float | None, exact: bool) -> Value:
-    """The source of each element, with torch's own rounding: a tie picks another pixel."""
-    scale = (
-        g.cast(1 / factor, torch.float32)
-        if factor
-        else g.cast(given, torch.float32) / g.cast(size, torch.float32)
-    )
-    at = (g.cast(g.arange(size), torch.float32) + (0.5 if exact else 0)) * scale
-    return g.op("Min", g.cast(at, torch.int64), g.cast(given, torch.int64) - 1)
-
-
-for _rank, _name in enumerate(("linear1d", "bilinear2d", "trilinear3d"), 1):
-    lowers(f"upsample_{_name}")(_resize(_rank, "linear"))
-    lowers(f"upsample_nearest{_rank}d")(_resize(_rank, "nearest"))
-    lowers(f"_upsample_nearest_exact{_rank}d")(_resize(_rank, "nearest-exact"))
-lowers("upsample_bicubic2d")(_resize(2, "cubic"))
-lowers("_upsample_bilinear2d_aa")(_resize(2, "linear", True))
-lowers("_upsample_bicubic2d_aa")(_resize(2, "cubic", True))
 
 
 @lowers("scaled_dot_product_attention")

@@ -112,7 +112,11 @@ def _kthvalue(x: Tensor, k: int, axis: int, keep: bool) -> tuple[Tensor, Tensor]
 
 @recipe("median.dim")
 def _median(x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
-    return _kthvalue(x, (x.size(axis) + 1) // 2, axis, keep)
+    values, places = _kthvalue(x, (x.size(axis) + 1) // 2, axis, keep)
+    # A NaN is both the median and the largest element.
+    largest, place = x.max(axis, keep)
+    spoilt = largest != largest
+    return torch.where(spoilt, largest, values), torch.where(spoilt, place, places)
 
 
 @recipe("median.default")
@@ -128,6 +132,7 @@ def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
 
 @recipe("pixel_unshuffle")
 def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    assert x.numel() > 0, "pixel_unshuffle is given an empty tensor"  # torch keeps its shape.
     blocks = x.unflatten(-2, [-1, factor]).unflatten(-1, [-1, factor])
     return blocks.movedim([-3, -1], [-4, -3]).flatten(-5, -3)
 
@@ -204,6 +209,7 @@ def _running_best(x: Tensor, axis: int, sign: int) -> tuple[Tensor, Tensor]:
     places: list[Tensor] = []
     for index in range(rows.size(0)):
         better = rows[index] >= best if sign > 0 else rows[index] <= best
+        better = better | (rows[index] != rows[index])  # A NaN stays to the end.
         best, place = torch.where(better, rows[index], best), torch.where(better, index, place)
         values.append(best)
         places.append(place)

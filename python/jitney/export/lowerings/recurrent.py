@@ -101,6 +101,9 @@ def _stack(
     directions: int,
     lengths: Value | None = None,
 ) -> tuple[Value, ...]:
+    # ONNX Runtime ends the process on an empty input, so the layers must wait for this check.
+    filled = (g.size(x, 0) > 0) & (g.size(x, 1) > 0)
+    x = g.after(g.require(filled, f"{g.place()} is given an empty batch or no steps", False), x)
     each = len(weights) // (layers * directions)
     cells = [weights[at : at + each] for at in range(0, len(weights), each)]
     finals = []

@@ -19,7 +19,15 @@ def _listed(x: Value, axes: Axes) -> list[int]:
     return [axis % x.rank for axis in ([axes] if isinstance(axes, int) else axes)]
 
 
+def _nonempty(g: Builder, x: Value, axes: Axes) -> Value:
+    """torch refuses to find the largest of no elements, where ONNX gives -inf."""
+    count = math.prod(g.size(x, axis) for axis in _listed(x, axes))
+    return g.after(g.require(count > 0, f"{g.place()} is given an empty dimension"), x)
+
+
 def _reduce(g: Builder, op: str, x: Value, axes: Axes, keep: bool) -> Value:
+    if op in ("ReduceMax", "ReduceMin"):
+        x = _nonempty(g, x, axes)
     return g.op(op, x, _listed(x, axes), keepdims=keep) if x.rank else x
 
 
@@ -67,6 +75,7 @@ def _all(g: Builder, x: Value, axes: Axes = None, keep: bool = False) -> Value:
 
 def _position(op: str) -> Callable[..., Value]:
     def lower(g: Builder, x: Value, axis: int | None = None, keep: bool = False) -> Value:
+        x = _nonempty(g, x, axis)
         if axis is None or x.rank == 0:
             found = g.op(op, g.reshape(x, [-1]), keepdims=0)
             return g.reshape(found, [1] * x.rank * keep)
@@ -90,8 +99,10 @@ for _name in ("Max", "Min"):
 def _moments(
     g: Builder, x: Value, axes: Axes, correction: Number | None, keep: bool
 ) -> tuple[Value, Value]:
-    centred = x - _reduce(g, "ReduceMean", x, axes, True)
-    freedom = _count(g, x, axes) - g.cast(1 if correction is None else correction, x.dtype)
+    """The variance is in doubles as torch's is, so that its root is finite for huge values too."""
+    wide = g.cast(x, torch.float64)
+    centred = wide - _reduce(g, "ReduceMean", wide, axes, True)
+    freedom = _count(g, wide, axes) - g.cast(1 if correction is None else correction, wide.dtype)
     variance = _reduce(g, "ReduceSum", centred * centred, axes, keep) / g.op("Max", freedom, 0)
     return variance, _mean(g, x, axes, keep)
 

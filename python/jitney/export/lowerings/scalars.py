@@ -119,7 +119,15 @@ def _over_list(op: str) -> Callable[..., Value]:
     return lower
 
 
-lowers("sum.int sum.float sum.bool", sequences=True)(_over_list("ReduceSum"))
+@lowers("sum.int", sequences=True)
+def _sum_of_integers(g: Builder, items: Numbers) -> Value:
+    total = _over_list("ReduceSum")(g, items)
+    reason = f"{g.place()} overflows, since torch adds up a list in 32 bits"
+    g.require((total >= -(2**31)) & (total < 2**31), reason, faithful=False, final=True)
+    return total
+
+
+lowers("sum.float sum.bool", sequences=True)(_over_list("ReduceSum"))
 lowers("prim::max.self_int prim::max.self_float", sequences=True)(_over_list("ReduceMax"))
 lowers("prim::min.self_int prim::min.self_float", sequences=True)(_over_list("ReduceMin"))
 

@@ -124,7 +124,7 @@ def _narrow(g: Builder, x: Value, axis: int, start: Int, length: Int) -> Value:
 
 @lowers("select.int")
 def _select(g: Builder, x: Value, axis: int, index: Int) -> Value:
-    return g.op("Gather", x, g.cast(index, torch.int64), axis=axis)
+    return g.op("Gather", x, g.index_within(index, g.size(x, axis), from_end=True), axis=axis)
 
 
 def _pieces(g: Builder, x: Value, axis: int, lengths: list[Int]) -> list[Value]:

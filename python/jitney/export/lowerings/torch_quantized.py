@@ -30,20 +30,19 @@ def on_grid(g: Builder, x: Value, sample: torch.Tensor) -> Value:
     return g.op("DequantizeLinear", g.op("QuantizeLinear", x, *grid), *grid)
 
 
+def _grid(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
+    """The scales and zero points of a quantized weight, and the axis that they lie along."""
+    if weight.qscheme() == torch.per_tensor_affine:
+        return torch.tensor(weight.q_scale()), torch.tensor(weight.q_zero_point()), None
+    scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+    return scales.float(), zeros, weight.q_per_channel_axis()
+
+
 def _weight(g: Builder, weight: torch.Tensor) -> Value:
     if not weight.is_quantized:
         return g.constant(weight)
-    if weight.qscheme() == torch.per_tensor_affine:
-        scales, zeros, axis = (
-            torch.tensor(weight.q_scale()),
-            torch.tensor(weight.q_zero_point()),
-            None,
-        )
-    else:
-        scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
-        axis = weight.q_per_channel_axis()
-    codes = g.constant(weight.int_repr())
-    grid = g.constant(scales, torch.float32), g.constant(zeros, codes.dtype)
+    codes, (scales, zeros, axis) = g.constant(weight.int_repr()), _grid(weight)
+    grid = g.constant(scales), g.constant(zeros, codes.dtype)
     return g.op("DequantizeLinear", codes, *grid, axis=axis)
 
 
@@ -74,14 +73,27 @@ def _convolution(g: Builder, x: Value, packed: Any, *_: float) -> Value:
 
 
 def _dynamic_linear(g: Builder, x: Value, packed: Any, narrow: bool) -> Value:
-    """The input is rounded to a grid that spans it, with 7 bits if ``narrow``."""
+    """The input is rounded to a grid that spans it, with 7 bits if ``narrow``.
+
+    The product is exact, in integers as torch's is. The least error in it would make the next such
+    layer round some values the other way.
+    """
     top = 127 if narrow else 255
     low, high = (g.op(op, g.op(f"Reduce{op}", x, keepdims=0), 0) for op in ("Min", "Max"))
-    scale = g.op("Where", high > low, g.op("Max", (high - low) / top, 6.1e-5), 0.1)
-    zero = g.op("Round", -low / scale)
-    return _linear(
-        g, (g.op("Clip", g.op("Round", x / scale) + zero, 0, 255) - zero) * scale, packed
-    )
+    step = (g.cast(high, torch.float64) - g.cast(low, torch.float64)) / top
+    step = g.op("Where", high > low, g.op("Max", step, 6.1e-5), 0.1)
+    zero = g.cast(g.op("Round", -g.cast(low, torch.float64) / step), x.dtype)
+    scale = g.cast(step, x.dtype)
+    levels = g.op("Clip", g.op("Round", x * (1 / scale)) + zero, 0, 255)
+
+    weight, bias = _OPS.linear_unpack(packed)
+    scales, zeros, _ = _grid(weight)
+    # Without VNNI, ONNX Runtime's kernel for signed weights overflows on inputs of 8 bits.
+    offset, stored = (0, torch.int8) if narrow else (128, torch.uint8)
+    codes, shifts = (g.constant(t.int() + offset, stored) for t in (weight.int_repr().t(), zeros))
+    inputs = g.cast(levels, torch.uint8), codes, g.cast(zero, torch.uint8), shifts
+    product = g.cast(g.op("MatMulInteger", *inputs), x.dtype) * (scale * g.constant(scales))
+    return product if bias is None else product + g.constant(bias)
 
 
 def _register(name: str, lowering: Any) -> None:

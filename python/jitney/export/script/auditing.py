@@ -1,15 +1,17 @@
 """Tries one operator's lowering in ONNX Runtime, on the inputs that the operator really had."""
 
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from jitney.comparison import difference
-from jitney.engines.onnx import open_session
+from jitney.engines.onnx import REFUSAL, open_session
 from jitney.errors import LoadError
-from jitney.export.graph.builder import REFUSAL, Builder
+from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import FROM_ONNX
 from jitney.export.graph.serializing import Serializer
 from jitney.export.graph.value import Value, World
@@ -24,9 +26,14 @@ def check(
     lower: Callable[[Builder, list[Any]], Any],
     arguments: list[Any],
     samples: dict[World, Any],
+    alternatives: Callable[[World], Iterable[Any]],
     lossy: bool,
 ) -> None:
-    """Raises :class:`Unsupported` unless it gives the operator's results."""
+    """Raises :class:`Unsupported` unless it gives the operator's results.
+
+    Args:
+        alternatives: Gives other results that the operator has an equal right to.
+    """
     if any(isinstance(x, Value) and x.name.startswith("_missing") for x in tree_leaves(arguments)):
         return
     if not samples:
@@ -36,7 +43,7 @@ def check(
     if any(torch.is_tensor(x) and x.dtype not in _FED for x in tree_leaves((data, samples))):
         return
     g = Builder(outer.opset, outer.target)
-    g.worlds = list(samples)
+    g.worlds, g.precise_gates = list(samples), True
 
     def rebuild(value: Any) -> Any:
         if not isinstance(value, Value):
@@ -68,20 +75,21 @@ def check(
         actual = tree_map(
             lambda x, supply=supply: next(supply) if isinstance(x, Value) else x, result
         )
-        compare(actual, samples[world], lossy)
+        compare(actual, samples[world], alternatives(world), lossy)
 
 
-def compare(actual: Any, expected: Any, lossy: bool = False) -> None:
+def compare(actual: Any, expected: Any, others: Iterable[Any], lossy: bool = False) -> None:
     if isinstance(expected, tuple):
-        for pair in zip(actual, expected, strict=True):
-            if pair[0] is not None and pair[0] is not UNSET:
-                compare(*pair, lossy)
+        rows = zip(actual, expected, itertools.tee(others, len(expected)), strict=True)
+        for index, (got, wanted, results) in enumerate(rows):
+            if got is not None and got is not UNSET:
+                compare(got, wanted, map(operator.itemgetter(index), results), lossy)
         return
     if isinstance(expected, list) and isinstance(actual, torch.Tensor):
         actual = actual.tolist()
     if torch.is_tensor(actual) and torch.is_tensor(expected):
         actual = actual.to(expected.dtype)
-    if problem := difference(actual, expected, rounds=lossy):
+    if problem := difference(actual, expected, shaken=others, rounds=lossy):
         raise Unsupported(f"its lowering is not faithful: {problem}")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from jitney.export.graph.value import Value, World, sample_of, values_in
-from jitney.export.script import containers, nested, operators
+from jitney.export.script import containers, nested, operators, rounding
 from jitney.export.script.heap import UNSET, Cell, Columns, List, Tensor, View, may_alias, sharers
 from jitney.export.script.primitives import OpenText
 from jitney.export.script.routes import Routes
@@ -30,6 +30,8 @@ class Calls:
         self.routes = Routes(vm)
         #: While set, it moves the last bits of every result, as another runtime would.
         self.noise: torch.Generator | None = None
+        #: While set, every operator computes in doubles, and its result is rounded once.
+        self.in_doubles = False
         #: Where equal values were sorted meanwhile.
         self.tie: str | None = None
 
@@ -125,29 +127,26 @@ class Calls:
                 worlds, g.worlds = g.worlds, g.worlds[:1]
                 (result,) = self.sample(run, arguments).values()
                 g.worlds = worlds
-            if self.noise is not None:
-                self.tie = (
-                    g.place() if about.has_ties(sample_of(arguments, worlds[0])) else self.tie
-                )
-                result = tree_map(
-                    lambda x: self._rounded_otherwise(x, values, about.saturates), result
-                )
+            if self.noise is not None or self.in_doubles:
+                result = self._rounded_otherwise(about, run, arguments, result)
             if g.rehearsal is not None or _worth_folding(result, values, about):
                 return tree_map(lambda x: g.constant(x) if torch.is_tensor(x) else x, result)
         samples = self.sample(run, arguments)
         lowered = lower(samples) if lower else self.routes.lower(about, arguments, samples)
         return self._with_samples(lowered, {world: samples[world] for world in g.worlds})
 
-    def _rounded_otherwise(self, result: Any, inputs: list[Value], saturates: bool) -> Any:
-        if not torch.is_tensor(result) or not result.is_floating_point():
+    def _rounded_otherwise(
+        self, about: operators.Operator, run: Callable[..., Any], arguments: list[Any], result: Any
+    ) -> Any:
+        samples, noise = sample_of(arguments, self._g.worlds[0]), self.noise
+        made, given = ([x for x in tree_leaves(y) if torch.is_tensor(x)] for y in (result, samples))
+        if not made or any(_share_memory(a, b) for a in made for b in given):
             return result
-        if any(_share_memory(result, value.constant) for value in inputs):
-            return result
-        error = torch.randn(result.shape, generator=self.noise) * torch.finfo(result.dtype).eps
-        if saturates:  # Runtimes approximate these to a last bit of 1, however small they are.
-            given = inputs[0].sample(self._g.worlds[0]).abs().mean().clamp(min=1)
-            return result + (error * given).to(result)
-        return torch.where(result == result.round(), result, result * (1 + 4 * error).to(result))
+        if noise is None:
+            return rounding.in_doubles(run, samples, result)
+        if about.has_ties(samples):
+            self.tie = self._g.place()
+        return tree_map(lambda x: rounding.shaken(x, noise, about.is_gated), result)
 
     def _with_samples(self, lowered: Any, samples: dict[World, Any]) -> Any:
         if isinstance(lowered, list | tuple):

@@ -195,7 +195,8 @@ def _get(vm: Interpreter, node: Node | None, cell: List, index: Any) -> Any:
 
     def lower(column: Value, _: None, at: Any) -> Value:
         if not column.sequence:
-            return g.op("Gather", column, at)
+            length = g.size(replace(column, samples=None), 0)
+            return g.op("Gather", column, g.index_within(at, length, from_end=True))
         member = g.op("SequenceAt", column, g.cast(at, torch.int64))
         return replace(member, shape=sizes.settle(column.dims))
 

@@ -120,6 +120,19 @@ def _identical(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and not isinstance(a, Value) and bool(a == b))
 
 
+def _with_samples_of(a: Form, b: Form) -> Form:
+    """Each path may have measured the same size, but has samples for its own worlds alone."""
+    if a.same is b.same or a.kind not in ("number", "tuple"):
+        return a
+    if a.kind == "tuple":
+        items = tuple(map(_with_samples_of, a.items, b.items))
+        return replace(a, same=tuple(item.same for item in items), items=items)
+    if not isinstance(a.same, Value):
+        return a
+    both = a.same.with_samples({**(b.same.samples or {}), **(a.same.samples or {})})
+    return replace(a, same=both, held=both)
+
+
 def join(a: Form, b: Form, *, any_rank: bool = False, keep_shapes: bool = False) -> Form:
     """Raises :class:`Unmergeable`.
 
@@ -128,7 +141,7 @@ def join(a: Form, b: Form, *, any_rank: bool = False, keep_shapes: bool = False)
         keep_shapes: Takes only structure from ``b``, whose sizes are those of one run.
     """
     if a.same is not VARIES and _identical(a.same, b.same):
-        return a
+        return _with_samples_of(a, b)
     if "stale" in (a.kind, b.kind):
         return replace(a if a.kind == "stale" else b, same=VARIES)
     if a.kind == "unset":

@@ -35,6 +35,10 @@ class Advice:
     apart: set[Node] = field(default_factory=set)
     #: Whether each operator is tried in ONNX Runtime as it is lowered.
     audit: bool = False
+    #: As in :class:`Builder`.
+    precise_gates: bool = False
+    #: Whether inputs that hold a NaN are refused, since some operator would lose it.
+    refuse_nan: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Interpreter:
     def __init__(self, g: Builder, advice: Advice) -> None:
         self.g = g
         self.advice = advice
+        g.precise_gates = advice.precise_gates
         self.heap = Heap(g)
         self.saved = Saved(g)
         self.calls = Calls(self)

@@ -27,7 +27,6 @@ _INFLATING = {
     *("aten::new_zeros", "aten::new_ones", "aten::new_full", "aten::new_empty", "aten::expand_as"),
     *("aten::to", "aten::type_as", "aten::tile"),
 }
-_SATURATING = {"aten::sigmoid", "aten::glu", "aten::silu", "aten::gelu"}
 _ORDERING = {"aten::sort", "aten::argsort", "aten::topk", "aten::kthvalue", "aten::median"}
 _SWITCHES = ("train", "training", "dropout_p", "p", "dropout")
 _STATISTICS = ("running_mean", "running_var")
@@ -50,7 +49,7 @@ class Operator:
         self.may_return_itself = self.name in _RETURNING_THEMSELVES
         self.inflates = self.name in _INFLATING
         self.splits = self.name in ("aten::split", "aten::unbind", "aten::chunk")
-        self.saturates = self.name.removesuffix("_") in _SATURATING
+        self.is_gated = self.name in ("aten::lstm", "aten::gru")
         self.reshapes = torch.Tag.inplace_view in op.tags
         self._seeded = torch.Tag.nondeterministic_seeded in op.tags
 

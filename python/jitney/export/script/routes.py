@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map
 from jitney.export.graph import sizes
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import dtype_of
-from jitney.export.graph.value import Value, World, sample_of
+from jitney.export.graph.value import Value, World, sample_of, values_in
 from jitney.export.lowerings import complex_numbers, registry, torch_quantized, torchlib
-from jitney.export.script import auditing, decompositions, operators, syntax
+from jitney.export.script import auditing, decompositions, operators, rounding, syntax
 from jitney.export.script.heap import UNSET, Columns, List, Tensor
 from jitney.export.script.operators import Operator
 from jitney.export.signals import Declined, Fork, Restart, Stop, Unmergeable, Unsupported
@@ -37,6 +37,12 @@ def _scripted(function: Callable[..., Any]) -> syntax.Block:
     return syntax.parse(torch.jit.script(function).graph)
 
 
+def _alternatives(
+    about: Operator, arguments: list[Any], samples: Samples, world: World
+) -> Iterator[Any]:
+    return rounding.alternatives(about, sample_of(arguments, world), samples[world])
+
+
 class Routes:
     def __init__(self, vm: Interpreter) -> None:
         self._vm, self._g = vm, vm.g
@@ -44,10 +50,15 @@ class Routes:
         self.taken: dict[str, Counter[str]] = {}
         #: Whether some lowering rounds otherwise than its operator.
         self.lossy = False
+        #: The operators among those that round values to integers.
+        self.rounding: set[str] = set()
         self._open: list[Any] = []
 
     def lower(self, about: Operator, arguments: list[Any], samples: Samples) -> Any:
-        g, problems = self._g, []
+        g = self._g
+        # Why lowerings refused, and how the routes through other libraries broke down.
+        problems: list[str] = []
+        crashes: list[str] = []
         # An operator that needs its sizes has them fixed: the last one, all but the first, or all.
         for fixed in (slice(0), slice(-1, None), slice(1, None), slice(None)):
             for route, attempt in self._routes(about, arguments, samples[g.worlds[0]]):
@@ -63,15 +74,21 @@ class Routes:
                     self._vm.heap.undo(mark)
                     del self._vm.failures[failures:]
                     _LOG.debug("%s by %s", g.place(), route, exc_info=True)
-                    expected = isinstance(error, Unsupported | Stop | Unmergeable)
-                    if not isinstance(error, Declined):
-                        problems.append(str(error) if expected else f"{route}: {error!r}")
+                    if not isinstance(error, Unsupported | Stop | Unmergeable):
+                        # torch appends a C++ stack trace to some errors.
+                        cause = str(error).strip().partition("\n")[0]
+                        crashes.append(f"{route} fails with {type(error).__name__}: {cause}")
+                    elif not isinstance(error, Declined):
+                        problems.append(str(error))
                     continue
                 self.taken.setdefault(route, Counter())[about.name] += 1
                 return result
-            if not problems:
+            if not problems and not crashes:
                 break
-        self._vm.fail(problems[0] if problems else "ONNX has no such operator")
+        if problems or not crashes:
+            self._vm.fail(problems[0] if problems else "ONNX has no such operator")
+        elif not any(value.name.startswith("_missing") for value in values_in(arguments)):
+            self._vm.fail(f"no lowering takes these arguments ({crashes[0]})")
         return self.placeholder(samples)
 
     def placeholder(self, samples: Samples) -> Any:
@@ -135,8 +152,11 @@ class Routes:
                 return self._conform(lower(other, *about.split(given)), other.result, other)
 
             clear = [w for w in g.worlds if not about.has_ties(sample_of(arguments, w))]
-            auditing.check(g, again, arguments, {world: samples[world] for world in clear}, lossy)
-        self.lossy |= lossy
+            others = functools.partial(_alternatives, about, arguments, samples)
+            auditing.check(g, again, arguments, {w: samples[w] for w in clear}, others, lossy)
+        if lossy:
+            self.lossy = True
+            self.rounding.add(about.name)
         return result
 
     def _recipe(
@@ -164,7 +184,8 @@ class Routes:
         result = self._vm.calls.unwrap(cells)
         for world in () if self._g.speculative else self._g.worlds:
             if not about.has_ties(sample_of(arguments, world)):
-                auditing.compare(sample_of(result, world), samples[world])
+                others = _alternatives(about, arguments, samples, world)
+                auditing.compare(sample_of(result, world), samples[world], others)
         return result
 
     def _cell(self, argument: Any) -> Any:

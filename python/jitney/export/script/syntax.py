@@ -24,6 +24,14 @@ class Block:
     nodes: list[Node]
     outputs: list[Variable]
 
+    @property
+    def depth(self) -> int:
+        """How many levels of blocks are nested in it."""
+        blocks, depth = [self], 0
+        while blocks := [inner for block in blocks for n in block.nodes for inner in n.blocks]:
+            depth += 1
+        return depth
+
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node

@@ -1,0 +1,284 @@
+"""Replaces the ONNX nodes on which runtimes disagree with torch by nodes that agree.
+
+ONNX leaves open what a comparison does with NaN, and ONNX Runtime computes with some integers as
+doubles. Every lowering adds its nodes through here, whether it is jitney's, onnxscript's or a
+user's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitney.export.graph import inference, sizes
+from jitney.export.graph.value import Value
+from jitney.export.signals import Unsupported
+
+if TYPE_CHECKING:
+    from jitney.export.graph.builder import Builder
+
+# A double holds the exact sum of 2**31 digits of this base.
+_DIGIT = 2**22
+
+
+@dataclass(frozen=True)
+class Request:
+    """A node that a lowering has asked for."""
+
+    g: Builder
+    op: str
+    count: int
+    inputs: list[Any]
+    attributes: dict[str, Any]
+
+    @property
+    def x(self) -> Value:
+        first: Value = self.inputs[0]
+        return first
+
+    def plain(self, x: Value | None = None) -> list[Value]:
+        """The outputs of the uncorrected node, perhaps with another first input."""
+        inputs = [self.x if x is None else x, *self.inputs[1:]]
+        return self.g.uncorrected(self.op, self.count, inputs, self.attributes)
+
+
+_Correction = Callable[[Request], list[Value]]
+_FOR_FLOATS: dict[str, _Correction] = {}
+_FOR_INTEGERS: dict[str, _Correction] = {}
+
+
+def corrected(request: Request) -> list[Value]:
+    """The node's outputs."""
+    floats = request.x is not None and request.x.dtype.is_floating_point
+    return (_FOR_FLOATS if floats else _FOR_INTEGERS).get(request.op, Request.plain)(request)
+
+
+def _corrects(table: dict[str, _Correction], *ops: str) -> Callable[[_Correction], _Correction]:
+    def register(correction: _Correction) -> _Correction:
+        table.update(dict.fromkeys(ops, correction))
+        return correction
+
+    return register
+
+
+def _nan_along(g: Builder, x: Value, axes: Any, keep: Any) -> Value:
+    """Whether some axes hold a NaN. Magnitudes have no other way to add up to NaN."""
+    return g.op("IsNaN", g.op("ReduceSum", g.op("Abs", x), axes, keepdims=keep))
+
+
+@_corrects(_FOR_FLOATS, "ReduceMax", "ReduceMin")
+def _extreme(node: Request) -> list[Value]:
+    (best,), g = node.plain(), node.g
+    total = g.op("ReduceSum", g.op("Abs", node.x), *node.inputs[1:], **node.attributes)
+    return [g.like(g.op("Where", g.op("IsNaN", total), total, best), best)]
+
+
+@_corrects(_FOR_FLOATS, "ArgMax", "ArgMin")
+def _position(node: Request) -> list[Value]:
+    """torch gives the position of the first NaN."""
+    (best,), g, given = node.plain(), node.g, node.attributes
+    found = _nan_along(g, node.x, [given.get("axis", 0) % node.x.rank], given.get("keepdims", 1))
+    (first,) = replace(node, op="ArgMax").plain(g.cast(g.op("IsNaN", node.x), torch.float32))
+    return [g.like(g.op("Where", found, first, best), best)]
+
+
+@_corrects(_FOR_FLOATS, "TopK")
+def _top(node: Request) -> list[Value]:
+    """torch orders NaN above infinity, and doubles have room for both."""
+    g, x = node.g, node.x
+    keys = g.op("Min", g.cast(x, torch.float64), torch.finfo(torch.float64).max)
+    _, places = node.plain(g.like(g.op("Where", g.op("IsNaN", x), math.inf, keys), x))
+    values = g.op("GatherElements", x, places, axis=node.attributes.get("axis", -1))
+    return [g.like(values, places), places]
+
+
+@_corrects(_FOR_FLOATS, "MaxPool")
+def _max_pool(node: Request) -> list[Value]:
+    """The plain node skips NaN, and gives the lowest finite number for a window of -inf."""
+    g, x, given = node.g, node.x, node.attributes
+    alone = replace(node, count=1)
+    (best,), is_nan = alone.plain(), g.op("IsNaN", x)
+    producer = g.producers.get(x.name)
+    if producer and producer.op == "Relu" and set(given.get("dilations", [1])) == {1}:
+        # The usual case, in nodes that are cheap in the blocked layout of convolutions. No value is
+        # negative, so a window's mean is NaN only if it holds one, and else the factor is 1.
+        window = {key: given[key] for key in given if key not in ("dilations", "storage_order")}
+        factor = g.op("HardSigmoid", g.op("AveragePool", x, **window), alpha=1.0, beta=1.0)
+        values, ordinary = best * factor, ~g.op("IsNaN", factor)
+    else:
+        # Elements are graded 0 for -inf, 2 for NaN, and 1 for any other.
+        grades = g.op("Where", is_nan, 2, g.cast(x > -math.inf, x.dtype))
+        (grade,) = alone.plain(g.like(grades, x))
+        ordinary = g.equal(grade, 1)
+        unusual = g.op("Where", grade > 1, g.cast(math.nan, x.dtype), -math.inf)
+        values = g.op("Where", ordinary, best, unusual)
+    if node.count == 1:
+        return [g.like(values, best)]
+    # torch gives the position of a window's last NaN, or of its first -inf.
+    order = g.cast(g.reshape(g.arange(g.op("Size", x)), g.sizes(x)), torch.float64)
+    _, special = node.plain(g.like(g.op("Where", is_nan, order, -1), x))
+    return [g.like(y, best) for y in (values, g.op("Where", ordinary, node.plain()[1], special))]
+
+
+@_corrects(_FOR_FLOATS, "ScatterElements")
+def _scatter(node: Request) -> list[Value]:
+    (best,), g = node.plain(), node.g
+    if node.attributes.get("reduction") not in ("min", "max"):
+        return [best]
+    x, index, updates = node.inputs
+    adding = node.attributes | {"reduction": "add"}
+    total = g.op("ScatterElements", g.op("Abs", x), index, g.op("Abs", updates), **adding)
+    return [g.like(g.op("Where", g.op("IsNaN", total), total, best), best)]
+
+
+@_corrects(_FOR_FLOATS, "GridSample")
+def _grid_sample(node: Request) -> list[Value]:
+    """With zeros around the image, torch interpolates NaN at a position that is NaN."""
+    (result,), g, grid = node.plain(), node.g, node.inputs[1]
+    if node.attributes.get("mode") == "nearest" or "padding_mode" in node.attributes:
+        return [result]
+    found = g.unsqueeze(_nan_along(g, grid, [grid.rank - 1], False), 1)
+    return [g.like(g.op("Where", found, math.nan, result), result)]
+
+
+@_corrects(_FOR_FLOATS, "LogSoftmax")
+def _log_softmax(node: Request) -> list[Value]:
+    """ONNX Runtime's kernel for doubles does not spread NaN along the axis."""
+    g, x = node.g, node.x
+    if x.dtype != torch.float64:
+        return node.plain()
+    axes = [node.attributes.get("axis", -1) % x.rank]
+    shifted = x - g.op("ReduceMax", x, axes)
+    return [shifted - g.op("Log", g.op("ReduceSum", g.op("Exp", shifted), axes))]
+
+
+@_corrects(_FOR_FLOATS, "LSTM", "GRU", "RNN")
+def _recurrent(node: Request) -> list[Value]:
+    """ONNX Runtime clips the gates, which makes a number of NaN. In torch it spoils later steps."""
+    (steps, *finals), g = node.plain(), node.g
+
+    def marks(x: Value) -> Value:
+        """NaN for each row that holds one, and 0 for the others."""
+        return g.op("Where", _nan_along(g, x, [2], True), g.cast(math.nan, x.dtype), 0)
+
+    by_step = g.unsqueeze(marks(node.x), 1)  # [time, 1, batch, 1]
+    directions = {"bidirectional": [0, 1], "reverse": [1]}.get(node.attributes.get("direction", ""))
+    running = [g.op("CumSum", by_step, g.constant(0), reverse=back) for back in directions or [0]]
+    spoilt = g.op("Concat", *running, axis=1)
+    for state in node.inputs[5:7]:
+        spoilt = spoilt if state is None else spoilt + marks(state)
+    at_end = g.op("ReduceSum", spoilt, [0], keepdims=0)
+    return [g.like(steps + spoilt, steps), *(g.like(final + at_end, final) for final in finals)]
+
+
+@_corrects(_FOR_FLOATS, "Sigmoid")
+def _sigmoid(node: Request) -> list[Value]:
+    """ONNX Runtime's is off by up to 1e-7, which is a thousandth of a probability of 1e-4."""
+    g, x = node.g, node.x
+    wide = g.cast(x, torch.promote_types(x.dtype, torch.float32))
+    result = g.cast(g.op("Reciprocal", g.op("Exp", -wide) + 1), x.dtype)
+    g.logits[result.name] = replace(x, samples=None)
+    return [result]
+
+
+@_corrects(_FOR_FLOATS, "Mul")
+def _gated(node: Request) -> list[Value]:
+    """A gate, as in SiLU, seldom needs those digits, and runtimes fuse the plain Sigmoid there."""
+    g, gates = node.g, [x.name in node.g.logits for x in node.inputs]
+    if g.precise_gates or sum(gates) != 1 or any(x.constant is not None for x in node.inputs):
+        return node.plain()
+    g.has_quick_gates = True
+    factors = [
+        g.uncorrected("Sigmoid", 1, [g.logits[x.name]], {})[0] if gate else x
+        for x, gate in zip(node.inputs, gates, strict=True)
+    ]
+    return replace(node, inputs=factors).plain()
+
+
+@_corrects(_FOR_FLOATS, "MatMul")
+def _double_product(node: Request) -> list[Value]:
+    """ONNX Runtime 1.24 fuses a MatMul of doubles into a node that it cannot run."""
+    g, (a, b) = node.g, node.inputs
+    if a.dtype != torch.float64:
+        return node.plain()
+    if min(a.rank, b.rank) == 1:
+        return [g.op("Einsum", a, b, equation="...j,j->..." if b.rank == 1 else "j,...jk->...k")]
+    a, b = (g.unsqueeze(x, *range(max(a.rank, b.rank) - x.rank)) for x in (a, b))
+    shape = (*inference.broadcast(a.dims[:-2], b.dims[:-2]), a.dims[-2], b.dims[-1])
+    return [replace(g.op("Einsum", a, b, equation="...ij,...jk->...ik"), shape=sizes.settle(shape))]
+
+
+@_corrects(_FOR_INTEGERS, "ReduceSum")
+def _exact_sum(node: Request) -> list[Value]:
+    """Sums three digits apart. Putting them together wraps around as torch's sum does."""
+    g, x = node.g, node.x
+    producer = g.producers.get(x.name)
+    source = g.variables.get(producer.inputs[0], x) if producer and producer.op == "Cast" else x
+    if source.dtype.itemsize <= 2 and not source.dtype.is_floating_point:
+        return node.plain()
+    rest, digits = g.cast(x, torch.int64), []
+    for _ in range(2):
+        higher = g.op("Div", rest, _DIGIT)
+        digits.append(g.like(rest - higher * _DIGIT, x))
+        rest = higher
+    low, middle, high = (node.plain(digit)[0] for digit in (*digits, rest))
+    return [g.cast(g.like((high * _DIGIT + middle) * _DIGIT + low, low), x.dtype)]
+
+
+@_corrects(_FOR_INTEGERS, "ReduceProd")
+def _exact_product(node: Request) -> list[Value]:
+    (rounded,), g, x = node.plain(), node.g, node.x
+    listed = node.inputs[1:] and node.inputs[1].constant
+    if listed is None:
+        raise Unsupported("a product of integers needs constant axes")
+    axes = [int(axis) % x.rank for axis in listed] or list(range(x.rank))
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    count, rest = math.prod(g.size(x, axis) for axis in axes), [g.size(x, axis) for axis in kept]
+    rows = g.reshape(g.permute(x, axes + kept), [count, *rest])
+    (product,) = g.loop(
+        count, [g.full(rest, 1, x.dtype)], lambda i, so_far: [so_far * g.op("Gather", rows, i)]
+    )
+    return [g.unsqueeze(product, *axes) if rounded.rank == x.rank else product]
+
+
+@_corrects(_FOR_INTEGERS, "Pow")
+def _exact_power(node: Request) -> list[Value]:
+    """By repeated squaring."""
+    g, (base, exponent) = node.g, node.inputs
+    if exponent.dtype.is_floating_point:
+        return node.plain()
+    if isinstance(known := g.known(exponent), int) and known > 0:
+        power = base
+        for bit in f"{known:b}"[1:]:
+            power = power * power * base if bit == "1" else power * power
+        return [power]
+
+    def step(_: Value, result: Value, square: Value, bits: Value) -> list[Value]:
+        chosen = g.op("Where", g.equal(bits % 2, 1), result * square, result)
+        return [chosen, square * square, g.op("Div", bits, 2)]
+
+    wide, bits = (g.cast(value, torch.int64) for value in node.inputs)
+    ones = (wide + bits) * 0 + 1
+    power = g.loop(63, [ones, wide, g.op("Abs", bits)], step)[0]
+    # A negative power of anything but 1 or -1 is rounded to 0.
+    vanishes = (bits < 0) & ~g.equal(g.op("Abs", wide), 1)
+    return [g.cast(g.like(g.op("Where", vanishes, 0, power), ones), base.dtype)]
+
+
+@_corrects(_FOR_INTEGERS, "Einsum", "Gemm")
+def _rounded_product(node: Request) -> list[Value]:
+    raise Unsupported(f"ONNX Runtime's {node.op} rounds large integers")
+
+
+@_corrects(_FOR_INTEGERS, "Relu")
+def _integer_relu(node: Request) -> list[Value]:
+    return [node.g.op("Max", node.x, 0)]
+
+
+@_corrects(_FOR_INTEGERS, "Floor", "Ceil", "Round")
+def _already_whole(node: Request) -> list[Value]:
+    return [node.x]
