@@ -328,3 +328,15 @@ def test_torchvision_is_imported_where_it_is_installed(bare, tmp_path):
     script = "import sys, jitney, torch; print(jitney.load(sys.argv[1])(torch.ones(())).item())"
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     assert run(sys.executable, "-c", script, path, env=environment) == "0.5\n"
+
+
+def test_a_write_to_an_input_goes_where_it_would_in_torch(loaded):
+    class Writes(nn.Module):
+        def forward(self, x, y):
+            x.contiguous().add_(1)
+            return x + y
+
+    model, x = loaded(Writes()), torch.zeros(2, 4)
+    assert model(x, x).unique().tolist() == [2]
+    assert model(x[:, :2], x[:, 2:]).unique().tolist() == [0]
+    assert not x.any()

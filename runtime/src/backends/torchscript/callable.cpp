@@ -1,5 +1,7 @@
 #include "backends/torchscript/callable.h"
 
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
 #include "backends/torchscript/errors.h"
@@ -9,6 +11,18 @@
 #include "verify/trial.h"
 
 namespace jitney::torchscript {
+namespace {
+
+// Strides decide whether reshape() copies, and so where a later write goes.
+at::Tensor copy_with_strides(const at::Tensor& x, c10::Device device) {
+  const bool has_gaps = x.layout() == at::kStrided && !x.is_nested() && !x.is_quantized() &&
+                        !x.is_non_overlapping_and_dense() &&
+                        at::has_internal_overlap(x) != at::MemOverlap::Yes;
+  if (!has_gaps) return x.to(device, x.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  return at::empty_strided(x.sizes(), x.strides(), x.options().device(device)).copy_(x);
+}
+
+}  // namespace
 
 Callable::Callable(const std::string& name, const std::shared_ptr<torch::jit::Graph>& graph,
                    MethodEffects effects, c10::Device device)
@@ -26,9 +40,16 @@ c10::IValue Callable::run(const c10::IValue& self, std::vector<c10::IValue> argu
   verify::Trial::begin_call();
   const bool copies = effects_.needs_own_inputs || effects_.computes_gradients;
   try {
+    // A tensor that is passed twice stays one tensor, so that a write shows in both.
+    std::map<const void*, std::pair<at::Tensor, at::Tensor>> owned;
+    const auto own = [&](const at::Tensor& x) {
+      auto& [given, copy] = owned[x.unsafeGetTensorImpl()];
+      if (!given.defined()) std::tie(given, copy) = std::pair(x, own_input(x));
+      return copy;
+    };
     for (c10::IValue& argument : arguments) {
       if (!copies && argument.isTensor() && argument.toTensor().device() == device_) continue;
-      argument = map_tensors(argument, [&](const at::Tensor& x) { return own_input(x); });
+      argument = map_tensors(argument, own);
     }
     arguments.insert(arguments.begin(), self);
     function_->run(arguments);
@@ -44,13 +65,11 @@ c10::IValue Callable::run(const c10::IValue& self, std::vector<c10::IValue> argu
 
 at::Tensor Callable::own_input(const at::Tensor& tensor) const {
   if (!effects_.computes_gradients) {
-    return tensor.to(device_, tensor.scalar_type(), /*non_blocking=*/false,
-                     effects_.needs_own_inputs);
+    return effects_.needs_own_inputs ? copy_with_strides(tensor, device_) : tensor.to(device_);
   }
   // A client cannot mark its inputs, so all floats are marked unless the method does that itself.
   const bool marks = !effects_.marks_gradient_inputs && !effects_.needs_own_inputs;
-  return tensor.detach()
-      .to(device_, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true)
+  return copy_with_strides(tensor.detach(), device_)
       .requires_grad_(tensor.requires_grad() || (marks && tensor.is_floating_point()));
 }
 

@@ -112,7 +112,12 @@ bool is_worth_packing(const at::Tensor& weight, int64_t groups) {
 // from moving to the sum that follows. The input has the same rank.
 void ask_the_input_for_its_rank(Node* convolution) {
   for (const torch::jit::Use use : torch::jit::use_list(convolution->output()->uses())) {
-    if (!is(use.user, {"dim"}) || !follows_quietly(convolution, use.user)) continue;
+    if (!is(use.user, {"dim"})) continue;
+    const Node* outer = use.user;  // It may be in the branch that raises.
+    while (outer->owningBlock() != convolution->owningBlock()) {
+      outer = outer->owningBlock()->owningNode();
+    }
+    if (!follows_quietly(convolution, outer) || may_write(outer)) continue;
     use.user->replaceInput(0, convolution->input(0));
     use.user->moveBefore(convolution);
   }
