@@ -1,6 +1,12 @@
 """ONNX files of any producer, torch.export programs and AOTInductor packages."""
 
+import functools
 import json
+import platform
+import shutil
+import struct
+import zipfile
+from pathlib import Path
 
 import jitney
 import numpy as np
@@ -8,7 +14,7 @@ import onnx
 import onnx.parser
 import pytest
 import torch
-from support import JITNEY, mlp, run
+from support import JITNEY, mlp, rewrite_archive, run
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -134,6 +140,47 @@ def test_a_pt2_file_refuses_what_it_was_not_made_for(pt2):
         with pytest.raises(jitney.InputError, match=message):
             model(*args, scale=torch.tensor(1.0))
     assert json.loads(run(*JITNEY, "inspect", pt2[1], "--json"))["outputs"][0]["name"] == "y"
+
+
+#: An instruction of each of these extensions. No processor has them all.
+INSTRUCTIONS = {
+    "fma4": "c4e3ed68d900",
+    "avx_vnni": "c4e27550d0",
+    "avx512f": "62f1744858d0",
+    "avx512vbmi": "62f275488dd0",
+    "amx_tile": "c4e27849c0",
+}
+
+
+def with_instruction(library, instruction):
+    """Puts it at the start of the ELF file's first executable section."""
+    (table,), (count,) = struct.unpack_from("Q", library, 40), struct.unpack_from("H", library, 60)
+    sections = (struct.unpack_from("QQQ", library, table + 64 * i + 8) for i in range(count))
+    start = next(offset for flags, _, offset in sections if flags & 4)
+    return library[:start] + instruction + library[start + len(instruction) :]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 code is examined")
+@pytest.mark.parametrize("pt2", ["aotinductor"], indirect=True)
+def test_a_package_with_instructions_that_this_processor_lacks_is_refused(pt2, tmp_path):
+    flags = Path("/proc/cpuinfo").read_text().split()
+    for name in INSTRUCTIONS.keys() - set(flags):
+        path, code = shutil.copy(pt2[1], tmp_path / "m.pt2"), bytes.fromhex(INSTRUCTIONS[name])
+        rewrite_archive(path, ".so", functools.partial(with_instruction, instruction=code))
+        first = "avx512f" if "avx512" in name and "avx512f" not in flags else name
+        with pytest.raises(jitney.LoadError, match=f"with {first}, which this processor lacks"):
+            jitney.load(path)
+
+
+def test_torchscript_in_other_formats_is_named_for_what_it_is(tmp_path):
+    torch.jit.save_jit_module_to_flatbuffer(torch.jit.script(mlp()), str(tmp_path / "flat.pt"))
+    with pytest.raises(jitney.LoadError, match="TorchScript in the flatbuffer format"):
+        jitney.load(tmp_path / "flat.pt")
+    with zipfile.ZipFile(tmp_path / "old.pt", "w") as archive:
+        for name, text in {"version": "1\n", "code/old.py": "", "model.json": "{}"}.items():
+            archive.writestr(f"old/{name}", text)
+    with pytest.raises(jitney.LoadError, match=r"TorchScript in the format of torch 1\.2 and"):
+        jitney.load(tmp_path / "old.pt")
 
 
 def test_a_traced_lstm_refuses_a_state_that_torch_would_write_past(loaded):

@@ -44,6 +44,11 @@ std::string first_bytes(const std::filesystem::path& path) {
   if (start.size() > 9 && start.substr(8, 2) == "{\"") {
     fail<LoadError>("it holds safetensors weights without the model's code; ", kHowToSave);
   }
+  if (start.size() > 8 && start.substr(4, 4) == "PTMF") {
+    fail<LoadError>(
+        "it is TorchScript in the flatbuffer format of PyTorch Mobile, which jitney does not read; "
+        "save the model as an archive, with torch.jit.save");
+  }
   if (start[0] == '\x80') {
     fail<LoadError>("it is a pickled checkpoint, not TorchScript, and jitney never unpickles; ",
                     kHowToSave);
@@ -64,6 +69,11 @@ Archive::Kind kind_of(PyTorchStreamReader& reader) {
       return name.starts_with(kCompiledFolder);
     });
     return compiled ? Archive::Kind::compiled_package : Archive::Kind::exported_program;
+  }
+  if (reader.hasRecord("model.json")) {
+    fail<LoadError>(
+        "it is TorchScript in the format of torch 1.2 and earlier, which this torch cannot read; "
+        "load it with an older torch, such as 1.7, and write it again with torch.jit.save");
   }
   // Only a pickled nn.Module names its hook tables.
   const bool module = reader.hasRecord("data.pkl") &&

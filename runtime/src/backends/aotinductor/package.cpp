@@ -15,6 +15,10 @@
 #include "json.h"
 #include "text.h"
 
+#ifdef __x86_64__
+#include "backends/aotinductor/extensions.h"
+#endif
+
 namespace jitney::aotinductor {
 namespace {
 
@@ -58,6 +62,15 @@ void check_machine(const Archive& archive, c10::Device device) {
     fail<LoadError>("it was compiled for ", machine, " with ", get("AOTI_CPU_ISA"),
                     ", which this processor lacks; compile it again here");
   }
+#ifdef __x86_64__
+  for (const std::string& name : archive.records()) {
+    if (!name.starts_with(kCompiledFolder) || !name.ends_with(".so")) continue;
+    if (const auto extension = missing_extension(*archive.record(name))) {
+      fail<LoadError>("it was compiled for a processor with ", *extension,
+                      ", which this processor lacks; compile it again here");
+    }
+  }
+#endif
 }
 
 // Finds each symbol's value from the first size that has it, and checks the others.
