@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from jitney.errors import Error
+from jitney.quantization.aliasing import expose_aliases, inline_calls, remove_marks
 from jitney.quantization.fused import DECOMPOSITIONS
+from jitney.quantization.hooks import inline_root_hooks
 from jitney.quantization.matching import Node, Value, constant, is_constant, storage_of, walk
 
 _VIEWS = {"aten::t", "aten::transpose", "aten::permute", "aten::slice", "aten::select"}
@@ -16,8 +18,19 @@ _SPLITS = {"aten::chunk", "aten::split", "aten::split_with_sizes"}
 
 
 def freeze(module: Any, methods: list[str], state: list[str]) -> tuple[Any, list[Any]]:
-    """The frozen module, and the graph of each method."""
+    """The frozen module, and the graph of each method. ``module`` is in eval mode, and is changed
+    so that it cannot be called afterwards."""
     kept = [name for name in methods + state if name != "forward"]
+    graphs = [module._c._get_method(name).graph for name in methods]
+    for graph in graphs:  # First, since a method that calls `self.forward` runs no hooks.
+        inline_calls(graph)
+    if "forward" in methods:
+        inline_root_hooks(module)
+    for graph in graphs:
+        inline_calls(graph)
+        if not any(path.rpartition(".")[2] == "training" for path in state):
+            _fix_eval_mode(graph)
+        expose_aliases(graph)
 
     def once(module: Any) -> tuple[Any, list[Any]]:
         try:
@@ -41,7 +54,15 @@ def freeze(module: Any, methods: list[str], state: list[str]) -> tuple[Any, list
         torch._C._jit_pass_constant_propagation(graph)
         torch._C._jit_pass_optimize_frozen_graph(graph, True)
         torch._C._jit_pass_dce(graph)
+        remove_marks(graph)
     return module, graphs
+
+
+def _fix_eval_mode(graph: Any) -> None:
+    for node in graph.findAllNodes("prim::GetAttr"):
+        if node.s("name") == "training" and node.output().type().kind() == "BoolType":
+            with graph.insert_point_guard(node):
+                node.output().replaceAllUsesWith(graph.insertConstant(False))
 
 
 def _replace(graph: Any, node: Node, tensors: Any) -> None:
