@@ -57,6 +57,17 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     console.print(table)
 
 
+def measured_on(data: str) -> str:
+    """A sentence on the inputs that a lossy step's error comes from."""
+    advice = "says little about real inputs; pass those with --input"
+    return {
+        "samples": "Measured on your inputs",
+        "stored example": "Measured on the stored example. Unless it was kept with "
+        f"--store-example, that is generated data, which {advice}",
+        "generated data": f"Measured on generated data, which {advice}",
+    }[data]
+
+
 def duration(seconds: float) -> str:
     scale, unit = (
         (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 9.995e-4 else (1e6, "µs")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import track
 
-from jitney_cli.display import print_json, print_table
+from jitney_cli.display import measured_on, print_json, print_table
 from jitney_cli.inputs import inputs_of
 
 
@@ -38,7 +38,7 @@ def quantize_model(
         output,
         None if bits is None else "ternary" if bits == "ternary" else int(bits),
         samples=[sample.values for sample in samples],
-        calibrate=not any(sample.spelled_out for sample in samples),  # Noise teaches it nothing.
+        generated=any(sample.generated for sample in samples),
         group_size=None
         if group_size == "channel"
         else int(group_size)
@@ -76,7 +76,7 @@ def _print(report: Report, output: Path) -> None:
         sum(getattr(x, key) for x in report.layers) for key in ("float_bytes", "bytes")
     )
     click.echo(f"\nWrote {output}: weights of {decimal(after)}, from {decimal(before)}")
-    if report.error is None:
+    if report.measured_on is None:
         click.echo(
             "The error was not measured: pass real inputs with --input, which also calibrate"
         )
@@ -84,3 +84,6 @@ def _print(report: Report, output: Path) -> None:
     how = "calibrated, on held-out inputs" if report.calibrated else "not calibrated"
     click.echo(f"Error of the outputs: {report.error:.3g} ({how})")
     click.echo(f"Speed-up: {report.speedup:.2f}x")
+    if report.choices:
+        click.echo(f"Top choices that changed: {report.changed_choices} of {report.choices}")
+    click.echo(measured_on(report.measured_on))

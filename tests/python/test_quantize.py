@@ -11,10 +11,13 @@ import torch
 from click.testing import CliRunner
 from jitney.comparison import relative_error
 from jitney.quantization import PackedLinear, quantize_file, quantize_with_report
+from jitney.quantization.sites import Site
+from jitney.quantization.tuning import Models, Settings, tune
 from jitney_cli.main import cli
 from support import mlp
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore:.*nested.tensor:UserWarning"
@@ -31,7 +34,14 @@ def in_form(form, module, example):
 
 @torch.no_grad()
 def error(quantized, original, *inputs):
-    return relative_error([quantized(*inputs)], [original(*inputs)])
+    """That of the worst output."""
+    pairs = zip(*(tree_leaves(model(*inputs)) for model in (quantized, original)), strict=True)
+    return max(plain_error(actual, expected) for actual, expected in pairs if expected is not None)
+
+
+@torch.no_grad()
+def plain_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
 
 
 def float_layers(report):
@@ -285,7 +295,7 @@ def test_a_file_keeps_its_signature_methods_and_state(tmp_path):
     assert [layer.name for layer in report.layers] == ["step", "other"]
     original, packed = jitney.load(source), jitney.load(target)
     assert packed.signature == original.signature
-    assert torch.equal(packed.example["x"], x)
+    assert torch.equal(packed.example["x"], original.example["x"])
     assert packed.info.state == ["memory"]
     for _ in range(3):
         assert 0 < error(packed, original, x) < 0.02
@@ -315,6 +325,152 @@ def test_weights_that_are_not_finite_are_refused():
         jitney.quantize(module)
 
 
+class WritesThroughAnAlias(nn.Module):
+    def __init__(self, alias):
+        super().__init__()
+        self.layer, self.alias = nn.Linear(32, 32), alias
+
+    def forward(self, x: Tensor):
+        w = torch.ones(32)
+        self.alias(w).add_(x.mean())
+        F.dropout(x, 0.5, False).clamp_(max=3)
+        return self.layer(x + w)
+
+
+class SameType(nn.Module):
+    def forward(self, x: Tensor):
+        return torch.atleast_1d(x.type_as(x))
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced"])
+@pytest.mark.parametrize("alias", [nn.Dropout(), nn.AlphaDropout(), nn.Dropout1d(), SameType()])
+def test_a_write_through_a_hidden_alias_is_kept_or_refused(alias, form, bare, tmp_path):
+    module, x = WritesThroughAnAlias(alias).eval(), torch.randn(4, 32) + 3
+    if isinstance(alias, nn.Dropout1d):
+        module.alias = nn.Sequential(nn.Unflatten(0, (1, 32)), alias)
+    source, target = bare(in_form(form, module, x)), tmp_path / "small.pt"
+    if form == "scripted" and isinstance(alias, SameType):
+        with pytest.raises(jitney.Error, match="torch would drop the write"):
+            quantize_file(source, target)
+        return
+    quantize_file(source, target)
+    with torch.jit.optimized_execution(False):
+        quantized = torch.jit.load(target)
+        for _ in range(3):
+            assert 0 < plain_error(quantized(x.clone()), module(x.clone())) < 0.02
+
+
+def scaled_down(module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0] / 255
+
+
+def shifted(module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    return (inputs[0] - 0.5,)
+
+
+def checked(module, inputs: tuple[Tensor]) -> None:
+    assert inputs[0].dim() == 2
+
+
+def with_input(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return 3 * output + inputs[0][:, :1]
+
+
+def as_pair(module, inputs: tuple[Tensor], output: Tensor) -> tuple[Tensor, Tensor]:
+    return output, -output
+
+
+def hooked():
+    module = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8)).eval()
+    for hook in (scaled_down, checked, shifted):
+        module.register_forward_pre_hook(hook)
+    module.register_forward_hook(with_input)
+    module[2].register_forward_pre_hook(shifted)
+    return module
+
+
+def test_hooks_of_the_root_and_of_its_layers_are_kept(bare, tmp_path):
+    module, x = hooked(), 255 * torch.rand(4, 32)
+    report = quantize_file(bare(module), tmp_path / "small.pt")
+    assert float_layers(report) == {}
+    for quantized in (torch.jit.load(tmp_path / "small.pt"), jitney.quantize(module)):
+        assert 0 < plain_error(quantized(x), module(x)) < 0.02
+    module.register_forward_hook(as_pair)
+    with pytest.raises(jitney.Error, match="a forward hook of the root module returns Tuple"):
+        jitney.quantize(bare(module))
+
+
+class Detector(nn.Module):
+    """One output holds coordinates near 320, and scores from 0 to 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(128, 12)
+
+    def forward(self, x: Tensor):
+        y = self.head(4 * x)
+        return torch.cat([320 + y[:, :4], y[:, 4:].sigmoid()], 1)
+
+
+@each_form
+def test_large_channels_do_not_hide_small_ones_from_max_error(form):
+    module, x = Detector(), torch.randn(400, 128)
+    quantized = jitney.quantize(in_form(form, module, x), max_error=0.01, samples=x)
+    assert plain_error(quantized(x)[:, 4:], module(x)[:, 4:]) < 0.0105
+
+
+def test_the_report_is_of_the_written_file_and_names_its_data(tmp_path):
+    module, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 50)), torch.randn(200, 64)
+    source, target = tmp_path / "a.pt", tmp_path / "b.pt"
+    jitney.save(module, source, x)
+    report = quantize_file(source, target, 3, samples=x, calibrate=False)
+    actual, expected = torch.jit.load(target)(x), module(x)
+    assert report.error == pytest.approx(plain_error(actual, expected), rel=1e-3)
+    assert (report.measured_on, report.choices) == ("samples", 200)
+    assert report.changed_choices == (actual.argmax(1) != expected.argmax(1)).sum() > 0
+    assert quantize_file(source, target).measured_on == "stored example"
+    report = quantize_file(source, target, samples=x, generated=True)
+    assert (report.measured_on, report.calibrated) == ("generated data", False)
+
+
+def test_max_error_holds_for_the_finished_model_and_not_only_for_its_sites():
+    weight, x = torch.randn(16, 128), torch.randn(50, 128)
+    site = Site("layer", weight)
+
+    def running(layer):
+        return lambda samples: [layer(sample) for sample in samples]
+
+    def finish(layers):  # Four times as far from the original as its site is.
+        return running(lambda x: 4 * layers[0](x) - 3 * x @ weight.T)
+
+    models = Models(running(lambda x: x @ weight.T), running(lambda x: site.run(x, None)), finish)
+    tuned = tune([site], models, [x], Settings(max_error=0.06, calibrate=False))
+    assert (tuned.layers[0].bits, tuned.loss.error <= 0.06) == (8, True)
+    with pytest.raises(jitney.Error, match=r"no choice of widths keeps the error within 0\.02"):
+        tune([site], models, [x], Settings(max_error=0.02, calibrate=False))
+    with pytest.raises(jitney.Error, match="before any weight is rounded"):
+        tune(
+            [site],
+            Models(running(lambda x: -x @ weight.T), models.original, finish),
+            [x],
+            Settings(),
+        )
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Linear(32, 1)
+
+    def forward(self, x: Tensor):
+        return torch.autograd.grad([self.energy(x.requires_grad_(True)).sum()], [x])[0]
+
+
+def test_a_model_that_takes_gradients_is_refused(bare):
+    with pytest.raises(jitney.Error, match="it takes gradients"):
+        jitney.quantize(bare(Forces()))
+
+
 def test_the_command(bare, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = Uneven()
@@ -331,7 +487,9 @@ def test_the_command(bare, tmp_path, monkeypatch):
     assert "the closest" in failed.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pt", "x.npy"]
     assert "was not measured" in command("--bits ternary").stdout
-    assert "(not calibrated)\nSpeed-up: " in command("--bits 4 --input float32:9,128").stdout
+    text = command("--bits 4 --input float32:9,128").stdout
+    assert "(not calibrated)\nSpeed-up: " in text
+    assert " of 9\nMeasured on generated data, which says little about real inputs" in text
     report = json.loads(command("--bits 4 --input x.npy --input x.npy --json").stdout)
     assert report["calibrated"]
     measured = error(jitney.load("out.pt"), module, torch.from_numpy(np.load("x.npy")))

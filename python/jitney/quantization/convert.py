@@ -1,5 +1,6 @@
 """Quantizes Python modules and saved files."""
 
+import functools
 import statistics
 import time
 from collections.abc import Iterable, Sequence
@@ -19,9 +20,10 @@ from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.quantization import modules
 from jitney.quantization.graphs import FrozenModel
 from jitney.quantization.grid import Bits
-from jitney.quantization.report import LayerReport, Report
+from jitney.quantization.packed import PackedLayer
+from jitney.quantization.report import Data, LayerReport, Report
 from jitney.quantization.sites import Site
-from jitney.quantization.tuning import Settings, Tuned, tune
+from jitney.quantization.tuning import Models, Run, Settings, Tuned, tune
 from jitney.scratch import scratch_folder
 
 
@@ -40,6 +42,7 @@ def quantize(
         max_error: Picks each layer's width so that :attr:`Report.error` stays within this, or
             raises :class:`Error`.
         calibrate: ``False`` uses the samples only to measure.
+        generated: The samples are random data, so they only measure, and the report says so.
         group_size: Inputs that share a weight scale: a multiple of 32, or ``None`` for a whole
             output channel. By default 32 up to 4 bits, 128 up to 7, and ``None`` for 8 and ternary.
         activation_group: Inputs that share an activation scale: by default 128.
@@ -73,35 +76,48 @@ def quantize_file(
 ) -> Report:
     """As :func:`quantize`, from file to file. Every method and extra file is kept.
 
-    Samples are for ``method``. Without any, the stored example is measured on.
+    Samples are for ``method``. Without any, the stored example is measured on. The error is that of
+    the written file, against ``source`` as torch runs it.
     """
     libraries = paths(op_libraries)
-    original = load(source, op_libraries=libraries, method=method)
+    original = load(source, op_libraries=libraries, method=method, optimize=False)
     require_torchscript(original, source, "quantize")
     settings = Settings(bits, **options)
     inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
+    data = _data_of(settings)
     if not inputs and original.example:
-        inputs, settings = [original.example], replace(settings, calibrate=False)
+        inputs, data = [original.example], "stored example"
+        settings = replace(settings, calibrate=False)
 
     with quiet_torchscript(), atomic_path(target, [source, *libraries]) as temporary:
         frozen = FrozenModel(source, original)
         if not frozen.sites:
             raise Error(f"'{source}' has no linear or convolution layer with float weights to pack")
+        floats: list[LayerReport] = []
+
+        def finish(layers: list[PackedLayer]) -> Run:
+            final = FrozenModel(source, original)
+            save_module(final.packed(layers), temporary, extra_files(source))
+            floats[:] = final.float_weights()
+            return _runner(load(temporary, method=method))
+
         with frozen.through_sites() as module:
             save_module(module, temporary)
-            probe = load(temporary, method=method, optimize=False)
-            tuned = tune(frozen.sites, lambda given: _infer_all(probe, given), inputs, settings)
-        final = FrozenModel(source, original)
-        save_module(final.packed(tuned.layers), temporary, extra_files(source))
-        packed = load(temporary, method=method)
-        speedup = _speedup(original, packed, inputs[0]) if inputs else None
-    return replace(_report(frozen.sites, tuned, final.float_weights()), speedup=speedup)
+            through_sites = _runner(load(temporary, method=method, optimize=False))
+            models = Models(_runner(original), through_sites, finish)
+            tuned = tune(frozen.sites, models, inputs, settings)
+        speedup = None
+        if inputs:
+            before, after = (load(path, method=method) for path in (source, temporary))
+            speedup = _speedup(before, after, inputs[0])
+    return replace(_report(frozen.sites, tuned, floats, data), speedup=speedup)
 
 
 def _quantize_module(
     original: nn.Module, samples: list[Any], settings: Settings
 ) -> tuple[nn.Module, Report]:
-    model = modules.open_attention(copy_module(original).cpu().eval())
+    original = copy_module(original).cpu().eval()
+    model = modules.open_attention(copy_module(original))
     layers, floats = modules.survey(model)
     probes: dict[nn.Module, modules.SiteLayer] = {
         layer: modules.SiteLayer(modules.site_of(layer, name), getattr(layer, "bias", None))
@@ -109,26 +125,38 @@ def _quantize_module(
     }
     model = modules.swap(model, lambda layer: probes.get(layer, layer))
 
-    def run(given: Sequence[Any]) -> list[Any]:
-        if not given:
-            return []
-        copy = copy_module(model)  # It may have state, and may write to its inputs.
-        given = map_leaves(list(given), lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
-        try:
-            return [
-                copy(**sample) if isinstance(sample, dict) else copy(*sample) for sample in given
-            ]
-        except Exception as error:
-            raise InputError(f"the model fails on a sample: {error}") from error
+    def with_layers(layers: list[PackedLayer]) -> nn.Module:
+        packed: dict[nn.Module, nn.Module] = {
+            probe: probe.finish(layer) for probe, layer in zip(probes.values(), layers, strict=True)
+        }
+        return modules.swap(copy_module(model), lambda layer: packed.get(layer, layer)).eval()
 
     sites = [probe.site for probe in probes.values()]
-    tuned = tune(sites, run, samples, settings)
-    packed: dict[nn.Module, nn.Module] = {
-        probe: probe.finish(layer)
-        for probe, layer in zip(probes.values(), tuned.layers, strict=True)
-    }
-    model = modules.swap(model, lambda layer: packed.get(layer, layer))
-    return model.eval(), _report(sites, tuned, floats)
+    models = Models(
+        functools.partial(_call_all, original),
+        functools.partial(_call_all, model),
+        lambda layers: functools.partial(_call_all, with_layers(layers)),
+    )
+    tuned = tune(sites, models, samples, settings)
+    return with_layers(tuned.layers), _report(sites, tuned, floats, _data_of(settings))
+
+
+def _call_all(module: nn.Module, samples: Sequence[Any]) -> list[Any]:
+    if not samples:
+        return []
+
+    def own(values: Any) -> Any:
+        return map_leaves(values, lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
+
+    copy = copy_module(module)  # It may have state, return that state, and write to its inputs.
+    try:
+        return [own(copy(**s) if isinstance(s, dict) else copy(*s)) for s in own(list(samples))]
+    except Exception as error:
+        raise InputError(f"the model fails on a sample: {error}") from error
+
+
+def _data_of(settings: Settings) -> Data:
+    return "generated data" if settings.generated else "samples"
 
 
 def _as_samples(samples: Any) -> list[Any]:
@@ -150,10 +178,12 @@ def _flat_inputs(model: Model, sample: Any) -> dict[str, Any]:
     return model.name_inputs(**sample) if nested and not flat else sample
 
 
-def _infer_all(model: Model, samples: Sequence[Any]) -> list[Any]:
-    stream = model.stream()
-    with torch.jit.optimized_execution(False):  # Optimising would cost more than these few calls.
+def _runner(model: Model) -> Run:
+    def run(samples: Sequence[Any]) -> list[Any]:
+        stream = model.stream()
         return [stream.infer(sample) for sample in samples]
+
+    return run
 
 
 def _speedup(original: Model, packed: Model, sample: dict[str, Any]) -> float:
@@ -167,6 +197,7 @@ def _speedup(original: Model, packed: Model, sample: dict[str, Any]) -> float:
     return statistics.median(times[0][3:]) / statistics.median(times[1][3:])
 
 
-def _report(sites: list[Site], tuned: Tuned, floats: list[LayerReport]) -> Report:
+def _report(sites: list[Site], tuned: Tuned, floats: list[LayerReport], data: Data) -> Report:
     layers = [site.report(layer) for site, layer in zip(sites, tuned.layers, strict=True)]
-    return Report((*layers, *floats), tuned.calibrated, tuned.error)
+    report = Report((*layers, *floats), tuned.calibrated, None)
+    return report if tuned.loss is None else replace(report, measured_on=data, **vars(tuned.loss))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitney.errors import Error
 from jitney.model import Model, StrPath
 from jitney.quantization.freezing import freeze
 from jitney.quantization.matching import (
@@ -31,6 +32,8 @@ _library = torch.library.Library("jitney_tuning", "DEF")
 _library.define("site(Tensor x, int key, Tensor? bias) -> Tensor", alias_analysis="CONSERVATIVE")
 _library.impl("site", lambda x, key, bias: _running[key].run(x, bias), "CompositeImplicitAutograd")
 
+_GRADIENTS = {"aten::grad", "aten::backward"}
+
 # Computes one site, given its index, the graph, the input, the bias and the activation's name.
 Emit = Callable[[int, Any, Value, Tensor | None, str], Value]
 
@@ -42,6 +45,11 @@ class FrozenModel:
     """
 
     def __init__(self, path: StrPath, loaded: Model) -> None:
+        if gradient := _GRADIENTS.intersection(loaded.info.operators):
+            raise Error(
+                f"cannot quantize '{path}': it takes gradients ({min(gradient)}), and packed "
+                "layers have none"
+            )
         # Kept, so that no new tensor takes the address by which one of its own is named.
         module = self._original = torch.jit.load(path, map_location="cpu").eval()
         named = itertools.chain(module.named_parameters(), module.named_buffers())

@@ -10,19 +10,24 @@ import torch
 from torch import Tensor
 
 from jitney._nested import leaves, map_leaves
-from jitney.comparison import relative_error
+from jitney.comparison import Loss, measure_loss, relative_error
 from jitney.errors import Error, InputError
 from jitney.quantization.grid import Bits, Grid, GroupSize, check_group
 from jitney.quantization.packed import PackedLayer
 from jitney.quantization.sites import Site
 
-#: Runs the model, through its sites, on each sample in turn, from its saved state.
+#: Runs a model on each sample in turn, from its saved state.
 Run = Callable[[Sequence[Any]], list[Any]]
+#: Builds the finished model from a packed layer for each site, and gives what runs it.
+Finish = Callable[[list[PackedLayer]], Run]
 #: Wraps a long loop, given its description: ``rich.progress.track`` fits.
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
 # Odd widths above 3 save little over their neighbours, and would make the search longer.
 _SEARCHED_WIDTHS = (2, 3, 4, 6, 8)
+# Before any weight is rounded, folding and fusing may move the outputs by this much. That leaves
+# room for the last bits of bfloat16.
+_MAX_REWRITING_ERROR = 0.03
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Settings:
     activation_group: int | None = 128
     max_error: float | None = None
     calibrate: bool = True
+    generated: bool = False
     progress: Progress = lambda items, description: items
 
     def __post_init__(self) -> None:
@@ -52,24 +58,41 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Models:
+    #: The user's model, with no rewrite. Every error is measured against it.
+    original: Run
+    #: The same with each layer replaced by its site.
+    through_sites: Run
+    finish: Finish
+
+
+@dataclass(frozen=True)
 class Tuned:
     layers: list[PackedLayer]  # One for each site.
     calibrated: bool
-    error: float | None
+    loss: Loss | None
 
 
 @torch.no_grad()
-def tune(sites: list[Site], run: Run, samples: Sequence[Any], settings: Settings) -> Tuned:
+def tune(sites: list[Site], models: Models, samples: Sequence[Any], settings: Settings) -> Tuned:
+    """The last model that it has ``models.finish`` build is the result."""
     if not samples and settings.max_error is not None:
         raise Error("max_error is measured on sample inputs; pass samples (--input)")
-    fitting, held_out = _hold_out(run, samples) if settings.calibrate else ([], samples)
+    original, run = _repeatable(models.original), _repeatable(models.through_sites)
+    calibrate = settings.calibrate and not settings.generated
+    fitting, held_out = _hold_out(original, samples) if calibrate else ([], samples)
+    expected = original(held_out)
+    if (error := relative_error(run(held_out), expected)) > _MAX_REWRITING_ERROR:
+        raise Error(
+            f"cannot quantize this model: rewriting it changes its outputs by {error:.3g} "
+            "before any weight is rounded. It may depend on its tensors' strides or last bits"
+        )
     for sample in settings.progress(fitting, "Calibrating") if fitting else ():
         for site in sites:
             site.recording = True
         run([sample])
     for site in sites:
         site.recording = False
-    expected = run(held_out)
 
     grids = settings.grids()
     options = [
@@ -82,11 +105,34 @@ def tune(sites: list[Site], run: Run, samples: Sequence[Any], settings: Settings
             site.layer = None if index is None else layers[index]
         return relative_error(run(held_out), expected)
 
-    choice = [0] * len(sites)
-    if settings.max_error is not None:
-        choice = _search(sites, options, error_with, settings, settings.max_error)
-    layers = [layers[index] for layers, index in zip(options, choice, strict=True)]
-    return Tuned(layers, bool(fitting), error_with(choice) if samples else None)
+    limit = settings.max_error
+    choices = [[0] * len(sites)]
+    if limit is not None:
+        choices = _search(sites, options, error_with, settings, limit)
+    # The finished model fuses activations, so it may miss a limit that its sites just kept.
+    for choice in choices:
+        layers = [layers[index] for layers, index in zip(options, choice, strict=True)]
+        finished = _repeatable(models.finish(layers))
+        if not samples:
+            return Tuned(layers, False, None)
+        loss = measure_loss(finished(held_out), expected)
+        if limit is None or loss.error <= limit:
+            return Tuned(layers, bool(fitting), loss)
+    raise Error(
+        f"no choice of widths keeps the error within {limit:g}: the closest, with 8 bits "
+        f"everywhere, is {loss.error:.3g}. Allow more, or try a smaller activation group"
+    )
+
+
+def _repeatable(run: Run) -> Run:
+    """A random model draws the same numbers each time, so that they do not count as error."""
+
+    def seeded(samples: Sequence[Any]) -> list[Any]:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return run(samples)
+
+    return seeded
 
 
 def _hold_out(run: Run, samples: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -115,15 +161,13 @@ def _search(
     error_with: Callable[[Sequence[int | None]], float],
     settings: Settings,
     limit: float,
-) -> list[int]:
-    """Widens first where a byte buys the most, and stops as soon as the limit holds."""
+) -> list[list[int]]:
+    """Widens first where a byte buys the most, and stops as soon as the limit holds. Gives that
+    choice, then ever wider ones to fall back on, of which the last is the widest."""
     grids = settings.grids()
     widest = [len(grids) - 1] * len(sites)
-    if (closest := error_with(widest)) > limit:
-        raise Error(
-            f"no choice of widths keeps the error within {limit:g}: the closest, with 8 bits "
-            f"everywhere, is {closest:.3g}. Allow more, or try a smaller activation group"
-        )
+    if error_with(widest) > limit:
+        return [widest]
     # Layers' squared errors roughly add up, and each one's effect is proportional to its own.
     probe = min(range(len(grids)), key=lambda index: abs(grids[index].bits - 4))
     steps: list[tuple[float, int]] = []
@@ -142,6 +186,7 @@ def _search(
         return [order[:count].count(i) for i in range(len(sites))]
 
     # Bisection ends on a count that it found good, or on the last, which is.
-    return after(
-        bisect.bisect(range(len(order)), False, key=lambda n: error_with(after(n)) <= limit)
-    )
+    first = bisect.bisect(range(len(order)), False, key=lambda n: error_with(after(n)) <= limit)
+    spare = len(order) - first
+    counts = {first + min(2**power - 1, spare) for power in range(spare.bit_length() + 1)}
+    return list(map(after, sorted(counts)))
