@@ -1,6 +1,5 @@
 """Gives a bare file a signature and, for a classifier of pictures, its preprocessing and labels."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,17 +8,15 @@ from typing import Any
 import torch
 
 from jitney._modules import quiet_torchscript
-from jitney._native import native
 from jitney.archives import copy_with_extra_files, extra_files, save_module
-from jitney.errors import Error, InputError
+from jitney.errors import Error
+from jitney.examples import shareable_example, with_method, with_shareable_examples
 from jitney.files import atomic_path, paths
 from jitney.model import StrPath, load, require_torchscript
 from jitney.preprocessing import with_preprocessing
 from jitney.probing import Axis, learn_signature
 from jitney.scratch import scratch_folder
 from jitney.signature import Signature, ValueSpec
-
-_SIGNATURE = "jitney.json"
 
 
 def prepare(
@@ -33,6 +30,7 @@ def prepare(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     labels: Sequence[str] | None = None,
+    store_example: bool | None = None,
     op_libraries: Iterable[StrPath] = (),
     method: str | None = None,
 ) -> Signature:
@@ -49,11 +47,13 @@ def prepare(
         crop: The side of the square that is then cut from the middle.
         mean: For each channel, or for all, of values from 0 to 1. So is ``std``.
         labels: A name for each class of the first output that has so many.
+        store_example: As for :func:`jitney.save`. By default the file holds only generated data.
     """
     libraries, steps = paths(op_libraries), (resize, crop, mean, std)
     original = load(source, op_libraries=libraries, method=method, optimize=False)
     require_torchscript(original, source, "prepare")
-    files, wraps = extra_files(source), any(step is not None for step in steps)
+    files: Mapping[str, bytes] = extra_files(source)
+    wraps = any(step is not None for step in steps)
     in_place = not wraps and Path(target).exists() and Path(target).samefile(source)
     with (
         quiet_torchscript(),
@@ -76,36 +76,12 @@ def prepare(
         )
         if labels is not None:
             signature = _with_labels(signature, labels)
-        written = native.extra_files(model.method_name, signature, inputs)
-        if _SIGNATURE in files:  # Other methods keep theirs.
-            old, new = json.loads(files[_SIGNATURE]), json.loads(written[_SIGNATURE])
-            written[_SIGNATURE] = json.dumps(
-                new | {"methods": old["methods"] | new["methods"]}
-            ).encode()
-        copy_with_extra_files(archive, temporary, files | written)
+        stored = shareable_example(model, inputs, store_example)
+        if not wraps:  # Other methods keep their signatures.
+            files = with_shareable_examples(original, files, store_example)
+        files = with_method(files, model.method_name, signature, stored)
+        copy_with_extra_files(archive, temporary, files)
     return signature
-
-
-def labels_in(text: str) -> list[str]:
-    return [line.strip() for line in text.rstrip().splitlines()]
-
-
-def read_labels(path: StrPath) -> list[str]:
-    """One to a line; or JSON: a list, or an object by index as TorchServe has it."""
-    try:
-        text = Path(path).read_text("utf-8-sig")
-        if not text.lstrip().startswith(("[", "{")):
-            return labels_in(text)
-        found = json.loads(text)
-        entries = found if isinstance(found, list) else [found[str(i)] for i in range(len(found))]
-        return [str(entry[-1] if isinstance(entry, list) else entry) for entry in entries]
-    except OSError as error:
-        raise InputError(f"cannot read '{path}': {error.strerror}; check the path") from None
-    except (ValueError, LookupError, RecursionError) as error:
-        raise InputError(
-            f"cannot read labels from '{path}' ({error!r}); write one to a line in UTF-8, or JSON "
-            "with one for each index from 0"
-        ) from None
 
 
 def _with_labels(signature: Signature, labels: Sequence[str]) -> Signature:

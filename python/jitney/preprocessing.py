@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from jitney.errors import Error
 from jitney.model import Model
+from jitney.probing import random_tensor
 
 _USUAL_SIDE = 224
 
@@ -75,7 +76,4 @@ def with_preprocessing(
     given = example.get(needed[0].name)
     side = resize or crop or _USUAL_SIDE
     size = given.shape[-2:] if given is not None and not (resize or crop) else (side, side)
-    generator = torch.Generator().manual_seed(0)
-    return wrapped, {
-        "image": torch.randint(256, (1, 3, *size), generator=generator, dtype=torch.uint8)
-    }
+    return wrapped, {"image": random_tensor(torch.uint8, (1, 3, *size))}

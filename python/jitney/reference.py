@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitney._native import native
-from jitney.comparison import difference, relative_error
+from jitney.comparison import Loss, difference, measure_loss
 from jitney.errors import Error
 from jitney.model import Model
 from jitney.verify import Probe, Probes, answers_to, check, subject_of
@@ -39,8 +39,8 @@ class Reference:
                 answers.append((probe, taken))
         return cls(answers, any(map(native.rounds_to_integers, original.info.operators)))
 
-    def check(self, model: Model, lossy: bool, original: Model | None = None) -> float:
-        """Gives the error on the example, and raises if an answer is missing or wrong.
+    def check(self, model: Model, lossy: bool, original: Model | None = None) -> Loss:
+        """Gives the loss on the example, and raises if an answer is missing or wrong.
 
         Args:
             original: Shows how much rounding noise values near zero may carry.
@@ -53,4 +53,4 @@ class Reference:
             if verdict.outcome == "wrong" and not lossy:
                 raise Error(f"on {probe.label}, {verdict.problem}")
         example, expected = self.answers[0]
-        return relative_error(answers_to(subject_of(model), example.calls), expected)
+        return measure_loss(answers_to(subject_of(model), example.calls), expected)

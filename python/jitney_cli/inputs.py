@@ -11,7 +11,7 @@ import click
 import jitney
 import numpy as np
 import torch
-from jitney.probing import Axis, learn_signature
+from jitney.probing import Axis, learn_signature, random_tensor
 
 from jitney_cli.readers import Picture, read_file
 
@@ -146,7 +146,6 @@ class _Reader:
         self._reserved = reserved
         self._specs = {spec.name: spec for spec in specs}
         self._sizes: dict[str, int] = {}
-        self._generator = torch.Generator().manual_seed(0)
         self.inputs = Inputs()
 
     def read(self, name: str | None, text: str) -> None:
@@ -238,11 +237,7 @@ class _Reader:
                 raise click.UsageError(f"'{dim}' in {dims} is neither a size nor a word")
         if np.prod(shape, dtype=float) > _MAX_GENERATED:
             raise click.UsageError(f"{dims} is over the limit of {_MAX_GENERATED} elements")
-        if dtype.is_floating_point or dtype.is_complex:
-            return torch.randn(shape, generator=self._generator).to(dtype)
-        # Zeros and ones are valid as token ids and as masks alike.
-        top = 256 if dtype == torch.uint8 else 2
-        return torch.randint(top, shape, generator=self._generator).to(dtype)
+        return random_tensor(dtype, shape, seed=len(self.inputs.values))
 
 
 def _as_input(name: str, value: Any, spec: jitney.ValueSpec | None) -> Any:

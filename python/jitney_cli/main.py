@@ -20,6 +20,11 @@ _SPEC_HELP = (
 )
 
 _inputs = click.option("--input", "specs", metavar="SPEC", multiple=True, help=_SPEC_HELP)
+_store_example = click.option(
+    "--store-example/--no-store-example",
+    default=None,
+    help="Keep the real example in the result, or none.  [default: keep generated data]",
+)
 _folder = click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
 _device = click.option("--device", metavar="cpu|cuda[:N]", default="cpu", help="[default: cpu]")
 _json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
@@ -157,11 +162,7 @@ def quantize(**options: Any) -> None:
     help="onnxruntime allows that runtime's faster operators for quantized layers.",
 )
 @click.option("--fixed", is_flag=True, help="Fix every dimension at the example's size.")
-@click.option(
-    "--store-example/--no-store-example",
-    default=True,
-    help="Keep the example's data in the file, for warm-up and `jitney run`.  [default: keep it]",
-)
+@_store_example
 @click.option(
     "--lowerings",
     metavar="FILE.py",
@@ -206,6 +207,7 @@ def _numbers(
     type=click.Path(path_type=Path),
     help="The classes' names: a .json file, or text with one on each line.",
 )
+@_store_example
 @_json
 @_common
 @_writes
@@ -225,6 +227,7 @@ def prepare(**options: Any) -> None:
 @_folder
 @_inputs
 @optimize_options
+@_store_example
 @_device
 @_json
 @_common
@@ -271,6 +274,7 @@ def bench(**options: Any) -> None:
     help="Balance the stages' time on the example, or their weights.",
 )
 @_inputs
+@_store_example
 @_json
 @_common
 @_writes

@@ -9,7 +9,7 @@ import jitney
 from jitney.tuning import Candidate, Report, Setting
 from rich.filesize import decimal
 
-from jitney_cli.display import duration, print_json, print_table, status
+from jitney_cli.display import duration, measured_on, print_json, print_table, status
 from jitney_cli.inputs import inputs_for
 
 
@@ -23,7 +23,7 @@ def optimize_model(
             folder,
             example=inputs.values,
             free=inputs.free or None,
-            calibrate=not inputs.spelled_out,  # Noise teaches it nothing.
+            calibrate=not inputs.generated,  # Noise teaches it nothing.
             p99=None if p99 is None else p99 / 1e3,
             progress=progress,
             **options,
@@ -32,8 +32,13 @@ def optimize_model(
         print_json(report)
         return
     _print(report)
-    if inputs.spelled_out and options["max_error"]:
-        click.echo("The errors were measured on noise; pass real inputs with --input")
+    if options["max_error"]:
+        for row in report.candidates:
+            if row.choices and (row.changed_choices or row == report.winner):
+                click.echo(
+                    f"{row.name}: {row.changed_choices} of {row.choices} top choices changed"
+                )
+        click.echo(measured_on(report.measured_on))
 
 
 def _print(report: Report) -> None:

@@ -27,7 +27,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def module():
     model = mlp()
-    jitney.save(model, "mlp.pt", torch.ones(2, 4))
+    jitney.save(model, "mlp.pt", torch.ones(2, 4), store_example=True)
     return model
 
 

@@ -11,12 +11,13 @@ import jitney
 import numpy as np
 import pytest
 import torch
-from jitney.comparison import difference, relative_error
+from jitney.comparison import difference
 from jitney.serving import Repository
 from jitney.tuning import Setting
 from jitney.tuning.candidates import _compile, _export
 from jitney.tuning.race import Race
 from jitney.tuning.trial import Dropped, Trial
+from python.leaks import holds
 from support import JITNEY, Accumulator, body_of, mlp, request, run, serving
 from torch import Tensor, nn
 
@@ -106,10 +107,11 @@ def test_only_quantized_candidates_within_the_error_may_win(tmp_path):
     module, x = nn.Linear(512, 512).requires_grad_(False), torch.randn(8, 512)
     jitney.save(module, tmp_path / "m.pt", x)
     report = jitney.optimize(tmp_path / "m.pt", tmp_path / "out", max_error=0.02, skip=QUICK)
+    assert (report.measured_on, report.winner.choices) == ("stored example", 8)
     rows = {row.name: row for row in report.candidates}
     assert 0.001 < rows["TorchScript, 8 bits"].error < 0.02
     assert rows["TorchScript, 4 bits"].dropped == "its error is over 0.02"
-    assert relative_error([jitney.load(tmp_path / "out")(x)], [module(x)]) <= 0.02
+    assert (jitney.load(tmp_path / "out")(x) - module(x)).norm() <= 0.02 * module(x).norm()
 
 
 def test_state_and_other_methods_are_kept(tmp_path):
@@ -215,8 +217,10 @@ def test_each_kind_of_winner_is_called_as_the_original_was(build, name, tuned, t
     module, example = Classifier().requires_grad_(False), (torch.randn(1, 3, 8, 8), torch.ones(5))
     folder = changed(tuned, tmp_path, file=name)
     jitney.save(module, folder / "original.pt", example, dynamic={"image": {0: "batch"}})
-    job = jitney.tuning.candidates.Job(folder / "original.pt", "forward", (), "cpu", {}, False)
+    real = {"image": torch.rand(1, 3, 8, 8), "offset": example[1]}
+    job = jitney.tuning.candidates.Job(folder / "original.pt", "forward", (), "cpu", real, True)
     build(job, folder / name)
+    assert not holds(folder / name, real["image"])
     model, original = jitney.load(folder), jitney.load(folder / "original.pt")
     assert (model.info.format != "torchscript", model.signature) == (True, original.signature)
     for rows in (1, 3, 40):

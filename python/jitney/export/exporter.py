@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 
 from jitney._modules import quiet_torchscript
@@ -21,7 +22,7 @@ from jitney.export.search import Progress, Search, learn
 from jitney.export.source import Source
 from jitney.files import atomic_path, paths
 from jitney.model import Model, StrPath, load, require_torchscript
-from jitney.probing import Values
+from jitney.probing import Values, example_to_store
 from jitney.saving import Dynamic, flat_example, free_axes, save
 from jitney.scratch import scratch_folder
 from jitney.verify import Probes
@@ -39,7 +40,7 @@ def export_onnx(
     dynamic: Dynamic | bool = True,
     opset: int = opsets.WRITTEN_FOR,
     target: str = "standard",
-    store_example: bool = True,
+    store_example: bool | None = None,
     op_libraries: Iterable[StrPath] = (),
     method: str | None = None,
     progress: Progress = lambda _: None,
@@ -56,7 +57,7 @@ def export_onnx(
         example: In place of these two, inputs under the signature's flat names.
         dynamic: As for :func:`jitney.save`.
         target: ``onnxruntime`` allows that runtime's own operators, which are faster.
-        store_example: Whether the file keeps the example's data, for warm-up and the command line.
+        store_example: As for :func:`jitney.save`. By default the file holds only generated data.
         progress: Is told of each step.
     """
     if not isinstance(opset, int) or not opsets.OLDEST <= opset <= opsets.NEWEST:
@@ -94,11 +95,10 @@ def export_onnx(
         signature = learn(original, probes, inputs, free)
         worlds = [[inputs], [inputs, inputs]] if loaded.stateful else [[inputs]]
         plan = Plan(source, opset, target, signature, defaulted, list(worlds))
-        stored = inputs if store_example else {}
-        search = Search(
-            plan, original, probes, lambda c: _write(c, stored, temporary, data), progress
-        )
-        report = search.run()
+        writer = _Writer(temporary, data, inputs if store_example else {})
+        report = Search(plan, original, probes, writer.write, progress).run()
+        if store_example is None:
+            writer.store_generated_example(inputs)
     return replace(
         report,
         files=(
@@ -130,12 +130,31 @@ def _complete(model: Model, source: Source, given: Values) -> tuple[Values, set[
     return source.complete(given)
 
 
-def _write(conversion: Conversion, example: Values, path: Path, data: Path) -> list[Path]:
-    serializer = conversion.serializer()
-    data.unlink(missing_ok=True)
-    model = serializer.model(data if serializer.needs_data_file else None)
-    model.producer_version = version("jitney")
-    for key, value in conversion.interface.metadata(conversion.signature, example).items():
-        model.metadata_props.add(key=key, value=value)
-    path.write_bytes(model.SerializeToString())
-    return [path, data] if serializer.needs_data_file else [path]
+class _Writer:
+    """Writes each conversion that the search tries over the one before."""
+
+    def __init__(self, path: Path, data: Path, example: Values) -> None:
+        self._path, self._data, self._example = path, data, example
+
+    def write(self, conversion: Conversion) -> list[Path]:
+        self._interface, self._signature = conversion.interface, conversion.signature
+        serializer = conversion.serializer()
+        self._data.unlink(missing_ok=True)
+        model = serializer.model(self._data if serializer.needs_data_file else None)
+        model.producer_version = version("jitney")
+        self._save(model, self._example)
+        return [self._path, self._data] if serializer.needs_data_file else [self._path]
+
+    def store_generated_example(self, like: Values) -> None:
+        """It is tried on the written file, which may refuse inputs that the original takes."""
+        exported, fixed = load(self._path), self._interface.fixed
+        generated = example_to_store(lambda x: exported.stream().infer(x | fixed), like, None)
+        if generated:
+            model = onnx.load(self._path, "protobuf", load_external_data=False)
+            self._save(model, generated | fixed)
+
+    def _save(self, model: onnx.ModelProto, example: Values) -> None:
+        others = {entry.key: entry.value for entry in model.metadata_props}
+        own = self._interface.metadata(self._signature, example)
+        onnx.helper.set_model_props(model, others | own)
+        self._path.write_bytes(model.SerializeToString())

@@ -17,6 +17,7 @@ from jitney import folders
 from jitney._modules import quiet_torchscript
 from jitney.engines.pipeline import from_wire, to_wire
 from jitney.errors import Error
+from jitney.examples import shareable_example
 from jitney.files import atomic_folder, paths
 from jitney.interface import plain_interface
 from jitney.model import Model, StrPath, load, require_torchscript
@@ -66,6 +67,7 @@ def split(
     *,
     example: Mapping[str, Any] | None = None,
     free: Mapping[Axis, str] | None = None,
+    store_example: bool | None = None,
     op_libraries: Iterable[StrPath] = (),
     method: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
@@ -109,6 +111,7 @@ def split(
 
         progress("Checking")
         small = sum(getattr(x, "nbytes", 0) for x in inputs) <= _MAX_EXAMPLE_BYTES
+        stored = shareable_example(original, original.example if small else {}, store_example)
         files = [stage.file for stage in made]
         manifest = {
             "version": folders.VERSION,
@@ -120,11 +123,11 @@ def split(
             "data_branch": original.info.data_branch,
             "inputs": [spec.name for spec in taken],
             "outputs": len(original.infer(original.example)),
-            "metadata": interface.metadata(original.signature, original.example if small else {}),
+            "metadata": interface.metadata(original.signature, stored),
         }
         (target / folders.SPLIT).write_text(json.dumps(manifest, indent=2) + "\n")
         try:
-            reference.check(load(target), lossy=False)
+            reference.check(load(target), lossy=False, original=original)
         except Error as error:
             raise Error(f"the stages do not compose to the original: {error}") from None
         imbalance = _imbalance(made, by)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from jitney.comparison import Loss
 from jitney.model import Model
 from jitney.probing import Values
 from jitney.quantization import quantize_file
@@ -23,14 +24,17 @@ _INSTRUCTIONS = re.compile(r"(sse|ssse|avx|amx|fma|f16c|bmi|movbe|popcnt|asimd|s
 
 @dataclass(frozen=True)
 class Job:
-    #: TorchScript, with a signature and an example.
+    #: TorchScript, with a signature and the example that may be stored.
     source: Path
     method: str
     op_libraries: tuple[str, ...]
     device: str
+    #: What candidates are checked and timed on. It may be the user's data, which only
+    #: ``store_example`` lets them keep.
     example: Values
     #: Whether the example is real data, which can calibrate.
     real: bool
+    store_example: bool | None = None
 
     @property
     def on_cpu(self) -> bool:
@@ -40,9 +44,9 @@ class Job:
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    #: Writes the file at the path that it is given, and may give an error that it measured.
+    #: Writes the file at the path that it is given, and may give a loss that it measured.
     #: Without it the source is the file.
-    build: Callable[[Job, Path], float | None] | None = None
+    build: Callable[[Job, Path], Loss | None] | None = None
     suffix: str = ".pt"
     optimize: bool = True
     lossy: bool = False
@@ -91,17 +95,23 @@ def _export(job: Job, path: Path) -> None:
     from jitney.export import export_onnx
 
     export_onnx(
-        job.source, path, target="onnxruntime", op_libraries=job.op_libraries, method=job.method
+        job.source,
+        path,
+        example=job.example,
+        target="onnxruntime",
+        store_example=job.store_example,
+        op_libraries=job.op_libraries,
+        method=job.method,
     )
 
 
 def _compile(job: Job, path: Path) -> None:
     from jitney.tuning.compiling import compile_package
 
-    compile_package(job.source, path, job.method, job.op_libraries, job.device)
+    compile_package(job.source, path, job.example, job.method, job.op_libraries, job.device)
 
 
-def _quantize(bits: int, job: Job, path: Path) -> float | None:
+def _quantize(bits: int, job: Job, path: Path) -> Loss:
     report = quantize_file(
         job.source,
         path,
@@ -111,4 +121,4 @@ def _quantize(bits: int, job: Job, path: Path) -> float | None:
         op_libraries=job.op_libraries,
         method=job.method,
     )
-    return report.error
+    return Loss(report.error or 0, report.choices, report.changed_choices)

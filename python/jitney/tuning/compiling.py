@@ -17,7 +17,7 @@ from jitney._nested import leaves
 from jitney.errors import ExportError
 from jitney.interface import plain_interface
 from jitney.model import load
-from jitney.probing import resized
+from jitney.probing import Values, resized
 from jitney.quantization.freezing import freeze
 from jitney.tuning.replay import Replay
 
@@ -44,10 +44,13 @@ def _any_batch_in_convolutions() -> AbstractContextManager[object]:
 
 
 def compile_package(
-    source: Path, path: Path, method: str, op_libraries: Sequence[str], device: str
+    source: Path, path: Path, example: Values, method: str, op_libraries: Sequence[str], device: str
 ) -> None:
+    """The package takes only its sizes from ``example``, and stores the example of ``source``."""
     model = load(source, op_libraries=op_libraries, method=method, optimize=False)
-    signature, example = model.signature, model.example
+    signature, stored = model.signature, model.example
+    example = example or stored
+    model = model.with_signature(signature, example)
     if model.stateful:
         raise ExportError("the model has state")
     if custom := [name for name in model.info.operators if not name.startswith("aten::")]:
@@ -85,4 +88,4 @@ def compile_package(
         if bound := re.search(rb"_size\[\d+\] > (\d+)\)", archive.read(sources[0])):
             raise ExportError(f"a free dimension would be limited to {int(bound[1])}")
         root = archive.namelist()[0].partition("/")[0]
-        archive.writestr(f"{root}/{_RECORD}", json.dumps(interface.metadata(signature, example)))
+        archive.writestr(f"{root}/{_RECORD}", json.dumps(interface.metadata(signature, stored)))

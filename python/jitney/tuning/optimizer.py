@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,10 +15,12 @@ from jitney import folders
 from jitney._native import thread_budget
 from jitney.bench.calls import rows_of
 from jitney.errors import Error, ModelWarning
+from jitney.examples import copy_for_sharing
 from jitney.files import atomic_folder, paths
 from jitney.model import StrPath, load, require_torchscript
 from jitney.preparing import prepare
 from jitney.probing import Axis
+from jitney.quantization.report import Data
 from jitney.reference import Reference
 from jitney.saving import flat_example
 from jitney.scratch import scratch_folder
@@ -42,6 +43,7 @@ def optimize(
     p99: float | None = None,
     max_error: float | None = None,
     calibrate: bool = True,
+    store_example: bool | None = None,
     time_limit: float = 300.0,
     skip: Sequence[str] = (),
     device: str = "cpu",
@@ -61,6 +63,8 @@ def optimize(
         p99: Seconds within which 99% of requests must be answered.
         max_error: Allows quantized candidates whose relative error on the example is within this.
         calibrate: Whether the example is real data, which quantization can learn from.
+        store_example: As for :func:`jitney.save`. By default the folder holds only generated data,
+            also in its copy of the original.
         time_limit: Seconds in which a candidate must be built and checked.
         skip: Candidates not to try, by the start of their names: ``aot``, ``onnx``.
         progress: Is told of each step.
@@ -81,13 +85,27 @@ def optimize(
     with ExitStack() as stack:
         target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED, path, libraries))
         scratch = stack.enter_context(scratch_folder(target))
-        source = Path(shutil.copyfile(path, target / folders.ORIGINAL))
+        source = target / folders.ORIGINAL
+        # A folder's own original is the only copy, so it is kept exactly as it is.
+        own = folders.is_original_of(Path(folder), Path(path))
+        copy_for_sharing(original, Path(path), source, True if own else store_example)
         if given:
             source = scratch / "model.pt"
-            prepare(path, source, given, free=free, method=method)
-            original = load(source, device, method=method, optimize=False)
-        job = Job(source, original.method_name, libraries, device, original.example, calibrate)
-        (scratch / "reference").write_bytes(pickle.dumps(Reference.of(original)))
+            learnt = prepare(
+                path, source, given, free=free, store_example=store_example, method=method
+            )
+            original = original.with_signature(learnt, given)
+        data: Data = "stored example" if not given else "samples" if calibrate else "generated data"
+        job = Job(
+            source,
+            original.method_name,
+            libraries,
+            device,
+            original.example,
+            data == "samples",
+            store_example,
+        )
+        (scratch / "reference").write_bytes(pickle.dumps((Reference.of(original), source)))
 
         ways = {
             r.name: r for r in recipes(original, job.on_cpu, bool(max_error), method is not None)
@@ -124,7 +142,7 @@ def optimize(
         identity = folders.identity(Path(folder), Path(path))
         manifest = _manifest(identity, job, goal, ways[winner.name], winner, kept)
         (target / folders.OPTIMIZED).write_text(json.dumps(manifest, indent=2) + "\n")
-    return Report(fspath(folder), goal, rows[winner.name], tuple(rows.values()))
+    return Report(fspath(folder), goal, rows[winner.name], tuple(rows.values()), data)
 
 
 class _Entrants:
@@ -142,7 +160,7 @@ class _Entrants:
             job, row = replace(job, source=self.files[recipe.base][0]), self.rows[recipe.base]
         place = Path(tempfile.mkdtemp(dir=self._scratch)) / f"model{recipe.suffix}"
         try:
-            error, self.files[name] = trial.call(
+            loss, self.files[name] = trial.call(
                 "build",
                 job,
                 recipe,
@@ -150,8 +168,15 @@ class _Entrants:
                 self._scratch / "reference",
             )
             size = sum(file.stat().st_size for file in self.files[name])
-            self.rows[name] = Candidate(name, error=max(error, row.error or 0), bytes=size)
-            if recipe.lossy and not error <= self._max_error:
+            measured: Any = row if (row.error or 0) > loss.error else loss
+            self.rows[name] = Candidate(
+                name,
+                error=measured.error,
+                bytes=size,
+                choices=measured.choices,
+                changed_choices=measured.changed_choices,
+            )
+            if recipe.lossy and not loss.error <= self._max_error:
                 raise Dropped(f"its error is over {self._max_error:g}")
             self.trials[name] = trial
         except Dropped as reason:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jitney.quantization.report import Data
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -17,7 +19,7 @@ class Candidate:
     name: str
     #: Why it is out. Then the rest may be unknown.
     dropped: str | None = None
-    #: The norm of its outputs' difference from the original's, over the original's norm.
+    #: Of its written file against the original, as :attr:`jitney.quantization.Report.error`.
     error: float | None = None
     bytes: int | None = None
     #: Its best setting, at which the next four were measured.
@@ -29,6 +31,9 @@ class Candidate:
     throughput: float | None = None
     #: Over the original at its own best setting.
     speedup: float | None = None
+    #: For an output of scores: the rows measured, and those whose largest value has moved.
+    choices: int = 0
+    changed_choices: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,5 @@ class Report:
     winner: Candidate
     #: The original comes first.
     candidates: tuple[Candidate, ...]
+    #: What the errors were measured on.
+    measured_on: Data = "samples"

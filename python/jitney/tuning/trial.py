@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from jitney.bench.calls import drive, wait_until_idle, with_rows
+from jitney.comparison import Loss
 from jitney.errors import Error
 from jitney.model import Model, load
 from jitney.reference import Reference
@@ -75,15 +76,19 @@ class Trial:
 class _Runner:
     def build(
         self, job: Job, recipe: Recipe, path: Path, reference: Path
-    ) -> tuple[float, list[Path]]:
-        """Its error, and its files."""
+    ) -> tuple[Loss, list[Path]]:
+        """Its loss, and its files."""
         self._job, self._recipe, self._path = job, recipe, path
         self._models: dict[int, Model] = {}
         self._warm: set[Setting] = set()
         measured = recipe.build(job, path) if recipe.build else None
-        expected: Reference = pickle.loads(reference.read_bytes())
-        error = expected.check(self._model(torch.get_num_threads()), recipe.lossy)
-        return max(error, measured or 0), sorted(path.parent.glob(f"{path.name}*"))
+        expected: Reference
+        expected, source = pickle.loads(reference.read_bytes())
+        original = load(source, job.device, job.op_libraries, job.method, optimize=False)
+        loss = expected.check(self._model(torch.get_num_threads()), recipe.lossy, original)
+        # Calibration flatters the rows that it saw, and the builder measured on the others.
+        worse = measured if measured and measured.error > loss.error else loss
+        return worse, sorted(path.parent.glob(f"{path.name}*"))
 
     def batches(self) -> bool:
         with Batcher(self._model(torch.get_num_threads()), 4) as batcher:
