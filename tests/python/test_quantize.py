@@ -400,6 +400,23 @@ def test_hooks_of_the_root_and_of_its_layers_are_kept(bare, tmp_path):
         jitney.quantize(bare(module))
 
 
+def test_the_other_writers_keep_hooks_too(bare, tmp_path):
+    module, x = hooked(), 255 * torch.rand(4, 32)
+    path = bare(module)
+    jitney.prepare(path, tmp_path / "prepared.pt", {"input": x})
+    jitney.split(path, tmp_path / "stages", 2, "size", x)
+    jitney.optimize(path, tmp_path / "fast", x, skip=["onnx", "aot"])
+    for name in ("prepared.pt", "stages", "fast"):
+        torch.testing.assert_close(jitney.load(tmp_path / name)(x), module(x))
+
+    convolution, image = nn.Conv2d(3, 4, 3), torch.randint(256, (1, 3, 5, 5), dtype=torch.uint8)
+    convolution.register_forward_pre_hook(shifted)
+    jitney.prepare(bare(convolution), tmp_path / "pictures.pt", std=[1.0])
+    torch.testing.assert_close(
+        jitney.load(tmp_path / "pictures.pt")(image), convolution(image / 255)
+    )
+
+
 class Detector(nn.Module):
     """One output holds coordinates near 320, and scores from 0 to 1."""
 
@@ -466,9 +483,29 @@ class Forces(nn.Module):
         return torch.autograd.grad([self.energy(x.requires_grad_(True)).sum()], [x])[0]
 
 
-def test_a_model_that_takes_gradients_is_refused(bare):
-    with pytest.raises(jitney.Error, match="it takes gradients"):
-        jitney.quantize(bare(Forces()))
+class Totals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.total = nn.Linear(32, 32), torch.zeros(32)
+
+    def forward(self, x: Tensor):
+        return self.layer(self.total.add_(x))
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = mlp()
+
+
+def test_what_cannot_be_frozen_and_packed_is_refused_with_its_cause(bare):
+    for module, cause in [
+        (Forces(), "it takes gradients"),
+        (in_form("traced", Totals(), torch.ones(32)), "register that tensor as a buffer"),
+        (Holder(), "is a submodule's method"),
+    ]:
+        with pytest.raises(jitney.Error, match=cause):
+            jitney.quantize(bare(module))
 
 
 def test_the_command(bare, tmp_path, monkeypatch):

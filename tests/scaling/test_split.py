@@ -66,6 +66,12 @@ def test_common_models_compose(name, traced, tmp_path):
     assert difference(stages(*other), original(*other)) is None
 
 
+def test_a_submodules_method(bare, tmp_path):
+    module, x = Skips().requires_grad_(False), torch.randn(2, 64)
+    jitney.split(bare(module), tmp_path / "out", 1, "size", x, method="layers.2.forward")
+    torch.testing.assert_close(jitney.load(tmp_path / "out")(x), module.layers[2](x))
+
+
 class WritesThroughAView(nn.Module):
     def __init__(self):
         super().__init__()

@@ -88,6 +88,7 @@ def quantize_file(
     if not inputs and original.example:
         inputs, data = [original.example], "stored example"
         settings = replace(settings, calibrate=False)
+    _runner(original)(inputs[:1])  # A first call shows state that a custom operator's schema hides.
 
     with quiet_torchscript(), atomic_path(target, [source, *libraries]) as temporary:
         frozen = FrozenModel(source, original)

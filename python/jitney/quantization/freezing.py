@@ -58,6 +58,13 @@ def freeze(module: Any, methods: list[str], state: list[str]) -> tuple[Any, list
     return module, graphs
 
 
+def freeze_method(module: Any, path: str) -> tuple[Any, Any]:
+    """As :func:`freeze`, for one method without state, which may be ``encoder.forward``."""
+    *owners, name = path.split(".")
+    frozen, (graph,) = freeze(functools.reduce(getattr, owners, module), [name], [])
+    return frozen, graph
+
+
 def _fix_eval_mode(graph: Any) -> None:
     for node in graph.findAllNodes("prim::GetAttr"):
         if node.s("name") == "training" and node.output().type().kind() == "BoolType":

@@ -45,11 +45,8 @@ class FrozenModel:
     """
 
     def __init__(self, path: StrPath, loaded: Model) -> None:
-        if gradient := _GRADIENTS.intersection(loaded.info.operators):
-            raise Error(
-                f"cannot quantize '{path}': it takes gradients ({min(gradient)}), and packed "
-                "layers have none"
-            )
+        if obstacle := _obstacle(loaded):
+            raise Error(f"cannot quantize '{path}': {obstacle}")
         # Kept, so that no new tensor takes the address by which one of its own is named.
         module = self._original = torch.jit.load(path, map_location="cpu").eval()
         named = itertools.chain(module.named_parameters(), module.named_buffers())
@@ -189,6 +186,20 @@ class FrozenModel:
             if tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) >= 2:
                 found[storage_of(tensor)] = float_report(name, tensor, "the model writes to it")
         return list(found.values())
+
+
+def _obstacle(model: Model) -> str | None:
+    info = model.info
+    if gradients := _GRADIENTS.intersection(info.operators):
+        return f"it takes gradients ({min(gradients)}), and packed layers have none"
+    if any(name.startswith("<constant") for name in info.state):
+        return (
+            "it writes to a tensor that tracing made a constant; register that tensor as a buffer, "
+            "and save the model again"
+        )
+    if inner := next((name for name in info.methods if "." in name), None):
+        return f"'{inner}' is a submodule's method; save that submodule as a file of its own"
+    return None
 
 
 def _insert(graph: Any, kind: str, *arguments: Any) -> Value:

@@ -22,7 +22,7 @@ from jitney.files import atomic_folder, paths
 from jitney.interface import plain_interface
 from jitney.model import Model, StrPath, load, require_torchscript
 from jitney.probing import Axis, Values, learn_signature
-from jitney.quantization.freezing import freeze
+from jitney.quantization.freezing import freeze_method
 from jitney.reference import Reference
 from jitney.saving import flat_example
 from jitney.splitting.balancing import balance
@@ -137,8 +137,8 @@ def split(
 
 def _steps(path: Path, method: str, example: Values) -> Steps:
     module = torch.jit.load(str(path), map_location="cpu").eval()
-    arguments = module._c._get_method(method).schema.arguments[1:]
-    _, (graph,) = freeze(module, [method], [])
+    frozen, graph = freeze_method(module, method)
+    arguments = frozen._c._get_method(method.rpartition(".")[2]).schema.arguments[1:]
     own, *values = graph.inputs()
     if own.uses():
         raise Error("it uses an attribute that cannot be frozen, such as a C++ object")

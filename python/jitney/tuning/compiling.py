@@ -18,7 +18,7 @@ from jitney.errors import ExportError
 from jitney.interface import plain_interface
 from jitney.model import load
 from jitney.probing import Values, resized
-from jitney.quantization.freezing import freeze
+from jitney.quantization.freezing import freeze_method
 from jitney.tuning.replay import Replay
 
 #: A JSON object with the entries that an ONNX file has as metadata.
@@ -69,7 +69,7 @@ def compile_package(
     names = [spec.name for spec in signature.inputs]
     dynamic = [{axis: torch.export.Dim.AUTO for of, axis in free if of == name} for name in names]
     module = torch.jit.load(str(source), map_location=device).eval()
-    frozen, (graph,) = freeze(module, [method], [])
+    frozen, graph = freeze_method(module, method)
     with torch.no_grad(), _any_batch_in_convolutions():
         program = torch.export.export(
             _Flat(graph),
