@@ -16,6 +16,18 @@ from differential.judging import original
 SECONDS_PER_SEED = 300
 
 
+def misfits_an_lstm(program, make):
+    """A trace leaves out nn.LSTM's check of its input's width. torch then reads the weights at
+    wrong offsets, or past their end, so there is no answer to compare with. jitney refuses."""
+    if not program.traced or "nn.LSTM" not in program.text():
+        return False
+    try:
+        program.module()(*make())
+    except Exception as error:
+        return "must be equal to input_size" in str(error)
+    return False
+
+
 def run(what, program, seed, only=None):
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "model.pt")
@@ -24,7 +36,11 @@ def run(what, program, seed, only=None):
             original(path)
         except Exception as error:
             return [("", "not_torchscript", str(error).strip()[:200])]
-        calls = [call for call in calls_of(program.shape, seed) if only in (None, call[0])]
+        calls = [
+            (label, make)
+            for label, make in calls_of(program.shape, seed)
+            if only in (None, label) and not misfits_an_lstm(program, make)
+        ]
         try:
             return list(CHECKS[what](path, inputs_of(program.shape, seed), calls))
         except Exception as error:

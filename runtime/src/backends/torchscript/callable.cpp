@@ -1,7 +1,6 @@
 #include "backends/torchscript/callable.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
 #include "backends/torchscript/errors.h"
@@ -19,7 +18,11 @@ at::Tensor copy_with_strides(const at::Tensor& x, c10::Device device) {
                         !x.is_non_overlapping_and_dense() &&
                         at::has_internal_overlap(x) != at::MemOverlap::Yes;
   if (!has_gaps) return x.to(device, x.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
-  return at::empty_strided(x.sizes(), x.strides(), x.options().device(device)).copy_(x);
+  int64_t span = 1;
+  for (int64_t axis = 0; axis < x.dim(); ++axis) span += (x.size(axis) - 1) * x.stride(axis);
+  return x.as_strided({span}, {1})
+      .to(device, x.scalar_type(), /*non_blocking=*/false, /*copy=*/true)
+      .as_strided(x.sizes(), x.strides());
 }
 
 }  // namespace
