@@ -79,7 +79,8 @@ Verdict check(const Subject& candidate, Calls calls, std::span<const NamedValues
     const auto others = [&] {
       return shaker ? shaker(calls.first(i + 1)) : std::vector<NamedValues>();
     };
-    if (auto problem = difference(actual, expected[i], {leniency.rounds, seen_nan}, others)) {
+    if (auto problem = difference(actual, expected[i],
+                                  {leniency.rounds, seen_nan, leniency.any_noise}, others)) {
       return {Verdict::Outcome::wrong, i, verdict.error, std::move(*problem)};
     }
     verdict.error = std::max(verdict.error, largest_error(actual, expected[i]));

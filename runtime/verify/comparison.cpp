@@ -38,7 +38,7 @@ struct Expected {
 };
 
 // The largest gap that is beyond the tolerance, if any is.
-std::optional<double> excess(const at::Tensor& gaps, const Expected& expected) {
+std::optional<double> excess(const at::Tensor& gaps, const Expected& expected, bool any_noise) {
   const double tolerance = tolerance_of(expected.values.scalar_type());
   const at::Tensor sizes = sizes_of(expected.values);
   const auto* gap = gaps.const_data_ptr<double>();
@@ -61,7 +61,7 @@ std::optional<double> excess(const at::Tensor& gaps, const Expected& expected) {
     may_be_noise = may_be_noise && gap[i] <= tolerance * (1 + size[i] + greatest.median);
   }
   if (beyond.empty()) return std::nullopt;
-  if (!may_be_noise) return worst;
+  if (!may_be_noise && !any_noise) return worst;
 
   const at::Tensor noises = expected.noise();
   const auto* noise = noises.const_data_ptr<double>();
@@ -81,7 +81,7 @@ std::optional<std::string> value_difference(at::Tensor actual, const Expected& e
   std::string problem = "has other values";
   if (is_inexact(wanted)) {
     if (leniency.nan_spreads) actual = wanted.where(actual.isnan(), actual);
-    const auto worst = excess(gaps_between(actual, wanted), expected);
+    const auto worst = excess(gaps_between(actual, wanted), expected, leniency.any_noise);
     if (!worst) return std::nullopt;
     problem = c10::str("is off by up to ", std::setprecision(3), *worst);
   } else if (!pixels) {

@@ -7,13 +7,15 @@
 
 namespace jitney::verify {
 
-// What another runtime, such as ONNX Runtime, is allowed. jitney's own rewrites get neither.
 struct Leniency {
-  // The model rounds inside, to integers or to 16 bits, so a changed last bit may move a value by
-  // a whole step. Floats and pixels then pass with a relative error (loss.h) of up to 3%.
+  // For another runtime, if the model rounds inside, to integers or to 16 bits: a changed last bit
+  // may move a value by a whole step. Floats and pixels then pass with a relative error (loss.h) of
+  // up to 3%.
   bool rounds = false;
   // An input held a NaN, which may reach more of the result than it does in the original.
   bool nan_spreads = false;
+  // The original's own rounding noise excuses errors of any size, and not only small ones.
+  bool any_noise = false;
 };
 
 // Gives other answers that the original has an equal right to: those after a change in the last

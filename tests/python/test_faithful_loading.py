@@ -340,3 +340,13 @@ def test_a_write_to_an_input_goes_where_it_would_in_torch(loaded):
     assert model(x, x).unique().tolist() == [2]
     assert model(x[:, :2], x[:, 2:]).unique().tolist() == [0]
     assert not x.any()
+
+
+def test_a_warm_up_on_blank_inputs_does_not_cost_the_rewrites(loaded):
+    module = nn.Sequential(nn.Linear(300, 64), nn.LayerNorm(64, eps=1e-12)).requires_grad_(False)
+    module[0].weight -= module[0].weight.mean(1, keepdim=True)  # Ones give only rounding noise.
+    module[0].bias.zero_()
+    model, x = loaded(module), torch.randn(2, 300)
+    model(torch.ones(2, 300))
+    assert model.info.optimizations[-1] == "checked against the original on the first call"
+    assert_same(model(x), module(x))

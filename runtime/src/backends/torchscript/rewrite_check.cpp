@@ -4,6 +4,7 @@
 
 #include "jitney/error.h"
 #include "values.h"
+#include "verify/gaps.h"
 #include "verify/inputs.h"
 #include "verify/trial.h"
 
@@ -65,6 +66,15 @@ NamedValues first_rows(NamedValues tensors) {
   return tensors;
 }
 
+// Programs warm a model up on zeros or ones. Its norms then divide by almost nothing, and magnify
+// last bits as they never do on real data.
+bool is_blank(const NamedValues& tensors) {
+  return !tensors.empty() && std::ranges::all_of(tensors, [](const NamedValue& named) {
+    const at::Tensor x = verify::plain(named.value.toTensor());
+    return x.numel() > 1 && x.eq(x.flatten()[0]).all().item<bool>();
+  });
+}
+
 // A probe consists of the tensors among the arguments, in order. The other arguments stay.
 class RewriteCheck {
  public:
@@ -103,7 +113,8 @@ class RewriteCheck {
 
     // Where a sum overflows or holds an infinity, its result depends on the order of its terms.
     const bool finite = verify::is_finite(own.calls.front());
-    verify::Verdict verdict = finite ? judge(own) : verify::Verdict();
+    verify::Verdict verdict =
+        finite ? judge(own, {.any_noise = is_blank(own.calls.front())}) : verify::Verdict();
     for (const NamedValues& inputs : verify::with_new_values(own.calls.front())) {
       if (verdict.outcome != verify::Verdict::Outcome::same) break;
       const Probe made = probe(inputs);
@@ -119,7 +130,7 @@ class RewriteCheck {
     return {std::move(calls), std::move(expected)};
   }
 
-  verify::Verdict judge(const Probe& probe) {
+  verify::Verdict judge(const Probe& probe, verify::Leniency leniency = {}) {
     // Shaking the weights too shows the noise of a model whose inputs are integers.
     const auto shaker = [&](verify::Calls calls) {
       uint64_t seed = 0;
@@ -127,7 +138,7 @@ class RewriteCheck {
           map_parameters(self_, [&](const at::Tensor& x) { return verify::shaken(x, ++seed); });
       return verify::shaking_inputs(subject(original_, shaken))(calls);
     };
-    return verify::check(subject(rewritten_, self_), probe.calls, probe.expected, shaker);
+    return verify::check(subject(rewritten_, self_), probe.calls, probe.expected, shaker, leniency);
   }
 
   verify::Subject subject(const Callable& method, const torch::jit::Module& start) {
