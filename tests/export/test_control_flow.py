@@ -6,6 +6,8 @@ import jitney
 import onnx
 import pytest
 import torch
+from jitney.export.script import hooks
+from support import Accumulator
 from torch import Tensor, nn
 
 
@@ -29,17 +31,34 @@ def with_input(module, inputs: tuple[Tensor], output: Tensor) -> tuple[Tensor, T
     return output * 2, inputs[0]
 
 
-@pytest.mark.parametrize("last", [with_input, clipped_if_large])
-def test_the_root_modules_hooks_run(last, export):
+def test_the_root_modules_hooks_run(export):
     layer = nn.Linear(4, 3)
     for hook in (to_unit_range, only_checks, shifted):
         layer.register_forward_pre_hook(hook)
-    layer.register_forward_hook(last)
+    layer.register_forward_hook(with_input)
     exported = export(layer, torch.rand(2, 4) * 255)
     for rows in (1, 5):
         exported.agrees(torch.rand(rows, 4) * 255)
     with pytest.raises(jitney.InputError, match="too many rows"):
         exported.model(torch.rand(9, 4))
+
+
+def test_a_hook_that_returns_none_on_one_path_keeps_the_output():
+    layer = nn.Linear(4, 3)
+    layer.register_forward_hook(clipped_if_large)
+    scripted = torch.jit.script(layer)
+    call = torch._C._create_function_from_graph("f", hooks.graph_with_hooks(scripted._c, "forward"))
+    for x in (torch.randn(1, 4), torch.randn(5, 4)):
+        torch.testing.assert_close(call(scripted._c, x), layer(x))
+
+
+def test_a_submodules_method_exports_with_its_hooks_and_state(export):
+    parent = nn.Module()
+    parent.part = Accumulator()
+    parent.part.register_forward_pre_hook(shifted)
+    exported = export(parent, torch.ones(2), method="part.forward")
+    for x in torch.rand(3, 2):
+        torch.testing.assert_close(exported.model(x), exported.original.module.part(x))
 
 
 def test_a_submodules_hooks_run(export):

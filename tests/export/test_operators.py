@@ -138,6 +138,18 @@ def test_torchs_statically_quantized_layers(export):
     assert relative_error(stock(exported.path, x), [exported.original(x)]) < 0.03
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_dynamically_quantized_layers_round_as_torch_does(export):
+    layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    exported = export(torch.ao.quantization.quantize_dynamic(layers), torch.randn(1, 5, 64))
+    x = torch.randn(2, 3, 64)
+    exported.agrees(x)
+    # torch makes an arbitrary number of a NaN, so the check has the file refuse one.
+    x[0, 0, 0] = torch.nan
+    with pytest.raises(jitney.InputError, match="holds a NaN"):
+        exported.model(x)
+
+
 def saturated(x):
     return nn.functional.glu(x)
 

@@ -103,6 +103,19 @@ def test_an_empty_dimension_has_no_extreme(function, export_trace):
         exported.model(torch.randn(2, 0))
 
 
+def test_sizes_at_which_a_write_reaches_another_tensor_are_refused(export):
+    def forward(self, x):
+        y = x + 1
+        y.permute(2, 1, 0).reshape(-1).zero_()  # A copy, unless two of the sizes are 1.
+        return y
+
+    exported = export(forward, torch.rand(3, 4, 5))
+    exported.agrees(torch.rand(1, 2, 6))
+    for shape in [(1, 1, 6), (1, 6, 1), (6, 1, 1)]:
+        with pytest.raises(jitney.InputError, match="depends on its strides"):
+            exported.model(torch.rand(shape))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_under_autocast_exports_or_names_bfloat16(export_trace):
     layer, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)

@@ -89,6 +89,29 @@ def test_results_near_zero_keep_their_digits(export_trace):
     torch.testing.assert_close(exported.model(x), exported.original(x), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_cancellation_inside_an_operator_does_not_prevent_the_export(approximate, export_trace):
+    def shifted(x):
+        return F.gelu(x - 5, approximate=approximate)
+
+    exported, x = export_trace(shifted, torch.randn(4, 8)), torch.randn(9, 7)
+    assert not exported.report.fixed_dimensions
+    # Either side computes x * (1 + a number near -1), and so is off by some last bits of x.
+    torch.testing.assert_close(exported.model(x), exported.original(x), rtol=1e-4, atol=2e-6)
+
+
+def test_a_gate_far_below_zero_gets_the_precise_sigmoid(export_trace):
+    export_trace(lambda x: F.silu(x - 20), torch.randn(4, 8)).agrees(torch.randn(9, 7))
+
+
+def test_attention_over_no_keys_gives_zeros(export):
+    def forward(self, x):
+        keys, mask = x[:, :, 1:], torch.arange(x.size(2) - 1)[None] != 1
+        return F.scaled_dot_product_attention(x, keys, keys, mask)
+
+    assert not export(forward, torch.randn(2, 2, 5, 4)).agrees(torch.randn(2, 2, 1, 4)).any()
+
+
 def test_a_deviation_is_finite_where_its_square_overflows(export_trace):
     exported = export_trace(lambda x: x.std(0), torch.randn(4))
     assert exported.agrees(torch.tensor([1e20, 0, 1])).isfinite()

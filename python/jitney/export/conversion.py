@@ -1,6 +1,8 @@
 """Converts a method, from its inputs to its outputs."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -124,6 +126,11 @@ class Conversion:
         flat = {
             name: self._input(specs.get(name) or ValueSpec(name)) for name in plan.worlds[0][-1]
         }
+        lengths = {label: self.g.scope.made[dim] for dim, label in self._dimensions.items()}
+        for labels in sorted(map(sorted, plan.advice.refuse_ones)):
+            ones = [self.g.equal(lengths[label], 1) for label in labels]
+            reason = f"with {' = '.join(labels)} = 1 the model's answer depends on its strides"
+            self.g.require(~functools.reduce(operator.and_, ones), reason, False, final=True)
         histories = {world: calls[:-1] for world, calls in self._calls.items()}
         state = State(vm, source, plan.layout, histories)
         vm.variables.update(zip(source.block.inputs, source.arguments(vm, flat), strict=True))

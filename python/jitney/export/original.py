@@ -63,16 +63,20 @@ class Original:
     def other_answers(self, calls: Sequence[Values]) -> Iterator[Any]:
         """The last answer with each step computed in doubles, and with its last bits changed."""
         with contextlib.suppress(Stop, *_CANNOT_FOLLOW):
-            yield self._rounded_otherwise(calls, None)
-            yield self._rounded_otherwise(calls, torch.Generator().manual_seed(0))
+            yield self._rehearsed(calls, in_doubles=True)
+            yield self._rehearsed(calls, torch.Generator().manual_seed(0))
 
     def sensitivity(self, calls: Sequence[Values], answer: Values) -> str | None:
         """Why another runtime may rightly give another last answer, if it may."""
         noise, self._vm.calls.tie = torch.Generator().manual_seed(0), None
         try:
-            for source in (None, *[noise] * _NOISY_RUNS):
-                if difference(self._rounded_otherwise(calls, source), answer):
-                    return _ROUNDING
+            # Unless the rehearsal itself is faithful, a difference says nothing of rounding.
+            if difference(self._rehearsed(calls), answer):
+                return None
+            if difference(self._rehearsed(calls, in_doubles=True), answer) or any(
+                difference(self._rehearsed(calls, noise), answer) for _ in range(_NOISY_RUNS)
+            ):
+                return _ROUNDING
         except Stop:
             return _ROUNDING
         except _CANNOT_FOLLOW:
@@ -80,10 +84,15 @@ class Original:
         tie = self._vm.calls.tie
         return tie and f"{tie} is given equal values, whose order torch leaves open"
 
-    def _rounded_otherwise(self, calls: Sequence[Values], noise: torch.Generator | None) -> Any:
-        """The last answer, with noise in each step, or without any if each computes in doubles."""
+    def _rehearsed(
+        self,
+        calls: Sequence[Values],
+        noise: torch.Generator | None = None,
+        in_doubles: bool = False,
+    ) -> Any:
+        """The last answer, perhaps with noise in each step, or with each computed in doubles."""
         vm = self._vm
-        vm.calls.noise, vm.calls.in_doubles, vm.iterations = noise, noise is None, 0
+        vm.calls.noise, vm.calls.in_doubles, vm.iterations = noise, in_doubles, 0
         vm.max_iterations = len(calls) * (self._allowance or float("inf"))
         try:
             return self._source.rehearse(vm, calls).results[-1]

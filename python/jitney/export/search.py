@@ -1,13 +1,16 @@
 """Converts and checks, and converts again with what the checks taught, until the file is right."""
 
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from jitney.dimensions import resized
 from jitney.engines.onnx import time_limit
 from jitney.errors import ExportError, InputError, LoadError
 from jitney.export.conversion import Conversion, Plan, convert
@@ -25,6 +28,8 @@ Write = Callable[[Conversion], list[Path]]
 _MAX_ROUNDS = 24
 # Once so many wrong answers have been followed in vain, no single operator is at fault.
 _MAX_FRUITLESS = 2
+# The most axes of one input that a probe sets to 1 together.
+_MAX_ONES = 4
 # Converting one level of nested blocks takes about this many of Python's frames.
 _FRAMES_PER_LEVEL = 20
 # A check may take this many seconds, and so many more for each tenth that the original takes.
@@ -82,7 +87,6 @@ class Search:
         self._fixed: dict[str, str] = {}
         self._inconclusive: set[Probe] = set()
         self._thresholds: set[int | float] = set()
-        # No other route or size mends a lost NaN, so these are checked last and never followed.
         with_nan = Probes(self._example, bool(plan.source.state), nan=True).all({})
         self._nan_probes = [probe for probe in with_nan if probe.label.startswith("a NaN")]
 
@@ -95,7 +99,6 @@ class Search:
             sys.setrecursionlimit(limit)
 
     def _search(self) -> Report:
-        advice = self._plan.advice
         for _ in range(_MAX_ROUNDS):
             self._progress("Converting")
             conversion = self._convert()
@@ -110,9 +113,9 @@ class Search:
             if self._revise(conversion, verdicts, bool(untested)):
                 continue
             with_nan = self._check(conversion, exported, self._nan_probes)
-            if advice.refuse_nan or all(verdict.outcome != "wrong" for verdict in with_nan):
-                return self._report(conversion, files, verdicts + with_nan, untested)
-            advice.refuse_nan = True
+            with_ones = self._check(conversion, exported, self._probes_of_ones())
+            if not self._refuse_wrong(with_nan, with_ones):
+                return self._report(conversion, files, verdicts + with_nan + with_ones, untested)
         raise ExportError("cannot export the model: every attempt shows another path through it")
 
     @property
@@ -159,6 +162,35 @@ class Search:
                 lossy = conversion.vm.calls.routes.lossy
                 verdicts.append(self._judge(exported, probe, answers, lossy))
         return verdicts
+
+    def _probes_of_ones(self) -> list[Probe]:
+        """Sizes of 1 on several axes at once can make a transposed tensor contiguous."""
+        free, probes = self._free, []
+        # Inputs of one shape mostly have to change together.
+        places: dict[Any, set[str]] = defaultdict(set)
+        for (name, axis), label in free.items() if self._plan.source.sees_layout else ():
+            places[self._example[name].shape, axis].add(label)
+        for count in range(2, _MAX_ONES + 1):
+            for chosen in itertools.combinations(places, count):
+                if len({shape for shape, _ in chosen}) == 1:
+                    labels = sorted(set().union(*(places[place] for place in chosen)))
+                    inputs = resized(self._example, [a for a in free if free[a] in labels], 1)
+                    probes.append(Probe(f"{' = '.join(labels)} = 1", (inputs,), frozenset(labels)))
+        return probes
+
+    def _refuse_wrong(self, with_nan: list[Verdict], with_ones: list[Verdict]) -> bool:
+        """No other route mends these answers, so the file refuses their inputs. True if any."""
+        advice = self._plan.advice
+        lost = [verdict for verdict in with_nan if verdict.outcome == "wrong"]
+        moved = [
+            verdict.probe.resizes
+            for verdict in with_ones
+            if verdict.outcome == "wrong"
+            and not self._original.sensitivity(verdict.calls, self._answer(verdict))
+        ]
+        advice.refuse_nan |= bool(lost)
+        advice.refuse_ones.update(moved)
+        return bool(lost or moved)
 
     def _judge(self, exported: Model, probe: Probe, answers: list[Values], lossy: bool) -> Verdict:
         """A loop that waits for a value may end in the original and not here, so time is short."""

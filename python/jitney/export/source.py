@@ -20,15 +20,20 @@ from jitney.probing import Values
 
 _SCALARS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
 _INTEGER_ARITHMETIC = {"aten::add", "aten::sub", "aten::floordiv", "aten::__range_length"}
+_LAYOUT_READERS = {"is_contiguous", "stride", "storage_offset", "as_strided"}
+# Strides decide whether a write to the result of one of these reaches its argument.
+_VIEWS_OR_COPIES = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _WORLD = (0,)
 
 
 class Source:
     def __init__(self, path: Path, model: Model) -> None:
         self.module = torch.jit.load(str(path), map_location="cpu").eval()
-        method = self.module._c._get_method(model.method_name)
+        self._owner_path, _, name = model.method_name.rpartition(".")
+        owner = dict(self.module.named_modules(remove_duplicate=False))[self._owner_path]._c
+        method = owner._get_method(name)
         self.name = model.method_name
-        graph = hooks.graph_with_hooks(self.module._c, model.method_name)
+        graph = hooks.graph_with_hooks(owner, name)
         self.block = syntax.parse(graph)
         self.parameters = method.schema.arguments[1:]
         self.result_type = next(graph.outputs()).type()
@@ -39,6 +44,10 @@ class Source:
             node.kind == "prim::Loop" and not _follows_sizes(node.raw.inputsAt(0))
             for node in self.block.walk()
         )
+        kinds = {node.kind.removeprefix("aten::") for node in self.block.walk()}
+        writes = any(kind.endswith("_") and not kind.endswith("__") for kind in kinds)
+        #: Whether an answer may depend on strides, which ONNX does not have.
+        self.sees_layout = bool(kinds & _LAYOUT_READERS or (writes and kinds & _VIEWS_OR_COPIES))
 
     def check_types(self) -> None:
         for parameter in self.parameters:
@@ -73,7 +82,7 @@ class Source:
     def arguments(self, vm: Interpreter, flat: Values) -> list[Any]:
         """``self`` and the method's arguments, from the heap's values under flat names."""
         return [
-            vm.saved.lift(self.module._c),
+            self.attribute(vm, self._owner_path).content,
             *(
                 _assemble(p.type, p.name, list(flat), lambda name, _: flat[name])
                 if _flattens(p.type)
@@ -98,7 +107,7 @@ class Source:
 
     def attribute(self, vm: Interpreter, path: str) -> Attribute:
         cell = Attribute(vm.saved.lift(self.module._c))
-        for name in path.split("."):
+        for name in filter(None, path.split(".")):
             cell = vm.saved.attribute(cell.content, name)
         return cell
 

@@ -303,6 +303,8 @@ def _attention(
         else g.cast(mask, q.dtype)
     )
     # A query that may attend to nothing gives zeros.
-    seeing = g.op("ReduceMax", g.cast(bias > -math.inf, torch.float32), [bias.rank - 1])
-    opened = g.op("Where", seeing > 0, bias, 0)
+    seeing = (
+        g.op("ReduceSum", g.cast(~g.equal(bias, -math.inf), torch.float32), [bias.rank - 1]) > 0
+    )
+    opened = g.op("Where", seeing, bias, 0)
     return (g.op("Softmax", scores + opened) @ v) * g.cast(seeing, q.dtype)

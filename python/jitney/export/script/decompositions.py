@@ -31,6 +31,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 def _definition(op: Any) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
+    # Its definition picks a kernel for the traced sizes, and that ends the process on empty ones.
+    if op is torch.ops.aten.scaled_dot_product_attention.default:
+        return None
     if op in decomposition_table:
         return decomposition_table[op]
     dispatched = torch._C._dispatch_has_kernel(op.name())

@@ -39,6 +39,8 @@ class Advice:
     precise_gates: bool = False
     #: Whether inputs that hold a NaN are refused, since some operator would lose it.
     refuse_nan: bool = False
+    #: Sets of free dimensions that must not all be 1, since the original's layout changes then.
+    refuse_ones: set[frozenset[str]] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

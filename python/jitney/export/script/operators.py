@@ -103,7 +103,7 @@ class Operator:
 
     def has_ties(self, arguments: Sequence[Any]) -> bool:
         """Whether it orders equal values, which torch does in no stated way."""
-        named = dict(zip(self.names, arguments, strict=True))
+        named = dict(zip(self.names, arguments, strict=False))
         if self.name not in _ORDERING or named.get("stable") or "dim" not in named:
             return False
         ordered = arguments[0].sort(named["dim"])[0].movedim(named["dim"], 0)
