@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+# Enough of these to fill some windows.
+LOWEST = [-math.inf] * 150, [torch.finfo().min] * 150
 
 
 def pools(x):
@@ -43,7 +45,7 @@ def elementwise(x):
 @pytest.mark.parametrize("function", [pools, extremes, orders, scattered, elementwise])
 def test_nan_and_infinities_give_torchs_result(function, export_trace):
     exported = export_trace(function, torch.randn(2, 3, 6, 6), dynamic=False)
-    for special in ([math.nan], [math.inf, math.nan], [math.inf, -math.inf], [-math.inf] * 150):
+    for special in ([math.nan], [math.inf, math.nan], [math.inf, -math.inf], *LOWEST):
         for _ in range(4):
             x = torch.randn(2, 3, 6, 6)
             x.view(-1)[torch.randperm(x.numel())[: len(special)]] = torch.tensor(special)
@@ -56,6 +58,19 @@ def test_a_nan_spoils_the_later_steps_of_its_own_sample(kind, export_trace):
     exported, x = export_trace(layer, torch.randn(5, 2, 4)), torch.randn(6, 3, 4)
     x[2, 1, 3] = math.nan
     assert exported.agrees(x)[0][:, 1, 0].isnan().tolist() == [False] * 2 + [True] * 4
+
+
+def test_a_nan_survives_pooling_between_convolutions(export):
+    layers = [
+        nn.Conv2d(16, 16, 1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(16, 16, 1),
+        nn.MaxPool2d(2),
+    ]
+    exported, x = export(nn.Sequential(*layers), torch.randn(1, 16, 8, 8)), torch.randn(2, 16, 8, 8)
+    x[1, 3, 2, 5] = math.nan
+    assert exported.agrees(x)[:, 0].isnan().sum() == 1
 
 
 def test_large_integers_stay_exact(export):
@@ -100,8 +115,22 @@ def test_cancellation_inside_an_operator_does_not_prevent_the_export(approximate
     torch.testing.assert_close(exported.model(x), exported.original(x), rtol=1e-4, atol=2e-6)
 
 
+def test_results_that_underflow_keep_the_first_route(export_trace):
+    exported = export_trace(lambda x: (F.mish(x - 95), (x * 90).softmax(1)), torch.randn(9, 8))
+    assert "decomposition" not in exported.report.routes
+    x = torch.randn(20, 8)
+    torch.testing.assert_close(exported.model(x), exported.original(x), rtol=1e-4, atol=1e-36)
+
+
 def test_a_gate_far_below_zero_gets_the_precise_sigmoid(export_trace):
     export_trace(lambda x: F.silu(x - 20), torch.randn(4, 8)).agrees(torch.randn(9, 7))
+
+
+def test_attention_whose_scores_overflow_downwards_gives_zeros(export_trace):
+    exported = export_trace(
+        lambda x: F.scaled_dot_product_attention(x, -x, x), torch.rand(1, 2, 3, 4)
+    )
+    assert not exported.agrees(torch.full((1, 2, 1, 4), 1e20)).any()
 
 
 def test_attention_over_no_keys_gives_zeros(export):

@@ -9,6 +9,7 @@ import torch
 
 from jitney.comparison import difference
 from jitney.errors import InputError
+from jitney.export.script import rounding
 from jitney.export.script.interpreter import Failed
 from jitney.export.script.syntax import Node
 from jitney.export.signals import Restart, Stop, Unsupported
@@ -63,7 +64,7 @@ class Original:
     def other_answers(self, calls: Sequence[Values]) -> Iterator[Any]:
         """The last answer with each step computed in doubles, and with its last bits changed."""
         with contextlib.suppress(Stop, *_CANNOT_FOLLOW):
-            yield self._rehearsed(calls, in_doubles=True)
+            yield rounding.underflowed(self._rehearsed(calls, in_doubles=True))
             yield self._rehearsed(calls, torch.Generator().manual_seed(0))
 
     def sensitivity(self, calls: Sequence[Values], answer: Values) -> str | None:

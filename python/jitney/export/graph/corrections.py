@@ -99,21 +99,15 @@ def _top(node: Request) -> list[Value]:
 @_corrects(_FOR_FLOATS, "MaxPool")
 def _max_pool(node: Request) -> list[Value]:
     """The plain node skips NaN, and gives the lowest finite number for a window of -inf."""
-    g, x, given = node.g, node.x, node.attributes
-    alone = replace(node, count=1)
+    g, x, alone = node.g, node.x, replace(node, count=1)
     (best,), is_nan = alone.plain(), g.op("IsNaN", x)
-    producer = g.producers.get(x.name)
-    if producer and producer.op == "Relu" and set(given.get("dilations", [1])) == {1}:
-        # The usual case, in nodes that are cheap in the blocked layout of convolutions. No value is
-        # negative, so a window's mean is NaN only if it holds one, and else the factor is 1.
-        window = {key: given[key] for key in given if key not in ("dilations", "storage_order")}
-        factor = g.op("HardSigmoid", g.op("AveragePool", x, **window), alpha=1.0, beta=1.0)
-        values, ordinary = best * factor, ~g.op("IsNaN", factor)
+    # Elements are graded 0 for -inf, 2 for NaN, and 1 for any other.
+    (grade,) = alone.plain(g.like(g.op("Where", is_nan, 2, g.cast(x > -math.inf, x.dtype)), x))
+    ordinary = g.equal(grade, 1)
+    dense = set(node.attributes.get("dilations", [1])) == {1}
+    if dense and x.dtype == torch.float32 and isinstance(x.dims[1], int):
+        values = _quick_max_pool(alone)
     else:
-        # Elements are graded 0 for -inf, 2 for NaN, and 1 for any other.
-        grades = g.op("Where", is_nan, 2, g.cast(x > -math.inf, x.dtype))
-        (grade,) = alone.plain(g.like(grades, x))
-        ordinary = g.equal(grade, 1)
         unusual = g.op("Where", grade > 1, g.cast(math.nan, x.dtype), -math.inf)
         values = g.op("Where", ordinary, best, unusual)
     if node.count == 1:
@@ -122,6 +116,22 @@ def _max_pool(node: Request) -> list[Value]:
     order = g.cast(g.reshape(g.arange(g.op("Size", x)), g.sizes(x)), torch.float64)
     _, special = node.plain(g.like(g.op("Where", is_nan, order, -1), x))
     return [g.like(y, best) for y in (values, g.op("Where", ordinary, node.plain()[1], special))]
+
+
+def _quick_max_pool(node: Request) -> Value:
+    """Uses only nodes that ONNX Runtime runs in the blocked layout of its convolutions."""
+    g, x = node.g, node.x
+    if (producer := g.producers.get(x.name)) and producer.op == "Relu":
+        (best,), positive = node.plain(), x
+    else:
+        # Doubling the maximum of the halves gives the maximum, and makes the lowest number -inf.
+        half, zero = (g.constant([value] * g.static(g.size(x, 1))) for value in (0.5, 0.0))
+        (halved,) = node.plain(g.op("BatchNormalization", x, half, zero, zero, half, epsilon=0.5))
+        best, positive = halved + halved, g.op("Relu", x)
+    # With no negative value, a window's mean is NaN only if it holds one. Any other becomes 0.
+    window = {k: v for k, v in node.attributes.items() if k not in ("dilations", "storage_order")}
+    mean = g.op("AveragePool", positive, **window)
+    return best + g.op("HardSigmoid", mean, alpha=-1.0, beta=0.0)
 
 
 @_corrects(_FOR_FLOATS, "ScatterElements")

@@ -296,7 +296,7 @@ def _attention(
             -math.inf,
         )
     if mask is None:
-        return g.op("Softmax", scores) @ v
+        return _weighted(g, scores, v)
     bias = (
         g.op("Where", mask, g.cast(0, q.dtype), -math.inf)
         if mask.dtype == torch.bool
@@ -307,4 +307,11 @@ def _attention(
         g.op("ReduceSum", g.cast(~g.equal(bias, -math.inf), torch.float32), [bias.rank - 1]) > 0
     )
     opened = g.op("Where", seeing, bias, 0)
-    return (g.op("Softmax", scores + opened) @ v) * g.cast(seeing, q.dtype)
+    return _weighted(g, scores + opened, v) * g.cast(seeing, q.dtype)
+
+
+def _weighted(g: Builder, scores: Value, v: Value) -> Value:
+    """torch gives zeros where all of a query's scores overflow to -inf, and Softmax gives NaN."""
+    (top,) = g.uncorrected("ReduceMax", 1, [scores, g.constant([scores.rank - 1])], {})
+    result = g.op("Softmax", scores) @ v
+    return g.like(g.op("Where", g.equal(top, -math.inf), 0, result), result)

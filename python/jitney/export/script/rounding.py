@@ -30,6 +30,12 @@ def shaken(value: Any, generator: torch.Generator, gated: bool = False) -> Any:
     return moved + error.to(value) if gated else moved
 
 
+def underflowed(result: Any) -> Any:
+    """Each float32 moved by the least normal one, below which runtimes keep few digits or none."""
+    least = torch.finfo(torch.float32).tiny
+    return tree_map(lambda x: x + least if _is_float(x) and x.itemsize == 4 else x, result)
+
+
 def in_doubles(run: Callable[..., Any], arguments: Sequence[Any], result: Any) -> Any:
     """``result`` as ``run`` gives it from doubles, which undoes cancellation inside an operator."""
 
@@ -44,8 +50,9 @@ def in_doubles(run: Callable[..., Any], arguments: Sequence[Any], result: Any) -
 
 
 def alternatives(about: Operator, arguments: Sequence[Any], result: Any) -> Iterator[Any]:
-    """The result in doubles, and then some for arguments whose last bits are changed."""
+    """The result in doubles, after underflow, and for arguments whose last bits are changed."""
     yield in_doubles(about.run, arguments, result)
+    yield underflowed(result)
     generator = torch.Generator().manual_seed(0)
     for _ in range(_SHAKES):
         try:
