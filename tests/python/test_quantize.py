@@ -474,6 +474,24 @@ def test_max_error_holds_for_the_finished_model_and_not_only_for_its_sites():
         )
 
 
+class Autocasts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x: Tensor):
+        with torch.autocast("cpu"):
+            return self.layer(x)
+
+
+def test_an_autocast_block_casts_no_more_than_in_the_original(bare):
+    path, x = bare(Autocasts()), torch.randn(4, 32)
+    with torch.jit.optimized_execution(False):
+        actual, expected = jitney.quantize(path)(x), torch.jit.load(path)(x)
+    assert actual.dtype == expected.dtype
+    assert 0 < plain_error(actual, expected) < 0.02
+
+
 class Forces(nn.Module):
     def __init__(self):
         super().__init__()
