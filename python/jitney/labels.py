@@ -78,14 +78,18 @@ def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _only_column(lines: list[str]) -> list[str]:
-    for delimiter in ",;\t":
-        for number, row in enumerate(csv.reader(lines, delimiter=delimiter), 1):
-            if len(row) > 1:
-                raise ValueError(
-                    f"line {number} has {len(row)} columns; keep only the column of names, "
-                    "without a header"
-                )
-    return ["".join(row) for row in csv.reader(lines)]
+    """Spreadsheets may add empty columns, with the delimiter of their locale."""
+    tables = (list(csv.reader([f"{line}\n" for line in lines], delimiter=d)) for d in ",;\t")
+    commas, *others = tables
+    # Another delimiter counts only if every row has it: a quoted name may hold one by itself.
+    rows = next((table for table in others if all(len(row) > 1 for row in table)), commas)
+    for number, row in enumerate(rows, 1):
+        if any(cell.strip() for cell in row[1:]):
+            raise ValueError(
+                f"row {number} has {len(row)} columns; keep only the column of names, without a "
+                "header"
+            )
+    return ["".join(row[:1]) for row in rows]
 
 
 def _from_json(found: Any) -> list[str]:

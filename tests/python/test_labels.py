@@ -46,6 +46,7 @@ def test_json_gives_the_names_by_index(content, labels):
         ("vocab.txt", "[PAD]\n{\n", ["[PAD]", "{"]),
         ("labels.txt", "a\u2028b\nc\x85d\n\ne", ["a\u2028b", "c\x85d", "", "e"]),
         ("labels.csv", '"tench, a fish"\r\ncat\r\n', ["tench, a fish", "cat"]),
+        ("labels.csv", 'tench, a fish;\n"two\nlines";\n', ["tench, a fish", "two\nlines"]),
     ],
 )
 def test_text_has_a_label_on_each_line(name, text, expected, labels):
@@ -71,7 +72,7 @@ def test_other_encodings_are_refused(name, text, encoding, labels):
         ("l.json", '["cat", null]', "the entry null has no name"),
         ("l.json", '{"0": 1, "1": 2}', "either may be the index"),
         ("l.json", '{"model_type": "bert"}', "no field such as id2label"),
-        ("l.csv", "0;cat\n1;dog\n", "line 1 has 2 columns"),
+        ("l.csv", "0;cat\n1;dog\n", "row 1 has 2 columns"),
         ("l.yaml", "- cat\n- dog\n", "YAML is not read"),
         ("l.txt", "\n", "holds no labels"),
     ],
