@@ -31,19 +31,21 @@ def optimize_model(
     if as_json:
         print_json(report)
         return
-    _print(report)
-    if options["max_error"]:
-        for row in report.candidates:
-            if row.choices and (row.changed_choices or row == report.winner):
-                click.echo(
-                    f"{row.name}: {row.changed_choices} of {row.choices} top choices changed"
-                )
+    lossy = options["max_error"] is not None
+    _print(report, lossy)
+    if lossy:
         click.echo(measured_on(report.measured_on))
 
 
-def _print(report: Report) -> None:
+def _print(report: Report, lossy: bool) -> None:
     heads = ["Candidate", "Speed-up", "Median", "p99", "Rows/s", "Error", "Size"]
-    print_table(heads, [_cells(row) for row in report.candidates if row.setting or row.bytes])
+    built = [row for row in report.candidates if row.setting or row.bytes]
+    table = list(map(_cells, built))
+    if lossy and report.winner.choices:
+        heads.append("Top choices changed")
+        for cells, row in zip(table, built, strict=True):
+            cells.append(f"{row.changed_choices} of {row.choices}")
+    print_table(heads, table)
     for row in report.candidates:
         if row.dropped:
             click.echo(f"Dropped {row.name}: {row.dropped}")

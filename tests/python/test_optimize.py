@@ -17,6 +17,7 @@ from jitney.tuning import Setting
 from jitney.tuning.candidates import _compile, _export
 from jitney.tuning.race import Race
 from jitney.tuning.trial import Dropped, Trial
+from jitney_cli.optimize import _print as print_report
 from python.leaks import holds
 from support import JITNEY, Accumulator, body_of, mlp, request, run, serving
 from torch import Tensor, nn
@@ -103,13 +104,15 @@ def test_a_folder_with_other_files_is_left_alone(tuned, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
-def test_only_quantized_candidates_within_the_error_may_win(tmp_path):
+def test_only_quantized_candidates_within_the_error_may_win(tmp_path, capsys):
     module, x = nn.Linear(512, 512).requires_grad_(False), torch.randn(8, 512)
     jitney.save(module, tmp_path / "m.pt", x)
     report = jitney.optimize(tmp_path / "m.pt", tmp_path / "out", max_error=0.02, skip=QUICK)
     assert (report.measured_on, report.winner.choices) == ("stored example", 8)
     rows = {row.name: row for row in report.candidates}
     assert 0.001 < rows["TorchScript, 8 bits"].error < 0.02
+    print_report(report, lossy=True)
+    assert f" {rows['TorchScript, 4 bits'].changed_choices} of 8\n" in capsys.readouterr().out
     assert rows["TorchScript, 4 bits"].dropped == "its error is over 0.02"
     assert (jitney.load(tmp_path / "out")(x) - module(x)).norm() <= 0.02 * module(x).norm()
 
