@@ -34,13 +34,13 @@ def freeze(module: Any, methods: list[str], state: list[str]) -> tuple[Any, list
 
     def once(module: Any) -> tuple[Any, list[Any]]:
         # Freezing would add the casts of an autocast block, which only torch's optimiser does.
-        casts = torch._C._jit_set_autocast_mode(False)  # type: ignore[attr-defined]
+        casts = torch._C._jit_set_autocast_mode(False)
         try:
             frozen = torch._C._freeze_module(module._c, kept)
         except RuntimeError as error:
             raise Error(f"torch cannot freeze this model: {error}".strip()) from error
         finally:
-            torch._C._jit_set_autocast_mode(casts)  # type: ignore[attr-defined]
+            torch._C._jit_set_autocast_mode(casts)
         graphs = [frozen._get_method(name).graph for name in methods]
         return torch.jit._recursive.wrap_cpp_module(frozen), graphs
 
