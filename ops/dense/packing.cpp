@@ -115,10 +115,10 @@ std::optional<at::Tensor> transform(const at::Tensor& weight) {
 
 at::Tensor unpack(const at::Tensor& packed, at::IntArrayRef sizes, int64_t groups) {
   const Layout layout(sizes[0], sizes[1], groups);
-  const at::Tensor matrix = packed.transpose(1, 2)
-                                .reshape({layout.parts, -1, packed.size(1)})
-                                .narrow(1, 0, layout.outputs / layout.parts)
-                                .flatten(0, 1);
+  at::Tensor matrix = packed.transpose(1, 2)
+                          .reshape({layout.parts, -1, packed.size(1)})
+                          .narrow(1, 0, layout.outputs / layout.parts)
+                          .flatten(0, 1);
   if (sizes.size() == 2) return matrix;
   return matrix.reshape({sizes[0], sizes[2], sizes[3], sizes[1]}).permute({0, 3, 1, 2});
 }

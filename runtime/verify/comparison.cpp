@@ -93,9 +93,9 @@ std::optional<std::string> value_difference(at::Tensor actual, const Expected& e
 
 // A number has no dtype of its own, so it may be matched by a tensor of any dtype of its kind.
 c10::IValue in_form_of(const c10::IValue& actual, const c10::IValue& expected) {
-  const c10::IValue array = to_array(actual);
+  c10::IValue array = to_array(actual);
   if (!expected.isScalar() || !array.isTensor()) return array;
-  const at::Tensor tensor = array.toTensor();
+  const at::Tensor& tensor = array.toTensor();
   const bool fits = expected.isDouble() || !is_inexact(tensor);
   return fits ? tensor.to(to_array(expected).toTensor().scalar_type()) : tensor;
 }

@@ -59,7 +59,7 @@ std::vector<IValue> other_lists(const c10::impl::GenericList& list) {
   c10::impl::GenericList shorter = list.copy();
   c10::impl::GenericList raised = list.copy();
   for (size_t i = 0; i < list.size(); ++i) {
-    const IValue item = list.get(i);
+    const IValue& item = list.get(i);
     reversed.set(list.size() - 1 - i, item);
     if (item.isInt() && item.toInt() < INT64_MAX) raised.set(i, item.toInt() + 1);
     if (item.isDouble()) raised.set(i, item.toDouble() + 1);

@@ -73,8 +73,8 @@ class TorchScriptBackend : public Backend {
     describe(survey);
     edit_nodes(module_, add_guards);  // Forks and interfaces call these, not the inlined copies.
 
-    std::vector<std::optional<Arguments>> examples;
-    for (size_t i = 0; i < methods.size(); ++i) examples.push_back(example_arguments(i));
+    std::vector<std::optional<Arguments>> examples(methods.size());
+    for (size_t i = 0; i < methods.size(); ++i) examples[i] = example_arguments(i);
     if (!exposed_.empty()) watch_examples(examples);
     if (options.optimize) rewrite(survey, examples);
   }

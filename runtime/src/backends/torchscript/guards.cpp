@@ -72,12 +72,16 @@ void skip_in_trials(Node* node) {
 
 }  // namespace
 
+bool is_while_loop(const Node* node) {
+  return node->kind() == c10::prim::Loop && number_of(node->input(0)) >= 0x1p62;
+}
+
 void add_guards(Node* node) {
   if (is(node, {"lstm"}) && node->schema().overload_name() == "input") {
     guard_lstm(node);
   } else if (may_divide_integers_by_zero(node)) {
     node->replaceInput(1, insert_before(node, "jitney_runtime::checked_divisor", {node->input(1)}));
-  } else if (node->kind() == c10::prim::Loop) {
+  } else if (is_while_loop(node)) {
     const auto count = c10::Symbol::fromQualString("jitney_runtime::count_loop_turn");
     node->blocks()[0]->prependNode(node->owningGraph()->create(count, 0));
   } else if (node->kind() == c10::prim::Print || is(node, {"save"})) {

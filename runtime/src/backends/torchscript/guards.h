@@ -5,8 +5,11 @@
 
 namespace jitney::torchscript {
 
+// Whether it may never end.
+bool is_while_loop(const torch::jit::Node* node);
+
 // Call this on each node. It guards the operators that would crash on some inputs, and it makes
-// loops and printing obey a verify::Trial.
+// while loops and printing obey a verify::Trial.
 void add_guards(torch::jit::Node* node);
 
 }  // namespace jitney::torchscript

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 
+#include "backends/torchscript/guards.h"
 #include "jitney/error.h"
 #include "values.h"
 #include "verify/gaps.h"
@@ -103,9 +104,7 @@ class RewriteCheck {
     for (const at::Tensor& tensor : tensors_in(arguments_)) given.push_back({"", tensor.detach()});
     verify::Trial trial;
     // A cut batch is a made-up input too, on which a loop need not end.
-    const bool loops = std::ranges::any_of(nodes_of(original_.graph()), [](const auto* node) {
-      return node->kind() == c10::prim::Loop;
-    });
+    const bool loops = std::ranges::any_of(nodes_of(original_.graph()), is_while_loop);
     Probe own = probe(loops ? given : first_rows(given));
     if (own.expected.empty()) own = probe(given);
     if (own.expected.empty()) return std::nullopt;
