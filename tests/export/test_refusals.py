@@ -46,13 +46,14 @@ def test_an_index_out_of_range_is_refused_and_batching_stays(name, export_trace)
 
 
 class Guarded(nn.Module):
-    def __init__(self):
+    def __init__(self, rank=2):
         super().__init__()
-        self.table = nn.Embedding(5, 2)
+        self.table, self.rank = nn.Embedding(5, 2), rank
 
     def forward(self, tokens):
         assert tokens.size(0) < 4, "too long"
-        return self.table(tokens)
+        rows = self.table(tokens)
+        return rows if self.rank == 2 else rows.sum(0) if self.rank == 1 else rows.sum()
 
 
 def test_a_refusal_does_not_need_gather_to_fail(export):
@@ -72,7 +73,7 @@ import numpy, openvino
 model = openvino.Core().compile_model(sys.argv[1], "CPU")
 for tokens in ([4, 0], [7], [-1], [0, 0, 0, 0], [1]):
     try:
-        print(model.create_infer_request().infer([numpy.array(tokens)])[0].shape)
+        print(model.create_infer_request().infer([numpy.array(tokens)])[0].ndim)
     except RuntimeError:
         print("refused")
 """
@@ -80,11 +81,12 @@ for tokens in ([4, 0], [7], [-1], [0, 0, 0, 0], [1]):
 
 @pytest.mark.full
 @pytest.mark.skipif(not find_spec("openvino"), reason="needs `pip install openvino`")
-def test_openvino_refuses_too(export):
-    path = export(Guarded(), torch.tensor([1, 2])).path
+@pytest.mark.parametrize("rank", [0, 1, 2])
+def test_openvino_refuses_too(rank, export):
+    path = export(Guarded(rank), torch.tensor([1, 2])).path
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", IN_OPENVINO, path]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert lines == ["(2, 2)", "refused", "refused", "refused", "(1, 2)"]
+    assert lines == [str(rank), "refused", "refused", "refused", str(rank)]
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])

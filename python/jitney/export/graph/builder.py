@@ -81,15 +81,17 @@ class Builder(Arithmetic):
         return self._add_check(clean, reason, True, PER_ELEMENT)
 
     def _add_check(self, condition: Value, reason: str, final: bool, suffix: str) -> Value:
-        # No runtime can reshape one element into two, whereas many answer an index that is out of
-        # range with zeros. The element is 0 then, which also spoils the shape of the first output.
+        # No runtime can reshape one element into 2 x 2, whereas many answer an index that is out
+        # of range with zeros. With only one size to compute, an optimiser could replace it by -1.
         holds = self.cast(condition, torch.int64)
-        reshaped = self.variable(torch.int64, (None,))
-        node = self.append("Reshape", [holds, self.vector([2 - holds])], [reshaped], {})
+        reshaped = self.variable(torch.int64, (None, None))
+        node = self.append("Reshape", [holds, self.vector([2 - holds] * 2)], [reshaped], {})
         reason = " ".join(reason.split())
         node.name = f"{REFUSAL}{reason} #{len(self.refusals)}{suffix}"
         self.refusals[node.name] = Refusal(reason, final, self.loops)
-        check = self.scope.made["check", condition.name] = self.op("Gather", reshaped, 0)
+        check = self.scope.made["check", condition.name] = self.op(
+            "ReduceMin", reshaped, keepdims=0
+        )
         self.scope.checks.append(check)
         self.assume(condition, True)
         return check
@@ -98,7 +100,11 @@ class Builder(Arithmetic):
         """``x``, which becomes available only once a check from :meth:`require` has passed."""
         if not isinstance(check, Value):
             return x
-        same = self.op("Reshape", x, self.op("Shape", x) * check, allowzero=1)
+        if x.shape is not None and x.rank < 2:
+            # OpenVINO drops a Reshape to one dimension, and then the check that only it needs.
+            same = self.op("Gather", self.unsqueeze(x, 0), check - 1)
+        else:
+            same = self.op("Reshape", x, self.op("Shape", x) * check, allowzero=1)
         return replace(same, shape=x.shape)
 
     def index_within(self, index: Int, size: Int, from_end: bool = False) -> Value:
