@@ -1,5 +1,6 @@
 """What a lowering builds with: nodes, shapes, branches, loops, and checks that refuse inputs."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -106,6 +107,24 @@ class Builder(Arithmetic):
         else:
             same = self.op("Reshape", x, self.op("Shape", x) * check, allowzero=1)
         return replace(same, shape=x.shape)
+
+    def checked_output(self, x: Value) -> Value:
+        """``x``, once every check of this scope has passed.
+
+        OpenVINO skips a node's test when it gets the same sizes as on a call that failed. The check
+        is 0 then, and this is plainly invalid: empty, or for a number NaN or the least integer.
+        """
+        passed = self.passed()
+        if x.shape is None:
+            return self.after(passed, x)
+        if x.rank:
+            return self.like(
+                self.slice(x, 0, 0, passed * self.op("Gather", self.op("Shape", x), 0)), x
+            )
+        if x.dtype == torch.bool:
+            return x & self.equal(passed, 1)
+        invalid = math.nan if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+        return self.op("Where", self.equal(passed, 1), x, invalid)
 
     def index_within(self, index: Int, size: Int, from_end: bool = False) -> Value:
         """``index`` as int64. The graph refuses an element that is not a position among ``size``.

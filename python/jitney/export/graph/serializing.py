@@ -36,7 +36,7 @@ class Serializer:
         self._domains = {"": g.opset}
         main = replace(g.main, outputs=list(outputs.values()))
         if g.main.checks:
-            main.outputs[0] = g.after(g.passed(), main.outputs[0])
+            main.outputs[0] = g.checked_output(main.outputs[0])
         self._graph, used = self._convert(nesting.flattened(g, main), list(outputs))
         self._weights = {name: tensor for name, tensor in g.constants.items() if name in used}
         self._weights |= defaults or {}
