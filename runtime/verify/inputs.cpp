@@ -110,7 +110,7 @@ NamedValues resized_and_varied(NamedValues inputs, std::span<const Axis> axes, i
     if (std::ranges::count(axes, name, &Axis::first) == 0) continue;
     const Tensor x = value.toTensor();
     if (x.is_floating_point() && !x.equal(x.round())) {
-      value = x.mul(uniform_like(x, ++seed).div(-4).add(1));
+      value = shuffled(x).mul(uniform_like(x, ++seed).div(-4).add(1));
     }
   }
   return inputs;

@@ -21,7 +21,8 @@ std::optional<NamedValues> generate_inputs(const Signature& signature, int64_t s
 // Repeats or drops slices, so that values such as token ids stay valid.
 JITNEY_API NamedValues resized(NamedValues inputs, std::span<const Axis> axes, int64_t size);
 
-// The same, with measured values varied: repeated slices would hide a mix-up, and tie in a sort.
+// The same, with measured values shuffled and varied: repeated slices would hide a mix-up, and tie
+// in a sort.
 NamedValues resized_and_varied(NamedValues inputs, std::span<const Axis> axes, int64_t size);
 
 // Values that take the other side of common tests on data: shuffled, zero, negated, random, large.

@@ -46,6 +46,18 @@ def test_hooks_run(optimize, bare):
         model(torch.ones(9, 4))
 
 
+def caps_large_batches(module, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
+    return output.clamp(max=0) if output.size(0) > 1 else None
+
+
+def test_a_hook_that_returns_none_keeps_the_result(loaded):
+    module = nn.Linear(4, 8).requires_grad_(False)
+    module.register_forward_hook(caps_large_batches)
+    model = loaded(module)
+    for x in (torch.randn(1, 4), torch.randn(2, 4)):
+        assert_same(model(x), module(x))
+
+
 class KeepsAPlainTensor(nn.Module):
     def __init__(self):
         super().__init__()

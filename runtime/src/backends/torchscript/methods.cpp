@@ -18,7 +18,21 @@ Value* insert_call(Graph& graph, torch::jit::Function& function, Value* self,
       .front();
 }
 
-bool is_none(const Value* value) { return value->type()->kind() == c10::TypeKind::NoneType; }
+// What a hook returned, or `old` where that is None.
+Value* unless_none(Graph& graph, Value* returned, Value* old) {
+  if (returned->type()->kind() == c10::TypeKind::NoneType) return old;
+  const auto* optional = returned->type()->castRaw<c10::OptionalType>();
+  if (optional == nullptr) return returned;
+  Value* is_none = graph.insert(c10::aten::__is__, {returned, c10::IValue()});
+  torch::jit::Node* branch = graph.insertNode(graph.create(c10::prim::If, {is_none}));
+  branch->addBlock()->registerOutput(old);
+  torch::jit::Block* otherwise = branch->addBlock();
+  const torch::jit::WithInsertPoint inside(otherwise);
+  const c10::TypePtr& type = optional->getElementType();
+  otherwise->registerOutput(graph.insertUncheckedCast(returned, type));
+  return branch->output()->setType(
+      c10::unifyTypes(old->type(), type).value_or(c10::AnyType::get()));
+}
 
 // A hook gets the arguments as a tuple, and returns None to change nothing.
 Value* insert_hooked_call(Graph& graph, torch::jit::Function& forward, Value* self,
@@ -29,14 +43,13 @@ Value* insert_hooked_call(Graph& graph, torch::jit::Function& forward, Value* se
     Value* changed = insert_call(graph, *hook, self, {as_tuple()});
     if (changed->type()->kind() == c10::TypeKind::TupleType) {
       arguments = graph.insertNode(graph.createTupleUnpack(changed))->outputs().vec();
-    } else if (!is_none(changed)) {
-      arguments = {changed};
+    } else if (arguments.size() == 1) {
+      arguments = {unless_none(graph, changed, arguments.front())};
     }
   }
   Value* result = insert_call(graph, forward, self, arguments);
   for (torch::jit::Function* hook : type.getForwardHooks()) {
-    Value* changed = insert_call(graph, *hook, self, {as_tuple(), result});
-    if (!is_none(changed)) result = changed;
+    result = unless_none(graph, insert_call(graph, *hook, self, {as_tuple(), result}), result);
   }
   return result;
 }
@@ -61,14 +74,11 @@ MethodGraph make_method(const torch::jit::Module& root, const Path& path,
   const bool hooked = function.name() == "forward";
   Value* result = (hooked ? insert_hooked_call : insert_call)(*graph, function, self, arguments);
   graph->registerOutput(result);
-  inline_calls(*graph);
-
   // A hook may return another type than forward does.
-  c10::TypePtr returned = schema.returns().at(0).type();
-  for (torch::jit::Function* hook : self->type()->expectRef<c10::ClassType>().getForwardHooks()) {
-    const c10::TypePtr& type = hook->getSchema().returns().at(0).type();
-    if (hooked && type->kind() != c10::TypeKind::NoneType) returned = type;
-  }
+  const bool retyped =
+      hooked && !self->type()->expectRef<c10::ClassType>().getForwardHooks().empty();
+  const c10::TypePtr returned = retyped ? result->type() : schema.returns().at(0).type();
+  inline_calls(*graph);
   return {{name + function.name(), "", parameters, {c10::Argument("", returned)}}, graph};
 }
 
