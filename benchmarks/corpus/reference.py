@@ -1,4 +1,4 @@
-"""What an export is judged against, and how. Nothing here uses jitney."""
+"""What tests and benchmarks judge answers against, and how. Nothing here uses jitney."""
 
 import copy
 from pathlib import Path

@@ -1,5 +1,7 @@
 #include "verify/loss.h"
 
+#include <ATen/ops/real.h>
+
 #include <cmath>
 #include <map>
 
@@ -22,13 +24,18 @@ struct Sums {
   double squared_gap = 0;
   double squared_size = 0;
   double count = 0;  // Of expected values that are not zero.
+  double total = 0;  // Of the expected values, with their signs.
 
   void add(const Sums& other) {
     squared_gap += other.squared_gap;
     squared_size += other.squared_size;
     count += other.count;
+    total += other.total;
   }
   [[nodiscard]] double scale() const { return count == 0 ? 0 : std::sqrt(squared_size / count); }
+  [[nodiscard]] bool is_nearly_constant() const {
+    return total * total > 0.8 * count * squared_size;
+  }
   [[nodiscard]] double error() const {
     return squared_gap == 0 ? 0 : std::sqrt(squared_gap / squared_size);
   }
@@ -36,11 +43,28 @@ struct Sums {
 
 double worst_band(const std::vector<Sums>& channels) {
   const double top = std::ranges::max(channels, {}, &Sums::scale).scale();
-  std::map<int, Sums> bands;
-  for (const Sums& channel : channels) {
+  const auto level_of = [&](const Sums& channel) {
     const double ratio = channel.count == 0 ? 1 : top / channel.scale();
     const bool small = std::isfinite(ratio) && std::pow(ratio, channel.count) > kOdds;
-    bands[small ? static_cast<int>(std::log(ratio) / std::log(kBandWidth)) : 0].add(channel);
+    return small ? static_cast<int>(std::log(ratio) / std::log(kBandWidth)) : 0;
+  };
+  const auto has_large_constant = [&](double sign) {
+    return std::ranges::any_of(channels, [&](const Sums& channel) {
+      return level_of(channel) == 0 && channel.is_nearly_constant() && channel.total * sign > 0;
+    });
+  };
+  const bool straddles_zero = has_large_constant(1) && has_large_constant(-1);
+  const auto small_count = static_cast<double>(std::ranges::count_if(channels, level_of));
+
+  std::map<int, Sums> bands;
+  for (const Sums& channel : channels) {
+    // A nearly constant channel is one value, however many rows repeat it. That may lie near zero
+    // by chance where others lie on both sides of zero, or where it is one among many.
+    const bool by_chance =
+        channel.is_nearly_constant() &&
+        (straddles_zero ||
+         top * small_count < kBandWidth * channel.scale() * static_cast<double>(channels.size()));
+    bands[by_chance ? 0 : level_of(channel)].add(channel);
   }
   double worst = 0;
   for (const auto& [level, band] : bands) worst = std::max(worst, band.error());
@@ -98,20 +122,23 @@ double relative_error(const std::vector<at::Tensor>& actual,
     if (sizes.numel() == 0) continue;
     const double fill = kFillFactor * Magnitudes(sizes).whole().median;
     sizes.masked_fill_(sizes.gt(fill).logical_and_(gaps.eq(0)), 0);
-    const at::Tensor terms[] = {gaps.square(), sizes.square(), sizes.ne(0).to(at::kDouble)};
-    whole.add({terms[0].sum().item<double>(), terms[1].sum().item<double>(),
-               terms[2].sum().item<double>()});
+    const at::Tensor negative = at::real(widened(expected[sample])).lt(0);
+    // As the members of Sums.
+    const at::Tensor terms[] = {gaps.square(), sizes.square(), sizes.ne(0).to(at::kDouble),
+                                sizes.neg().where(negative, sizes).contiguous()};
+    whole.add({terms[0].sum().item<double>(), terms[1].sum().item<double>()});
     for (int64_t axis = 0; axis < sizes.dim(); ++axis) {
       const int64_t size = sizes.size(axis);
       if (size == 1) continue;
       const auto totals = [&](const at::Tensor& term) {
         return term.view({-1, size, sizes.stride(axis)}).sum({0, 2});
       };
-      const at::Tensor sums[] = {totals(terms[0]), totals(terms[1]), totals(terms[2])};
+      const at::Tensor sums[] = {totals(terms[0]), totals(terms[1]), totals(terms[2]),
+                                 totals(terms[3])};
       std::vector<Sums>& along = channels.try_emplace({axis, size}, size).first->second;
       for (int64_t i = 0; i < size; ++i) {
         along[i].add({sums[0].const_data_ptr<double>()[i], sums[1].const_data_ptr<double>()[i],
-                      sums[2].const_data_ptr<double>()[i]});
+                      sums[2].const_data_ptr<double>()[i], sums[3].const_data_ptr<double>()[i]});
       }
     }
   }

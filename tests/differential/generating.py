@@ -11,6 +11,11 @@ from differential.programs import Program, Step
 from differential.recipes import Writer
 
 
+def is_small(value):
+    """The next layer may have a weight for each pair of its channels or features."""
+    return 0 < value.numel() < 300_000 and max(value.shape[1:]) <= 2000
+
+
 def generate(seed):
     """Grows a program by steps that run, and that keep its values finite and small in number."""
     rng = random.Random(seed)
@@ -43,7 +48,7 @@ def generate(seed):
         with contextlib.suppress(Exception), torch.no_grad():
             results = longer.module()(*inputs_of(shape, seed))
             last = results[-1]
-            if last.dim() >= 2 and 0 < last.numel() < 300_000 and last.isfinite().all():
+            if last.dim() >= 2 and is_small(last) and last.isfinite().all():
                 program, values = longer, dict(zip(longer.outputs, results, strict=False))
     extra = rng.choices(list(values), k=rng.choice([0, 0, 0, 1, 2]))
     return replace(program, outputs=(list(values)[-1], *extra))

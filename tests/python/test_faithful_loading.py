@@ -9,7 +9,7 @@ import threading
 import jitney
 import pytest
 import torch
-from original import as_torch_runs_it, assert_same
+from corpus.reference import Original, assert_same
 from support import Accumulator, mlp, rewrite_archive, run
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -74,6 +74,12 @@ def test_a_written_constant_is_state(optimize, bare):
     assert model.stateful
     first, second = model.stream(), model.stream()
     assert [float(stream(x)[0]) for stream in (first, first, second, model)] == [2, 4, 2, 2]
+
+
+def test_an_export_names_a_written_constant(bare, tmp_path):
+    path = bare(torch.jit.trace(KeepsAPlainTensor(), torch.zeros(2), check_trace=False))
+    with pytest.raises(jitney.ExportError, match="Register that tensor as a buffer"):
+        jitney.export_onnx(path, tmp_path / "m.onnx", torch.ones(2))
 
 
 def test_a_traced_tensor_that_each_call_makes_anew_is_no_state(loaded):
@@ -176,7 +182,7 @@ def test_under_the_callers_autocast_the_original_answers(traced, dtype, bare):
     layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1, groups=2), nn.Linear(3, 5)
     module, x = nn.Sequential(*layers).eval(), torch.randn(2, 4, 5, 5)
     path = bare(torch.jit.trace(module, x) if traced else module)
-    model, original = jitney.load(path), as_torch_runs_it(path)
+    model, original = jitney.load(path), Original(path)
     assert_same(model(x), original(x))
     given = x if traced else x.to(dtype)
     with torch.autocast("cpu"):
@@ -188,7 +194,7 @@ def test_each_form_of_call_is_checked(bare):
     module, x = nn.Sequential(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8)).eval(), torch.randn(4, 8, 8)
     module[1].running_mean.normal_()
     path = bare(without_a_rank_check(module))
-    model, original = jitney.load(path), as_torch_runs_it(path)
+    model, original = jitney.load(path), Original(path)
     for given in (x[None], x, x[None], x):
         assert_same(model(given), original(given))
 

@@ -4,7 +4,7 @@ rewrites have passed their check and must be right by themselves."""
 import jitney
 import pytest
 import torch
-from original import as_torch_runs_it, assert_same
+from corpus.reference import Original, assert_same
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -171,6 +171,6 @@ class WritesToANewTensor(Convolves):
 )
 def test_writes_through_aliases_are_seen(kind, checked, tmp_path):
     model = checked(kind(), torch.randn(1, 8, 3, 4))
-    module = as_torch_runs_it(tmp_path / "model.pt")
+    module = Original(tmp_path / "model.pt")
     for x in torch.randn(4, 2, 8, 3, 4):
         assert_same(model(x), module(x))

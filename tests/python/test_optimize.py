@@ -11,7 +11,7 @@ import jitney
 import numpy as np
 import pytest
 import torch
-from jitney.comparison import difference
+from corpus.reference import assert_same
 from jitney.serving import Repository
 from jitney.tuning import Setting
 from jitney.tuning.candidates import _compile, _export
@@ -51,7 +51,7 @@ def test_the_folder_is_loaded_and_served_as_it_is(tuned):
 
     x = torch.randn(7, 4)
     expected = torch.jit.load(path)(x).detach()
-    assert difference(jitney.load(folder)(x), expected) is None
+    assert_same(jitney.load(folder)(x), expected)
     with serving(folder) as (_, address):
         port = int(address.rpartition(":")[2])
         reply = request(port, "/v2/models/small/infer", body_of(input=x.numpy()))[1]
@@ -83,7 +83,7 @@ def test_the_original_runs_where_the_winner_cannot(winner, cause, tuned, tmp_pat
     with pytest.warns(jitney.ModelWarning, match=f"the original runs in place of .*{cause}"):
         model = jitney.load(changed(tuned, tmp_path, **winner))
     x = torch.randn(2, 4)
-    assert difference(model(x), torch.jit.load(tuned[0])(x).detach()) is None
+    assert_same(model(x), torch.jit.load(tuned[0])(x).detach())
 
 
 def test_a_bad_manifest_is_refused(tuned, tmp_path):
@@ -230,7 +230,7 @@ def test_each_kind_of_winner_is_called_as_the_original_was(build, name, tuned, t
         image = torch.randn(rows, 3, 8, 8)
         result = model(offset=example[1], image=image)
         assert result._fields == Scores._fields
-        assert difference(result, module(image, example[1])) is None
+        assert_same(result, module(image, example[1]))
 
     # Inside a repository, native code needs permission.
     formats = []

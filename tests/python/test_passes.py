@@ -4,9 +4,9 @@ import corpus
 import jitney
 import pytest
 import torch
+from corpus.reference import Original, assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from original import as_torch_runs_it, assert_same
 from support import JITNEY, Accumulator, run
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -39,7 +39,7 @@ def test_the_corpus_keeps_its_answers(entry, tmp_path):
         entry.save(tmp_path / "m.pt", traced)
         model = jitney.load(tmp_path / "m.pt")
         for sizes in [(2, 6), (2, 6), (3, 9), (1, 7)]:
-            original, inputs = as_torch_runs_it(tmp_path / "m.pt"), entry.inputs(*sizes)
+            original, inputs = Original(tmp_path / "m.pt"), entry.inputs(*sizes)
             assert_same(model.stream()(*inputs), original(*inputs))
         assert_rewritten(model)
 

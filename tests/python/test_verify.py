@@ -53,6 +53,16 @@ def test_on_channels_of_one_scale_the_error_is_that_of_the_norms(shape):
     assert relative_error([expected + error], [expected]) == pytest.approx(plain, rel=1e-3)
 
 
+def test_a_logit_that_is_near_zero_in_similar_rows_is_no_small_channel():
+    expected = torch.tensor([2.0, -3, 1, 2e-3]) * (1 + 0.05 * torch.randn(20, 4))
+    assert relative_error([expected + 0.01], [expected]) < 0.01
+
+
+def test_nearly_constant_scores_beside_boxes_are_a_small_channel():
+    expected = torch.tensor([320, 300, 100, 200, 0.5]) * (1 + 0.05 * torch.randn(20, 5))
+    assert relative_error([expected + 0.1], [expected]) == pytest.approx(0.2, rel=0.05)
+
+
 def test_changed_choices_are_counted():
     expected = [torch.tensor([[1.0, 2], [3, 1]]), torch.tensor([[0.0, 1]])]
     loss = measure_loss([torch.tensor([[1.0, 2], [1, 3]]), expected[1]], expected)

@@ -9,9 +9,9 @@ import jitney
 import numpy as np
 import pytest
 import torch
+from corpus.reference import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
-from jitney.comparison import difference
 from jitney.splitting.balancing import balance
 from support import JITNEY, Accumulator, run
 from torch import Tensor, nn
@@ -43,11 +43,11 @@ def test_skip_connections_cross_the_cuts(tmp_path):
     x = torch.randn(5, 64)
     whole = jitney.load(tmp_path / "out")
     assert list(whole(x, 3.0)) == ["sum", "last"]
-    assert difference(whole(x, 3.0), module(x, 3.0)) is None
+    assert_same(whole(x, 3.0), module(x, 3.0))
     values = x, 3.0
     for stage in report.stages:  # Each is ordinary TorchScript.
         values = torch.jit.load(tmp_path / "out" / stage.file)(*values)
-    assert difference(values[0], module(x, 3.0)) is None
+    assert_same(values[0], module(x, 3.0))
     with pytest.raises(jitney.InputError, match="mask"):
         whole(x, 3.0, mask=x)
 
@@ -63,7 +63,7 @@ def test_common_models_compose(name, traced, tmp_path):
         jitney.load(tmp_path / "out"),
         entry.inputs(3, 6),
     )
-    assert difference(stages(*other), original(*other)) is None
+    assert_same(stages(*other), original(*other))
 
 
 def test_a_submodules_method(bare, tmp_path):
@@ -88,7 +88,7 @@ def test_no_cut_parts_a_view_from_its_base_before_a_write(tmp_path):
     module, x = WritesThroughAView().requires_grad_(False), torch.randn(2, 8)
     jitney.save(module, tmp_path / "m.pt", x)
     jitney.split(tmp_path / "m.pt", tmp_path / "out", 2, "size")
-    assert difference(jitney.load(tmp_path / "out")(x), module(x)) is None
+    assert_same(jitney.load(tmp_path / "out")(x), module(x))
 
 
 @given(st.lists(st.integers(1, 50), min_size=4, max_size=9), st.integers(1, 4))
@@ -133,6 +133,4 @@ def test_pretrained_models_compose(name, tmp_path):
     path, example = scaling.saved(name, tmp_path)
     report = jitney.split(path, tmp_path / "out", 4, "size", example)
     assert report.imbalance <= 1.25 or "50257" in report.obstacle
-    assert (
-        difference(jitney.load(tmp_path / "out")(*example), torch.jit.load(path)(*example)) is None
-    )
+    assert_same(jitney.load(tmp_path / "out")(*example), torch.jit.load(path)(*example))

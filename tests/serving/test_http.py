@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.http as triton
-from jitney.comparison import difference
+from corpus.reference import assert_same
 from support import Accumulator, Identity, Mixed, mixed_arguments, mlp, request
 from torch import Tensor, nn
 from tritonclient.utils import np_to_triton_dtype
@@ -91,7 +91,7 @@ def test_infer_gives_the_modules_answer(binary_out, binary_in, client, models):
     wanted = [triton.InferRequestedOutput("output", binary_out)]
     result = client.infer("mlp", tensors(binary_in, input=x.numpy()), "", wanted, 'a "b"')
     np.testing.assert_array_equal(result.as_numpy("output"), models["mlp"](x))
-    assert difference(models["mlp"](x), MLP(x).detach()) is None
+    assert_same(models["mlp"](x), MLP(x).detach())
     assert result.get_response()["id"] == 'a "b"'
 
 

@@ -28,6 +28,11 @@ _WORLD = (0,)
 
 class Source:
     def __init__(self, path: Path, model: Model) -> None:
+        if any(name.startswith("<constant") for name in model.info.state):
+            raise ExportError(
+                "cannot export the model: it writes to a tensor that tracing made a constant. "
+                "Register that tensor as a buffer, and save the model again"
+            )
         self.module = torch.jit.load(str(path), map_location="cpu").eval()
         self._owner_path, _, name = model.method_name.rpartition(".")
         owner = dict(self.module.named_modules(remove_duplicate=False))[self._owner_path]._c
