@@ -2,7 +2,7 @@
 
 An element may differ by a tolerance times the sum of its size and its tensor's mean size. More than
 that counts as noise if the original's own answer moves nearly as far when its inputs and weights
-change in the last bits, or when torch's optimiser is turned on.
+change in the last bits, when it computes in float64, or when torch's optimiser is turned on.
 """
 
 import contextlib
@@ -128,7 +128,18 @@ def shaken_answers(path, label, make, repeats, turn, stateful):
     others = [answers(path, label, make, repeats, jitter)[turn] for jitter in range(3)]
     optimising = torch.jit.load(path)
     turns = [call(optimising, label, make) for _ in range(3)]
-    return others + ([turns[turn]] if stateful else turns)
+    others += [turns[turn]] if stateful else turns
+    return [*others, in_float64(path, label, make, turn, like=others[0])]
+
+
+def in_float64(path, label, make, turn, like):
+    """Shows the rounding of torch's own sums, which changing last bits may leave as it is."""
+    model = torch.jit.load(path).double()
+    for _ in range(turn + 1):
+        results = call(model, label, lambda: [x.double() for x in make()], False)
+    if isinstance(results, Exception) or isinstance(like, Exception):
+        return None
+    return [result.to(other.dtype) for result, other in zip(results, like, strict=True)]
 
 
 def compare(model, path, calls, repeats, tolerance=None):

@@ -11,7 +11,7 @@ from pathlib import Path
 from differential.calls import calls_of, inputs_of
 from differential.checks import CHECKS
 from differential.generating import generate
-from differential.judging import original
+from differential.judging import answers, original
 
 SECONDS_PER_SEED = 300
 
@@ -70,14 +70,35 @@ def check_seed(what, seed):
     return counts, ""
 
 
+def run_torch_alone(seed):
+    warnings.simplefilter("ignore")
+    program = generate(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(seed, path := str(Path(folder) / "model.pt"))
+        for label, make in calls_of(program.shape, seed):
+            answers(path, label, make, 2)
+
+
+def explain_crash(seed):
+    """torch's own kernels crash on a few models, which then have no answer to compare with."""
+    with _worker() as pool:
+        if isinstance(pool.submit(run_torch_alone, seed).exception(), BrokenProcessPool):
+            return collections.Counter(["torch_crashes"]), ""
+    return collections.Counter(["CRASH"]), f"seed {seed}: a crash or a hang"
+
+
+def _worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def check_seeds(what, seeds):
     """Yields check_seed() for each, from a worker process, so that a crash costs only its seed."""
     pending = collections.deque(seeds)
     while pending:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with _worker() as pool:
             try:
                 while pending:
                     yield pool.submit(check_seed, what, pending[0]).result()
                     pending.popleft()
             except BrokenProcessPool:
-                yield collections.Counter(["CRASH"]), f"seed {pending.popleft()}: a crash or a hang"
+                yield explain_crash(pending.popleft())

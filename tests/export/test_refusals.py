@@ -98,6 +98,16 @@ def test_a_recurrent_layer_refuses_an_empty_input(kind, export_trace):
             exported.model(torch.randn(shape))
 
 
+@pytest.mark.parametrize("pool", [nn.MaxPool2d((5, 2), 4, (1, 0), 2), nn.AvgPool2d((7, 3))])
+def test_an_image_smaller_than_a_pooling_window_is_refused(pool, export_trace):
+    module = nn.Sequential(pool, nn.Conv2d(8, 16, 1, groups=8)).requires_grad_(False)
+    exported = export_trace(module, torch.randn(2, 8, 13, 18))
+    exported.agrees(torch.randn(1, 8, 7, 3))
+    for sizes in [(6, 9), (9, 2), (1, 1)]:
+        with pytest.raises(jitney.InputError, match="smaller than its window"):
+            exported.model(torch.randn(1, 8, *sizes))
+
+
 @pytest.mark.parametrize("function", [torch.amax, torch.argmin])
 def test_an_empty_dimension_has_no_extreme(function, export_trace):
     exported = export_trace(lambda x: function(x, 1), torch.randn(2, 3))

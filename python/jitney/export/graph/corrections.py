@@ -53,8 +53,26 @@ _FOR_INTEGERS: dict[str, _Correction] = {}
 
 def corrected(request: Request) -> list[Value]:
     """The node's outputs."""
+    if request.op in ("MaxPool", "AveragePool"):
+        request = replace(request, inputs=[_large_enough(request), *request.inputs[1:]])
     floats = request.x is not None and request.x.dtype.is_floating_point
     return (_FOR_FLOATS if floats else _FOR_INTEGERS).get(request.op, Request.plain)(request)
+
+
+def _large_enough(pool: Request) -> Value:
+    """The pool's input, once a window fits into it. torch refuses a smaller one, and ONNX Runtime
+    gives an empty result on which a later node may end the process."""
+    g, x, given = pool.g, pool.x, pool.attributes
+    rank = len(given["kernel_shape"])
+    pads = given.get("pads") or [0] * 2 * rank
+    dilations, strides = (given.get(name) or [1] * rank for name in ("dilations", "strides"))
+    for axis, kernel in enumerate(given["kernel_shape"]):
+        overhang = strides[axis] - 1 if given.get("ceil_mode") else 0
+        least = dilations[axis] * (kernel - 1) + 1 - pads[axis] - pads[axis + rank] - overhang
+        if least > 1:
+            reason = f"{g.place()} is given an input that is smaller than its window"
+            x = g.after(g.require(g.size(x, axis - rank) >= least, reason), x)
+    return x
 
 
 def _corrects(table: dict[str, _Correction], *ops: str) -> Callable[[_Correction], _Correction]:
