@@ -40,8 +40,10 @@ def main() -> None:
         build_inline(options.out)
 
     example = (torch.arange(256.0).view(16, 16), torch.diag(torch.tensor([0.5, 0.5, 1.0])))
-    jitney.save(torch.jit.trace(Crop(), example), options.out / "traced.pt", example)
-    jitney.save(torch.jit.script(Crop()), options.out / "scripted.pt", example)
+    forms = {"traced": torch.jit.trace(Crop(), example), "scripted": torch.jit.script(Crop())}
+    for name, module in forms.items():
+        # main.cpp runs the stored example, which by default would be generated data.
+        jitney.save(module, options.out / f"{name}.pt", example, store_example=True)
     print(f"output sums to {Crop()(*example).sum():g}")
 
 
