@@ -190,9 +190,10 @@ std::vector<NamedValues> stand_ins(const NamedValues& example) {
 Tensor shaken(const Tensor& tensor, uint64_t seed) {
   if (!is_dense(tensor) || !tensor.is_floating_point() || tensor.element_size() < 2) return tensor;
   const at::ScalarType dtype = tensor.scalar_type();
-  // Four units in the last place.
-  const double step = dtype == at::kDouble  ? 0x1p-50
-                      : dtype == at::kFloat ? 0x1p-21
+  // Enough units in the last place that a sum which damps the change still rounds otherwise: 16,
+  // or 4 where there are few bits.
+  const double step = dtype == at::kDouble  ? 0x1p-48
+                      : dtype == at::kFloat ? 0x1p-19
                       : dtype == at::kHalf  ? 0x1p-8
                                             : 0x1p-5;
   const Tensor x = tensor.detach();
