@@ -1,11 +1,11 @@
 # The kernels take pointers and know nothing of torch. Each is compiled once per instruction set.
-add_library(jitney_kernels STATIC cpu/isa.cpp)
-target_include_directories(jitney_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+add_library(jitney_kernels STATIC kernels/isa/isa.cpp)
+target_include_directories(jitney_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 
 function(jitney_add_kernels isa)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;FLAGS")
   add_library(jitney_kernels_${isa} OBJECT ${arg_SOURCES})
-  target_include_directories(jitney_kernels_${isa} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(jitney_kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(jitney_kernels_${isa} PRIVATE JITNEY_ISA=${isa})
   # Always optimised: otherwise inline functions of the standard library are emitted with this
   # instruction set, and the linker may hand them to a CPU that lacks it.
@@ -16,10 +16,10 @@ function(jitney_add_kernels isa)
 endfunction()
 
 set(float_kernels
-  warp/forward_kernel.cpp warp/backward_kernel.cpp
-  lltm/forward_kernel.cpp lltm/backward_kernel.cpp
-  dense/kernel.cpp)
-set(integer_kernels quantized/kernel.cpp)
+  kernels/warp/forward_kernel.cpp kernels/warp/backward_kernel.cpp
+  kernels/recurrent/lltm_forward.cpp kernels/recurrent/lltm_backward.cpp
+  kernels/dense/kernel.cpp)
+set(integer_kernels kernels/quantized/kernel.cpp)
 
 jitney_add_kernels(generic SOURCES ${float_kernels} ${integer_kernels})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -45,11 +45,11 @@ target_compile_options(jitney_openmp INTERFACE ${openmp_flags})
 target_link_options(jitney_openmp INTERFACE ${openmp_flags})
 
 add_library(jitney_ops SHARED
-  library.cpp route.cpp cpu/torch_executor.cpp
-  warp/op.cpp warp/autograd.cpp warp/device.cpp warp/aten.cpp
-  lltm/op.cpp lltm/autograd.cpp lltm/device.cpp
-  quantized/op.cpp quantized/device.cpp
-  dense/op.cpp dense/attention_op.cpp dense/packing.cpp)
+  torch/library.cpp torch/route.cpp torch/executor.cpp
+  torch/warp/op.cpp torch/warp/autograd.cpp torch/warp/device.cpp torch/warp/aten.cpp
+  torch/lltm/op.cpp torch/lltm/autograd.cpp torch/lltm/device.cpp
+  torch/quantized/op.cpp torch/quantized/device.cpp
+  torch/dense/op.cpp torch/dense/attention_op.cpp torch/dense/packing.cpp)
 add_library(jitney::ops ALIAS jitney_ops)
 set_target_properties(jitney_ops PROPERTIES EXPORT_NAME ops)
 target_include_directories(jitney_ops PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -57,8 +57,8 @@ target_link_libraries(jitney_ops PUBLIC jitney::torch PRIVATE jitney_kernels jit
 target_link_options(jitney_ops PRIVATE -Wl,--no-undefined)
 
 if(JITNEY_WITH_CUDA)
-  add_library(jitney_cuda_kernels STATIC cuda/warp.cu cuda/lltm.cu cuda/packed.cu)
-  target_include_directories(jitney_cuda_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  add_library(jitney_cuda_kernels STATIC kernels/cuda/warp.cu kernels/cuda/lltm.cu kernels/cuda/packed.cu)
+  target_include_directories(jitney_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
   # A runtime of its own, so that it need not be the version that torch has.
   set_target_properties(jitney_cuda_kernels jitney_ops PROPERTIES
     CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -13,39 +13,39 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(jitney SHARED
-  src/model.cpp src/aliases.cpp src/arguments.cpp src/values.cpp src/signature.cpp src/metadata.cpp
-  src/op_library.cpp src/threads.cpp src/device_lane.cpp src/json.cpp
+  model/model.cpp model/aliases.cpp model/arguments.cpp common/values.cpp common/signature.cpp backends/metadata.cpp
+  model/op_library.cpp common/threads.cpp model/device_lane.cpp common/json.cpp
   verify/magnitudes.cpp verify/comparison.cpp verify/loss.cpp verify/inputs.cpp verify/probes.cpp
   verify/checker.cpp verify/trial.cpp
-  src/backends/open.cpp src/backends/archive.cpp src/backends/checksums.cpp
-  src/backends/folder.cpp
-  src/backends/onnx/plugin.cpp
-  src/backends/program/backend.cpp src/backends/program/interface.cpp
-  src/backends/aotinductor/package.cpp src/backends/aotinductor/wrapper.cpp
-  src/backends/aotinductor/call_spec.cpp
-  src/backends/torchscript/backend.cpp src/backends/torchscript/graphs.cpp
-  src/backends/torchscript/effects.cpp src/backends/torchscript/state.cpp
-  src/backends/torchscript/guards.cpp src/backends/torchscript/data_flow.cpp
-  src/backends/torchscript/optimizer.cpp src/backends/torchscript/passes/freezing.cpp
-  src/backends/torchscript/passes/packing.cpp src/backends/torchscript/passes/lltm.cpp
-  src/backends/torchscript/passes/batch_norm.cpp src/backends/torchscript/passes/strides.cpp
-  src/backends/torchscript/passes/layout_readers.cpp src/backends/torchscript/errors.cpp
-  src/backends/torchscript/methods.cpp src/backends/torchscript/folding.cpp
-  src/backends/torchscript/constants.cpp src/backends/torchscript/callable.cpp
-  src/backends/torchscript/originals.cpp src/backends/torchscript/call_forms.cpp
-  src/backends/torchscript/rewrite_check.cpp src/backends/torchscript/rewrites.cpp
-  src/batching/scheduler.cpp src/batching/worker_pool.cpp src/batching/merging.cpp
-  src/batching/preparation.cpp src/batching/sequences.cpp src/batching/endpoint.cpp
-  src/batching/batcher.cpp
-  src/protocol/messages.cpp src/protocol/decode.cpp src/protocol/encode.cpp
-  src/protocol/compression.cpp src/protocol/describe.cpp src/protocol/metrics.cpp
-  src/protocol/exchange.cpp src/protocol/inference.cpp src/protocol/handler.cpp
-  src/http/connection.cpp src/http/listener.cpp
-  src/serving/log.cpp src/serving/service.cpp src/serving/server.cpp
-  src/protocol/access.cpp src/protocol/path.cpp src/protocol/pictures.cpp src/protocol/redaction.cpp)
+  backends/open.cpp backends/archive.cpp backends/checksums.cpp
+  backends/folder.cpp
+  backends/onnx/plugin.cpp
+  backends/program/backend.cpp backends/program/interface.cpp
+  backends/aotinductor/package.cpp backends/aotinductor/wrapper.cpp
+  backends/aotinductor/call_spec.cpp
+  backends/torchscript/backend.cpp backends/torchscript/graphs.cpp
+  backends/torchscript/effects.cpp backends/torchscript/state.cpp
+  backends/torchscript/guards.cpp backends/torchscript/data_flow.cpp
+  backends/torchscript/optimizer.cpp backends/torchscript/passes/freezing.cpp
+  backends/torchscript/passes/packing.cpp backends/torchscript/passes/lltm.cpp
+  backends/torchscript/passes/batch_norm.cpp backends/torchscript/passes/strides.cpp
+  backends/torchscript/passes/layout_readers.cpp backends/torchscript/errors.cpp
+  backends/torchscript/methods.cpp backends/torchscript/folding.cpp
+  backends/torchscript/constants.cpp backends/torchscript/callable.cpp
+  backends/torchscript/originals.cpp backends/torchscript/call_forms.cpp
+  backends/torchscript/rewrite_check.cpp backends/torchscript/rewrites.cpp
+  serving/scheduling/scheduler.cpp serving/scheduling/worker_pool.cpp serving/scheduling/merging.cpp
+  serving/servables/preparation.cpp serving/scheduling/sequences.cpp serving/servables/endpoint.cpp
+  serving/servables/batcher.cpp
+  serving/protocol/messages.cpp serving/protocol/decode.cpp serving/protocol/encode.cpp
+  serving/protocol/compression.cpp serving/protocol/describe.cpp serving/protocol/metrics.cpp
+  serving/protocol/exchange.cpp serving/protocol/inference.cpp serving/protocol/handler.cpp
+  serving/http/connection.cpp serving/http/listener.cpp
+  serving/servables/log.cpp serving/service.cpp serving/server.cpp
+  serving/protocol/access.cpp serving/protocol/path.cpp serving/protocol/pictures.cpp serving/protocol/redaction.cpp)
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney
-  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE . src ../ops)
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR})
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)
@@ -64,8 +64,8 @@ if(JITNEY_ONNXRUNTIME_INCLUDE_DIR AND JITNEY_ONNXRUNTIME_LIBRARY)
   message(STATUS "jitney: ONNX Runtime in ${JITNEY_ONNXRUNTIME_LIBRARY}")
   # A library of its own, opened for the first ONNX file: other programs do not pay for loading it,
   # and its telemetry can be turned off beforehand.
-  add_library(jitney_onnx MODULE src/backends/onnx/session.cpp)
-  target_include_directories(jitney_onnx PRIVATE src)
+  add_library(jitney_onnx MODULE backends/onnx/session.cpp)
+  target_include_directories(jitney_onnx PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(jitney_onnx SYSTEM PRIVATE ${JITNEY_ONNXRUNTIME_INCLUDE_DIR})
   target_link_libraries(jitney_onnx PRIVATE jitney ${JITNEY_ONNXRUNTIME_LIBRARY})
   set_target_properties(jitney_onnx PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

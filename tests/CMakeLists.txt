@@ -27,8 +27,8 @@ jitney_add_tests(kernel_tests
     ops/dense_kernel_test.cpp
   LIBRARIES jitney_kernels)
 jitney_add_tests(scheduler_tests
-  SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/src/batching/scheduler.cpp)
-target_include_directories(scheduler_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
+  SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/serving/scheduling/scheduler.cpp)
+target_include_directories(scheduler_tests PRIVATE ${PROJECT_SOURCE_DIR})
 if(NOT JITNEY_KERNELS_ONLY)
   jitney_add_tests(runtime_tests SOURCES runtime/model_test.cpp LIBRARIES jitney)
 endif()

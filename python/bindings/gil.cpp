@@ -1,4 +1,4 @@
-#include "gil.h"
+#include "python/bindings/gil.h"
 
 #include "jitney/error.h"
 

@@ -1,11 +1,11 @@
-#include "hosted.h"
+#include "python/bindings/hosted.h"
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "gil.h"
-#include "specs.h"
+#include "python/bindings/gil.h"
+#include "python/bindings/specs.h"
 
 namespace jitney::python {
 namespace {

@@ -3,13 +3,13 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "gil.h"
-#include "hosted.h"
 #include "jitney/jitney.h"
-#include "serving.h"
-#include "specs.h"
-#include "values.h"
-#include "verify.h"
+#include "python/bindings/gil.h"
+#include "python/bindings/hosted.h"
+#include "python/bindings/serving.h"
+#include "python/bindings/specs.h"
+#include "python/bindings/values.h"
+#include "python/bindings/verify.h"
 
 namespace jitney::python {
 namespace {

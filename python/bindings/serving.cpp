@@ -1,4 +1,4 @@
-#include "serving.h"
+#include "python/bindings/serving.h"
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <atomic>
 
-#include "gil.h"
 #include "jitney/server.h"
-#include "specs.h"
-#include "values.h"
+#include "python/bindings/gil.h"
+#include "python/bindings/specs.h"
+#include "python/bindings/values.h"
 
 namespace jitney::python {
 namespace {

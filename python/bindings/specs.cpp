@@ -1,4 +1,4 @@
-#include "specs.h"
+#include "python/bindings/specs.h"
 
 #include <pybind11/stl.h>
 

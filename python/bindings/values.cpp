@@ -1,4 +1,4 @@
-#include "values.h"
+#include "python/bindings/values.h"
 
 #include <pybind11/numpy.h>
 #include <torch/csrc/jit/python/pybind_utils.h>

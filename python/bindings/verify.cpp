@@ -1,15 +1,15 @@
 // runtime/verify for jitney.comparison, jitney.probing and jitney.verify. The GIL stays held, since
 // the models that these functions run are Python callables.
-#include "verify.h"
+#include "python/bindings/verify.h"
 
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "gil.h"
-#include "values.h"
-#include "verify/checker.h"
-#include "verify/loss.h"
-#include "verify/probes.h"
+#include "python/bindings/gil.h"
+#include "python/bindings/values.h"
+#include "runtime/verify/checker.h"
+#include "runtime/verify/loss.h"
+#include "runtime/verify/probes.h"
 
 namespace jitney::python {
 namespace {

@@ -1,11 +1,11 @@
-#include "verify/checker.h"
+#include "runtime/verify/checker.h"
 
 #include <algorithm>
 
 #include "jitney/error.h"
-#include "verify/gaps.h"
-#include "verify/inputs.h"
-#include "verify/trial.h"
+#include "runtime/verify/gaps.h"
+#include "runtime/verify/inputs.h"
+#include "runtime/verify/trial.h"
 
 namespace jitney::verify {
 namespace {

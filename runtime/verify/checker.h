@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "verify/comparison.h"
+#include "runtime/verify/comparison.h"
 
 namespace jitney::verify {
 

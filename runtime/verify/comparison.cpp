@@ -1,12 +1,12 @@
-#include "verify/comparison.h"
+#include "runtime/verify/comparison.h"
 
 #include <iomanip>
 
-#include "text.h"
-#include "values.h"
-#include "verify/gaps.h"
-#include "verify/loss.h"
-#include "verify/magnitudes.h"
+#include "runtime/common/text.h"
+#include "runtime/common/values.h"
+#include "runtime/verify/gaps.h"
+#include "runtime/verify/loss.h"
+#include "runtime/verify/magnitudes.h"
 
 namespace jitney::verify {
 namespace {

@@ -1,4 +1,4 @@
-#include "verify/inputs.h"
+#include "runtime/verify/inputs.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/cat.h>
@@ -10,8 +10,8 @@
 
 #include <algorithm>
 
-#include "values.h"
-#include "verify/gaps.h"
+#include "runtime/common/values.h"
+#include "runtime/verify/gaps.h"
 
 namespace jitney::verify {
 namespace {

@@ -1,13 +1,13 @@
-#include "verify/loss.h"
+#include "runtime/verify/loss.h"
 
 #include <ATen/ops/real.h>
 
 #include <cmath>
 #include <map>
 
-#include "values.h"
-#include "verify/gaps.h"
-#include "verify/magnitudes.h"
+#include "runtime/common/values.h"
+#include "runtime/verify/gaps.h"
+#include "runtime/verify/magnitudes.h"
 
 namespace jitney::verify {
 namespace {

@@ -1,4 +1,4 @@
-#include "verify/magnitudes.h"
+#include "runtime/verify/magnitudes.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,10 +1,10 @@
-#include "verify/probes.h"
+#include "runtime/verify/probes.h"
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 
-#include "text.h"
+#include "runtime/common/text.h"
 
 namespace jitney::verify {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "verify/inputs.h"
+#include "runtime/verify/inputs.h"
 
 namespace jitney::verify {
 

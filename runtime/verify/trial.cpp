@@ -1,4 +1,4 @@
-#include "verify/trial.h"
+#include "runtime/verify/trial.h"
 
 #include <stdexcept>
 

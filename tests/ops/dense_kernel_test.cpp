@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "dense/kernel.h"
-#include "kernel_test.h"
-#include "sizes.h"
+#include "ops/kernels/dense/kernel.h"
+#include "ops/kernels/isa/sizes.h"
+#include "tests/ops/kernel_test.h"
 
 namespace jitney::dense {
 namespace {

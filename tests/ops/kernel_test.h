@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/executor.h"
-#include "cpu/isa.h"
+#include "ops/kernels/isa/executor.h"
+#include "ops/kernels/isa/isa.h"
 
 namespace jitney::test {
 

@@ -1,8 +1,8 @@
 #include <array>
 #include <cmath>
 
-#include "kernel_test.h"
-#include "lltm/kernel.h"
+#include "ops/kernels/recurrent/lltm.h"
+#include "tests/ops/kernel_test.h"
 
 namespace jitney::recurrent {
 namespace {

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernel_test.h"
-#include "quantized/kernel.h"
-#include "sizes.h"
+#include "ops/kernels/isa/sizes.h"
+#include "ops/kernels/quantized/kernel.h"
+#include "tests/ops/kernel_test.h"
 
 namespace jitney::quantized {
 namespace {

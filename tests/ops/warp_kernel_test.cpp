@@ -3,8 +3,8 @@
 #include <cstring>
 #include <limits>
 
-#include "kernel_test.h"
-#include "warp/kernel.h"
+#include "ops/kernels/warp/kernel.h"
+#include "tests/ops/kernel_test.h"
 
 namespace jitney::warp {
 namespace {

@@ -1,7 +1,7 @@
 // A libFuzzer target for all that reads a request's body. The first byte chooses the route.
-#include "protocol/compression.h"
-#include "protocol/decode.h"
-#include "protocol/encode.h"
+#include "runtime/serving/protocol/compression.h"
+#include "runtime/serving/protocol/decode.h"
+#include "runtime/serving/protocol/encode.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace jitney::protocol;

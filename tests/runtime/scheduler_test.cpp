@@ -1,11 +1,11 @@
 // The queues and the swap, with no torch, so that ThreadSanitizer sees all of it.
-#include "batching/scheduler.h"
+#include "runtime/serving/scheduling/scheduler.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "serving/snapshot.h"
+#include "runtime/serving/servables/snapshot.h"
 
 namespace jitney::batching {
 namespace {

@@ -1,0 +1,23 @@
+// One file for all three layers, so that the product's many tiles are compiled once.
+#include "ops/kernels/quantized/kernel.h"
+
+#include "ops/kernels/quantized/convolution.h"
+#include "ops/kernels/quantized/depthwise.h"
+#include "ops/kernels/quantized/linear.h"
+
+namespace jitney::quantized {
+
+template <>
+void Linear::run<JITNEY_ISA::kIsa>(const Layer& layer, const Problem& problem,
+                                   const cpu::Executor& executor) {
+  JITNEY_ISA::linear(layer, problem, executor);
+}
+
+template <>
+void Conv2d::run<JITNEY_ISA::kIsa>(const Layer& layer, const Problem& problem,
+                                   const cpu::Executor& executor) {
+  if (problem.depthwise) return JITNEY_ISA::Depthwise(layer, problem, executor).run(executor);
+  JITNEY_ISA::Convolution(layer, problem, executor).run(executor);
+}
+
+}  // namespace jitney::quantized

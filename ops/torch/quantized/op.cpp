@@ -1,0 +1,287 @@
+// Checks the quantized layers' arguments, allocates their results and calls the kernels.
+// Packed tensors come from files, so every size that a kernel relies on is checked on each call.
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "ops/kernels/isa/sizes.h"
+#include "ops/kernels/quantized/kernel.h"
+#include "ops/torch/adapter.h"
+#include "ops/torch/dense/packing.h"
+#include "ops/torch/quantized/device.h"
+#include "ops/torch/route.h"
+
+namespace jitney::quantized {
+namespace {
+
+using at::Tensor;
+
+// Keeps every product of sizes below, and a depthwise layer's integer sums, from overflowing.
+constexpr int64_t kMaxSize = int64_t{1} << 28;
+constexpr int64_t kMaxTaps = int64_t{1} << 16;
+
+// The arguments that both operators take.
+struct Packed {
+  const char* op;
+  const Tensor& weight;
+  const Tensor& scales;
+  Tensor bias;
+  int64_t version;
+  at::IntArrayRef shape;
+  int64_t bits;
+  std::optional<int64_t> group_size, activation_group;
+  std::string_view activation;
+};
+
+void check_settings(const Packed& p, const Tensor& input, size_t rank) {
+  TORCH_CHECK(p.version == kFormatVersion, p.op, ": the weights are in packed format ", p.version,
+              " and this jitney reads format ", kFormatVersion, "; upgrade jitney");
+  check_same_device(p.op, input, {&p.weight, &p.scales, &p.bias});
+  TORCH_CHECK(input.is_floating_point(), p.op, ": input has dtype ", dtype_name(input),
+              "; convert it to float32");
+  TORCH_CHECK(p.bits >= 2 && p.bits <= 8, p.op, ": bits is ", p.bits,
+              ", expected 2 to 8 (ternary weights take 2)");
+  const auto in_range = [](int64_t size) { return size >= 1 && size <= kMaxSize; };
+  TORCH_CHECK(p.shape.size() == rank && std::ranges::all_of(p.shape, in_range), p.op, ": shape is ",
+              p.shape, ", expected the float weight's ", rank, " sizes, each from 1 to ", kMaxSize);
+  for (const auto& [name, size] :
+       {std::pair{"group_size", p.group_size}, {"activation_group", p.activation_group}}) {
+    TORCH_CHECK(!size || (in_range(*size) && *size % kChunk == 0), p.op, ": ", name, " is ", *size,
+                ", expected None or a positive multiple of ", kChunk);
+  }
+}
+
+void check_tensor(const Packed& p, const char* name, const Tensor& tensor, at::ScalarType dtype,
+                  at::IntArrayRef sizes) {
+  TORCH_CHECK(
+      tensor.scalar_type() == dtype && tensor.sym_sizes() == c10::fromIntArrayRefSlow(sizes), p.op,
+      ": ", name, " is ", dtype_name(tensor), " ", tensor.sym_sizes(), ", expected ",
+      c10::getDtypeNames(dtype).first, " ", sizes, " for shape ", p.shape, " at ", p.bits,
+      " bits; quantize the model again, and do not cast it afterwards");
+}
+
+// A checked layer, and the dense tensors that it points into.
+class CheckedLayer {
+ public:
+  CheckedLayer(const Packed& p, int64_t groups, int64_t depth, bool depthwise) {
+    const int64_t outputs = p.shape[0] / groups;
+    const int64_t blocks =
+        depthwise ? ceil_div(groups, kBlock) : groups * ceil_div(outputs, kBlock);
+    const int64_t tiles =
+        depthwise ? ceil_div(groups * depth, kBlock * kChunk) : blocks * ceil_div(depth, kChunk);
+    TORCH_CHECK(!depthwise || !p.group_size, p.op,
+                ": a depthwise layer has one scale per channel; pass group_size=None");
+    check_tensor(p, "weight", p.weight, at::kByte, {tiles, p.bits, kLineBytes});
+    check_tensor(p, "scales", p.scales, at::kFloat,
+                 {blocks, p.group_size ? ceil_div(depth, *p.group_size) : 1, kBlock});
+    if (p.bias.defined()) check_tensor(p, "bias", p.bias, at::kFloat, {p.shape[0]});
+    layer_.bits = static_cast<int>(p.bits);
+    layer_.outputs = outputs;
+    layer_.depth = depth;
+    layer_.group_size = p.group_size;
+    layer_.activation_group = p.activation_group;
+    layer_.activation = parse_choice<Activation>(
+        p.op, "activation", p.activation, {"none", "relu", "relu6", "gelu", "gelu_tanh", "silu"});
+    if (p.weight.is_meta()) return;
+    tensors_.tiles = p.weight.contiguous();
+    tensors_.scales = p.scales.contiguous();
+    layer_.tiles = tensors_.tiles.const_data_ptr<uint8_t>();
+    layer_.scales = tensors_.scales.const_data_ptr<float>();
+    if (!p.bias.defined()) return;
+    tensors_.bias = p.bias.contiguous();
+    layer_.bias = tensors_.bias.const_data_ptr<float>();
+  }
+
+  [[nodiscard]] const Layer& get() const { return layer_; }
+  [[nodiscard]] const Tensors& tensors() const { return tensors_; }
+
+ private:
+  Layer layer_{};
+  Tensors tensors_;
+};
+
+Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& scales,
+              const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
+              int64_t bits, std::optional<int64_t> group_size,
+              std::optional<int64_t> activation_group, std::string_view activation) {
+  const Packed p{"quantized_linear",
+                 weight,
+                 scales,
+                 bias.value_or(Tensor()),
+                 version,
+                 shape,
+                 bits,
+                 group_size,
+                 activation_group,
+                 activation};
+  check_settings(p, input, 2);
+  const CheckedLayer layer(p, 1, shape[1], false);
+  TORCH_CHECK(input.dim() >= 1 && input.sym_size(-1) == shape[1], p.op, ": input has shape ",
+              input.sym_sizes(), ", expected [..., ", shape[1], "]");
+  c10::SymDimVector sizes(input.sym_sizes().begin(), input.sym_sizes().end());
+  sizes.back() = shape[0];
+  const bool has_work = !input.is_meta() && input.numel() > 0;
+  if (has_work && route_for(input) != Route::cpu) {
+    const NoAutocast in_full_precision;
+    const Tensor rows = as_dtype(input, at::kFloat).contiguous();
+    const bool flat = rows.dim() == 2;
+    const Tensor result =
+        linear_on_device(layer.get(), layer.tensors(), flat ? rows : rows.view({-1, shape[1]}));
+    return as_dtype(flat ? result : result.view_symint(sizes), input.scalar_type());
+  }
+  const Tensor output = empty_on(input, sizes, at::kFloat);
+  if (has_work) {
+    const Tensor rows = as_dtype(input, at::kFloat).contiguous();
+    run_kernel<Linear>(layer.get(), Linear::Problem{.rows = rows.numel() / shape[1],
+                                                    .input = rows.const_data_ptr<float>(),
+                                                    .output = output.mutable_data_ptr<float>()});
+  }
+  return as_dtype(output, input.scalar_type());
+}
+
+// The value for one axis, from one value or a pair.
+int64_t along(size_t axis, const char* name, at::IntArrayRef values, int64_t least) {
+  const auto in_range = [&](int64_t value) { return value >= least && value <= kMaxTaps; };
+  TORCH_CHECK((values.size() == 1 || values.size() == 2) && std::ranges::all_of(values, in_range),
+              "quantized_conv2d: ", name, " is ", values, ", expected one or two values from ",
+              least, " to ", kMaxTaps);
+  return values[axis % values.size()];
+}
+
+struct Geometry {
+  at::IntArrayRef stride, padding, dilation;
+  int64_t groups;
+};
+
+// What the runtime's passes may ask of a convolution.
+struct Fusion {
+  bool any_strides = false;
+  Tensor residual;  // Added before the activation. It may be undefined.
+  dense::Sum sum = dense::Sum::y_plus_r;
+};
+
+Tensor convolve(const Tensor& given, const Packed& p, const Geometry& geometry,
+                const Fusion& fusion) {
+  const bool batched = given.dim() != 3;
+  const Tensor input = batched ? given : given.unsqueeze(0);
+  const at::IntArrayRef shape = p.shape;
+  const int64_t groups = geometry.groups;
+  check_settings(p, input, 4);
+  TORCH_CHECK(groups >= 1 && shape[0] % groups == 0, p.op, ": groups is ", groups,
+              ", expected a divisor of the ", shape[0], " output channels");
+  const int64_t taps = shape[2] * shape[3];
+  TORCH_CHECK(taps <= kMaxTaps && taps * shape[1] <= kMaxSize, p.op, ": shape is ", shape,
+              ", and a filter may have at most ", kMaxTaps, " taps and ", kMaxSize, " weights");
+  const bool depthwise = groups > 1 && groups == shape[0] && shape[1] == 1;
+  const CheckedLayer layer(p, groups, taps * shape[1], depthwise);
+  TORCH_CHECK(input.dim() == 4 && input.sym_size(1) == groups * shape[1], p.op,
+              ": input has shape ", input.sym_sizes(), ", expected [N, ", groups * shape[1],
+              ", H, W]");
+
+  Conv2d::Axis axes[2];
+  c10::SymDimVector sizes{input.sym_size(0), shape[0]};
+  for (size_t i = 0; i < 2; ++i) {
+    Conv2d::Axis& axis = axes[i];
+    axis.kernel = shape[2 + i];
+    axis.stride = along(i, "stride", geometry.stride, 1);
+    axis.padding = along(i, "padding", geometry.padding, 0);
+    axis.dilation = along(i, "dilation", geometry.dilation, 1);
+    const c10::SymInt& side = input.sym_sizes()[2 + i];
+    const int64_t least =
+        std::max<int64_t>(1, axis.dilation * (axis.kernel - 1) + 1 - 2 * axis.padding);
+    TORCH_CHECK(side >= least, p.op, ": input has shape ", input.sym_sizes(),
+                ", and the kernel needs a ", i == 0 ? "height" : "width", " of at least ", least);
+    sizes.push_back(
+        (side + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1) / axis.stride + 1);
+  }
+  constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+  const at::MemoryFormat format =
+      fusion.any_strides ? kChannelsLast : input.suggest_memory_format();
+  const Tensor output = empty_on(input, sizes, at::kFloat, format);
+  const Tensor& residual = fusion.residual;
+  const bool has_work = !input.is_meta() && output.numel() > 0;
+  const bool fuses = residual.defined() && has_work && batched && route_for(input) == Route::cpu &&
+                     format == kChannelsLast && dense::is_plain(input) &&
+                     dense::is_plain(residual) && residual.sizes() == output.sizes() &&
+                     residual.is_contiguous(format);
+  const bool adds_after = residual.defined() && !fuses;
+  if (has_work) {
+    Layer settings = layer.get();
+    if (adds_after) settings.activation = Activation::none;
+    const Tensor images = dense::laid_out(as_dtype(input, at::kFloat), format);
+    for (int i = 0; i < 2; ++i) {
+      axes[i].input = input.size(2 + i);
+      axes[i].output = output.size(2 + i);
+    }
+    const Conv2d::Problem problem{.batch = input.size(0),
+                                  .channels = input.size(1),
+                                  .groups = groups,
+                                  .y = axes[0],
+                                  .x = axes[1],
+                                  .channels_last = format == kChannelsLast,
+                                  .depthwise = depthwise,
+                                  .input = images.const_data_ptr<float>(),
+                                  .output = output.mutable_data_ptr<float>(),
+                                  .residual = fuses ? residual.const_data_ptr<float>() : nullptr};
+    if (route_for(input) == Route::cpu) {
+      run_kernel<Conv2d>(settings, problem);
+    } else {
+      const NoAutocast in_full_precision;
+      output.copy_(conv2d_on_device(settings, layer.tensors(), problem, images));
+    }
+  }
+  Tensor y = as_dtype(output, input.scalar_type());
+  if (!batched) y.squeeze_(0);
+  return adds_after ? activated(layer.get().activation, dense::summed(y, residual, fusion.sum)) : y;
+}
+
+Tensor fused_conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
+                    const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
+                    int64_t bits, std::optional<int64_t> group_size,
+                    std::optional<int64_t> activation_group, std::string_view activation,
+                    at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                    int64_t groups, bool any_strides, const std::optional<Tensor>& residual,
+                    int64_t sum) {
+  return convolve(input,
+                  {"quantized_conv2d", weight, scales, bias.value_or(Tensor()), version, shape,
+                   bits, group_size, activation_group, activation},
+                  {stride, padding, dilation, groups},
+                  {any_strides, residual.value_or(Tensor()), static_cast<dense::Sum>(sum)});
+}
+
+Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
+              const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
+              int64_t bits, std::optional<int64_t> group_size,
+              std::optional<int64_t> activation_group, std::string_view activation,
+              at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+              int64_t groups) {
+  return fused_conv2d(input, weight, scales, bias, version, shape, bits, group_size,
+                      activation_group, activation, stride, padding, dilation, groups, false, {},
+                      0);
+}
+
+void implement(torch::Library& m) {
+  m.impl("quantized_linear", TORCH_FN(linear));
+  m.impl("quantized_conv2d", TORCH_FN(conv2d));
+}
+
+TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
+TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
+TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
+
+TORCH_LIBRARY_FRAGMENT(jitney_runtime, m) {
+  m.def(
+      "quantized_conv2d(Tensor input, Tensor weight, Tensor scales, Tensor? bias, int version, "
+      "int[] shape, int bits, int? group_size, int? activation_group, str activation, "
+      "int[] stride, int[] padding, int[] dilation, int groups, bool any_strides, "
+      "Tensor? residual, int sum) -> Tensor",
+      fused_conv2d);
+}
+
+// Rounding has no useful gradient. A backward pass through these fails and says so.
+TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
+  m.impl("quantized_linear", torch::autograd::autogradNotImplementedFallback());
+  m.impl("quantized_conv2d", torch::autograd::autogradNotImplementedFallback());
+}
+
+}  // namespace
+}  // namespace jitney::quantized

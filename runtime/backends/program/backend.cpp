@@ -1,0 +1,135 @@
+#include "runtime/backends/program/backend.h"
+
+#include <algorithm>
+
+#include "runtime/backends/program/interface.h"
+#include "runtime/common/text.h"
+#include "runtime/common/values.h"
+
+namespace jitney::program {
+namespace {
+
+// An exported graph refuses an input by failing in a node whose name gives the reason.
+std::string cause_of(const std::exception& error) {
+  static constexpr std::string_view kRefusal = "Name:'refused: ";
+  static constexpr std::string_view kStatus = "Status Message: ";
+  std::string message = message_of(error);
+  if (const size_t at = message.find(kRefusal); at != std::string::npos) {
+    const size_t begin = at + kRefusal.size();
+    return message.substr(begin, message.rfind(" #", message.find(kStatus, begin)) - begin);
+  }
+  // ONNX Runtime puts the place in its own source, which ends with a declaration, before a cause.
+  const size_t status = message.rfind(kStatus);
+  const size_t source = message.find('/', status);
+  const size_t end = message.rfind(" was false. ");
+  if (status != std::string::npos && source == status + kStatus.size() &&
+      end != std::string::npos) {
+    message.erase(source, end + std::string_view(" was false. ").size() - source);
+  }
+  return message;
+}
+
+class ProgramBackend : public Backend {
+ public:
+  ProgramBackend(std::unique_ptr<Program> program, std::string format)
+      : program_(std::move(program)), flat_(program_->describe()), interface_(interface_of(flat_)) {
+    flat_.metadata.clear();
+    amend_info([&](ModelInfo& info) {
+      info.format = std::move(format);
+      info.methods = {interface_.schema.name()};
+      info.operators = flat_.operators;
+      info.warnings = flat_.warnings;
+      info.weight_bytes = flat_.weight_bytes;
+      info.data_branch = flat_.data_branch;
+      for (const StateSlot& slot : interface_.state) info.state.push_back(slot.name);
+    });
+  }
+
+  [[nodiscard]] const c10::FunctionSchema& schema(size_t) const override {
+    return interface_.schema;
+  }
+  [[nodiscard]] StoredMethod declared(size_t) const override { return interface_.declared; }
+
+  [[nodiscard]] NamedValues name_outputs(const c10::IValue& result) const override {
+    if (!interface_.plain) return flatten_result(result);
+    NamedValues named;
+    for (size_t i = 0; i < flat_.outputs.size(); ++i) {
+      named.push_back(
+          {flat_.outputs[i].name, result.isTuple() ? result.toTupleRef().elements()[i] : result});
+    }
+    return named;
+  }
+
+  [[nodiscard]] std::unique_ptr<Instance> instantiate() const override {
+    return std::make_unique<ProgramInstance>(*this);
+  }
+
+ private:
+  class ProgramInstance : public Instance {
+   public:
+    explicit ProgramInstance(const ProgramBackend& backend) : backend_(backend) {
+      for (const StateSlot& slot : backend.interface_.state) state_.push_back(slot.initial);
+    }
+
+    c10::IValue call(size_t, std::vector<c10::IValue> arguments) override {
+      const std::vector<StateSlot>& slots = backend_.interface_.state;
+      std::vector<c10::IValue> inputs = backend_.feed(arguments);
+      for (size_t i = 0; i < slots.size(); ++i) inputs[slots[i].input] = state_[i];
+      std::vector<c10::IValue> outputs;
+      try {
+        outputs = backend_.program_->run(std::move(inputs));
+      } catch (const std::exception& error) {
+        throw std::runtime_error(cause_of(error));
+      }
+      for (size_t i = 0; i < slots.size(); ++i) state_[i] = outputs.at(slots[i].output);
+      return backend_.interface_.result(outputs);
+    }
+
+    [[nodiscard]] std::unique_ptr<Instance> clone() const override {
+      return std::make_unique<ProgramInstance>(*this);
+    }
+
+   private:
+    const ProgramBackend& backend_;
+    std::vector<c10::IValue> state_;  // Never written to, only replaced.
+  };
+
+  // The program's inputs, except for the state.
+  [[nodiscard]] std::vector<c10::IValue> feed(const std::vector<c10::IValue>& arguments) const {
+    std::vector<c10::IValue> inputs(flat_.inputs.size());
+    for (const auto& [name, value] : flatten_arguments(interface_.schema, arguments)) {
+      if (const auto fixed = interface_.fixed.find(name); fixed != interface_.fixed.end()) {
+        if (c10::str(value) == c10::str(fixed->second)) continue;
+        fail<InputError>("input '", name, "' was fixed at ", fixed->second,
+                         " when the model was exported; export it again with this value");
+      }
+      const auto index = interface_.inputs.find(name);
+      if (index == interface_.inputs.end()) {
+        if (value.isList() && value.toListRef().empty()) continue;
+        fail<InputError>("input '", name, "' was absent when the model was exported; ",
+                         "leave it out, or export the model again with it");
+      }
+      c10::IValue array = to_array(value);
+      if (array.isTensor() && array.toTensor().requires_grad()) array = array.toTensor().detach();
+      inputs[index->second] = std::move(array);
+    }
+    for (const auto& [name, index] : interface_.inputs) {
+      if (inputs[index].isNone() && !flat_.inputs[index].optional) {
+        fail<InputError>("input '", name, "' is missing, and the model was exported with it");
+      }
+    }
+    return inputs;
+  }
+
+  std::unique_ptr<Program> program_;
+  ProgramInfo flat_;
+  Interface interface_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> wrap(std::unique_ptr<Program> program, std::string format) {
+  return std::make_unique<ProgramBackend>(std::move(program), std::move(format));
+}
+
+}  // namespace jitney::program

@@ -1,0 +1,220 @@
+#include "runtime/backends/torchscript/backend.h"
+
+#include <torch/csrc/jit/serialization/import.h>
+
+#include <algorithm>
+
+#include "runtime/backends/torchscript/constants.h"
+#include "runtime/backends/torchscript/data_flow.h"
+#include "runtime/backends/torchscript/errors.h"
+#include "runtime/backends/torchscript/guards.h"
+#include "runtime/backends/torchscript/rewrites.h"
+#include "runtime/common/text.h"
+#include "runtime/common/values.h"
+#include "runtime/verify/trial.h"
+
+namespace jitney::torchscript {
+namespace {
+
+using Arguments = std::vector<c10::IValue>;
+
+// The methods' graphs in eval mode, and what they do.
+struct Survey {
+  Survey(const torch::jit::Module& module, const std::vector<MethodGraph>& methods) {
+    for (const MethodGraph& method : methods) graphs.push_back(&eval_graphs.of(*method.graph));
+    effects = find_effects(module, graphs, eval_graphs);
+  }
+
+  EvalGraphs eval_graphs;
+  std::vector<torch::jit::Graph*> graphs;
+  Effects effects;
+};
+
+// The survey after every constant that may be state has become an attribute.
+Survey survey_with_state(torch::jit::Module& module, const std::vector<MethodGraph>& methods) {
+  Survey survey(module, methods);
+  std::set<const void*> memory = survey.effects.written_constants;
+  memory.merge(survey.effects.exposed_constants);
+  if (memory.empty()) return survey;
+  lift_constants(module, methods, memory);
+  survey = Survey(module, methods);
+  if (!survey.effects.written_constants.empty()) {
+    fail<LoadError>(
+        "a forked or interface call writes to a traced constant, which all streams would share; "
+        "register that tensor as a buffer, and trace the module again");
+  }
+  return survey;
+}
+
+class TorchScriptBackend : public Backend {
+ public:
+  TorchScriptBackend(const torch::jit::Module& module, c10::Device device,
+                     const LoadOptions& options, std::map<std::string, StoredMethod> stored)
+      : module_(module), stored_(std::move(stored)) {
+    module_.eval();
+    const auto follow = [&](torch::jit::Node* node) { follow_device(node, device); };
+    edit_nodes(module_, follow);
+    const std::vector<MethodGraph> methods = find_methods(module_, options.method);
+    // Inlining shows the devices that were passed as optional arguments.
+    for (const MethodGraph& method : methods)
+      std::ranges::for_each(nodes_of(*method.graph), follow);
+    Survey survey = survey_with_state(module_, methods);
+    written_ = survey.effects.written;
+    exposed_ = survey.effects.exposed;
+    state_ = written_;
+    state_.insert(exposed_.begin(), exposed_.end());
+    for (size_t i = 0; i < methods.size(); ++i) {
+      schemas_.push_back(methods[i].schema);
+      originals_.emplace_back(schemas_[i].name(), methods[i].graph, survey.effects.methods[i],
+                              device);
+      if (!exposed_.empty()) unwatched_.insert(i);
+    }
+    separates_streams_ = !state_.empty();
+    describe(survey);
+    edit_nodes(module_, add_guards);  // Forks and interfaces call these, not the inlined copies.
+
+    std::vector<std::optional<Arguments>> examples(methods.size());
+    for (size_t i = 0; i < methods.size(); ++i) examples[i] = example_arguments(i);
+    if (!exposed_.empty()) watch_examples(examples);
+    if (options.optimize) rewrite(survey, examples);
+  }
+
+  [[nodiscard]] const c10::FunctionSchema& schema(size_t method) const override {
+    return schemas_[method];
+  }
+  [[nodiscard]] StoredMethod declared(size_t method) const override {
+    const auto found = stored_.find(schemas_[method].name());
+    return found != stored_.end() ? found->second
+                                  : StoredMethod{derive_signature(schema(method)), {}};
+  }
+  [[nodiscard]] NamedValues name_outputs(const c10::IValue& result) const override {
+    return flatten_result(result);
+  }
+  [[nodiscard]] bool separates_streams() const override { return separates_streams_; }
+  [[nodiscard]] std::unique_ptr<Instance> instantiate() const override {
+    return std::make_unique<ModuleInstance>(*this, module_);
+  }
+
+ private:
+  class ModuleInstance : public Instance {
+   public:
+    ModuleInstance(const TorchScriptBackend& backend, const torch::jit::Module& start)
+        : backend_(backend), self_(copy_state(start, backend.state_)) {}
+
+    c10::IValue call(size_t method, Arguments arguments) override {
+      c10::IValue result = backend_.rewrites_
+                               ? backend_.rewrites_->call(method, self_, std::move(arguments))
+                               : backend_.originals_[method].run(self_, std::move(arguments));
+      if (!backend_.exposed_.empty()) backend_.watch(method, self_.toModule());
+      return result;
+    }
+
+    [[nodiscard]] std::unique_ptr<Instance> clone() const override {
+      return std::make_unique<ModuleInstance>(backend_, self_.toModule());
+    }
+
+   private:
+    const TorchScriptBackend& backend_;
+    c10::IValue self_;
+  };
+
+  void describe(const Survey& survey) {
+    amend_info([&](ModelInfo& info) {
+      info.format = "torchscript";
+      info.operators = survey.eval_graphs.operators();
+      info.warnings = survey.eval_graphs.training_warnings();
+      info.state = attribute_paths(module_, written_);
+      info.weight_bytes = weight_bytes(module_, survey.eval_graphs.constants());
+      for (size_t i = 0; i < schemas_.size(); ++i) {
+        info.methods.push_back(schemas_[i].name());
+        if (info.data_branch.empty()) info.data_branch = find_data_branch(*survey.graphs[i]);
+      }
+    });
+  }
+
+  [[nodiscard]] std::optional<Arguments> example_arguments(size_t method) const {
+    NamedValues example = declared(method).example;
+    try {
+      if (!example.empty()) return assemble_arguments(schema(method), std::move(example));
+    } catch (const InputError&) {
+      return std::nullopt;  // Whoever runs the example is told what is wrong with it.
+    }
+    return std::nullopt;
+  }
+
+  // A foreign operator may write to a buffer without saying so. Streams have their own copies of
+  // such buffers, and those that a method's first call changes are state from then on.
+  void watch(size_t method, const torch::jit::Module& after) const {
+    if (!separates_streams_) return;
+    const std::scoped_lock lock(watching_);
+    if (unwatched_.erase(method) == 0) return;
+    written_.merge(changed_attributes(module_, after, exposed_));
+    amend_info([&](ModelInfo& info) { info.state = attribute_paths(module_, written_); });
+    separates_streams_ = !written_.empty() || !unwatched_.empty();
+  }
+
+  void watch_examples(const std::vector<std::optional<Arguments>>& examples) const {
+    const verify::Trial trial;
+    for (size_t i = 0; i < examples.size(); ++i) {
+      try {
+        if (examples[i]) ModuleInstance(*this, module_).call(i, *examples[i]);
+      } catch (const std::runtime_error&) {
+        continue;  // The first call that succeeds is watched instead.
+      }
+    }
+  }
+
+  void rewrite(Survey& survey, const std::vector<std::optional<Arguments>>& examples) {
+    const auto report = [this](std::vector<std::string> lines) {
+      amend_info([&](ModelInfo& info) { info.optimizations = std::move(lines); });
+    };
+    if (std::ranges::any_of(survey.effects.methods, &MethodEffects::computes_gradients)) {
+      return report({"none, since it computes gradients, which packed layers do not have"});
+    }
+    Optimized optimized;
+    try {
+      optimized = optimize(module_, survey.graphs, state_, survey.eval_graphs);
+    } catch (const std::exception& error) {
+      const std::string cause = message_of(error);
+      return report({"none, since " + cause.substr(0, cause.find('\n'))});
+    }
+    if (optimized.steps.empty()) return;
+    rewrites_ = std::make_unique<Rewrites>(std::move(optimized), originals_, state_, report);
+    if (!rewrites_->check_examples(module_, examples)) rewrites_.reset();
+  }
+
+  torch::jit::Module module_;  // Keeps the saved state: only copies run.
+  std::map<std::string, StoredMethod> stored_;
+  std::vector<c10::FunctionSchema> schemas_;
+  std::vector<Callable> originals_;
+  Attributes exposed_;
+  Attributes state_;  // What each instance copies: the written attributes and the exposed ones.
+  std::unique_ptr<Rewrites> rewrites_;
+
+  mutable std::mutex watching_;  // Guards the next two.
+  mutable Attributes written_;
+  mutable std::set<size_t> unwatched_;
+  mutable std::atomic<bool> separates_streams_;
+};
+
+torch::jit::Module read_module(const Archive& archive, c10::Device device) {
+  try {
+    return torch::jit::load(archive.file(), device);
+  } catch (const std::exception& error) {
+    throw LoadError(explain_load_failure(error));
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> load(const Archive& archive, c10::Device device,
+                              const LoadOptions& options) {
+  const c10::AutoGradMode no_grad(false);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  auto stored =
+      read_metadata([&](const std::string& name) { return archive.record("extra/" + name); });
+  return std::make_unique<TorchScriptBackend>(read_module(archive, device), device, options,
+                                              std::move(stored));
+}
+
+}  // namespace jitney::torchscript

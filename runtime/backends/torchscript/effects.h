@@ -1,0 +1,39 @@
+// Finds what a module's methods may write to, through views and containers too.
+#pragma once
+
+#include "runtime/backends/torchscript/graphs.h"
+#include "runtime/backends/torchscript/state.h"
+
+namespace jitney::torchscript {
+
+struct MethodEffects {
+  bool needs_own_inputs = false;       // It may write to an input, or keep one.
+  bool may_return_own_memory = false;  // A result may alias an attribute or a constant.
+  bool any_strides = false;            // A pass has changed the order of its results in memory.
+  bool may_be_random = false;
+  bool computes_gradients = false;
+  bool marks_gradient_inputs = false;  // It calls requires_grad_() itself.
+};
+
+// "Exposed" memory is given to a foreign operator, whose schema may hide a write to it.
+struct Effects {
+  Attributes written;
+  Attributes exposed;  // Without parameters, and without the written ones.
+  // The memory_of() tensors among the graphs' constants.
+  std::set<const void*> written_constants, exposed_constants;
+  std::vector<MethodEffects> methods;
+
+  // Whether a value of a method's graph is neither written nor exposed. So is any value that was
+  // added to the graph afterwards.
+  [[nodiscard]] bool is_read_only(const torch::jit::Value* value) const {
+    return !writable.contains({value->owningGraph(), value->unique()});
+  }
+  std::set<std::pair<const torch::jit::Graph*, size_t>> writable;
+};
+
+// Takes inlined graphs in eval mode, and errs towards finding an effect. `callees` supplies the
+// methods that they call through interfaces.
+Effects find_effects(const torch::jit::Module& module,
+                     const std::vector<torch::jit::Graph*>& methods, EvalGraphs& callees);
+
+}  // namespace jitney::torchscript

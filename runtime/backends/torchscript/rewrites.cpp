@@ -1,0 +1,89 @@
+#include "runtime/backends/torchscript/rewrites.h"
+
+#include "runtime/backends/torchscript/rewrite_check.h"
+
+namespace jitney::torchscript {
+namespace {
+
+// Autocast finds operators by name, so it would treat the ones that we substitute otherwise.
+bool is_autocast_on() {
+  return !c10::impl::tls_local_dispatch_key_set().excluded_.has_all(
+      c10::DispatchKeySet({c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}));
+}
+
+}  // namespace
+
+Rewrites::Rewrites(Optimized optimized, const std::vector<Callable>& originals,
+                   const Attributes& state, Report report)
+    : originals_(originals),
+      state_(state),
+      forms_(originals.size()),
+      weights_(std::move(optimized.replaced)),
+      report_(std::move(report)),
+      steps_(std::move(optimized.steps)) {
+  for (size_t i = 0; i < originals.size(); ++i) {
+    rewritten_.emplace_back("rewritten", optimized.graphs[i], optimized.effects[i],
+                            originals[i].device());
+  }
+  this->report();
+}
+
+bool Rewrites::check_examples(
+    const torch::jit::Module& saved,
+    const std::vector<std::optional<std::vector<c10::IValue>>>& examples) {
+  const OriginalWeights::Lease lease(weights_);
+  for (size_t i = 0; i < examples.size(); ++i) {
+    if (!examples[i] || check(i, saved, *examples[i], "the example").value_or(true)) continue;
+    lease.keep();
+    passed_on_ = nullptr;
+    report();
+    return false;
+  }
+  return true;
+}
+
+c10::IValue Rewrites::call(size_t method, const c10::IValue& self,
+                           std::vector<c10::IValue> arguments) {
+  std::optional<bool> passed = is_autocast_on() ? false : forms_[method].passed(form_of(arguments));
+  if (passed != true) {
+    const OriginalWeights::Lease lease(weights_);
+    if (!passed) passed = check(method, self.toModule(), arguments, "the first call");
+    if (passed == false) lease.keep();
+    if (passed != true) return originals_[method].run(self, std::move(arguments));
+  }
+  return rewritten_[method].run(self, std::move(arguments));
+}
+
+std::optional<bool> Rewrites::check(size_t method, const torch::jit::Module& self,
+                                    const std::vector<c10::IValue>& arguments,
+                                    const char* occasion) {
+  const uint64_t form = form_of(arguments);
+  const std::scoped_lock lock(checking_);
+  if (const auto known = forms_[method].passed(form)) return known;
+  std::optional<verify::Verdict> verdict;
+  try {
+    verdict = check_rewrite(rewritten_[method], originals_[method], self, state_, arguments);
+  } catch (const c10::Error& error) {
+    const std::string cause = error.what_without_backtrace();
+    verdict = {verify::Verdict::Outcome::wrong, 0, 0, "the check failed: " + cause};
+  }
+  if (!verdict) return std::nullopt;
+  const bool passed = verdict->outcome == verify::Verdict::Outcome::same;
+  forms_[method].record(form, passed);
+  if (passed && passed_on_ == nullptr) passed_on_ = occasion;
+  if (!passed) failure_ = verdict->problem.substr(0, verdict->problem.find('\n'));
+  report();
+  return passed;
+}
+
+void Rewrites::report() const {
+  const std::string reason = "since they would change the answer: " + failure_;
+  if (passed_on_ == nullptr && !failure_.empty()) return report_({"none, " + reason});
+  std::vector<std::string> lines = steps_;
+  lines.push_back(passed_on_ == nullptr ? "to be checked against the original on the first call"
+                                        : c10::str("checked against the original on ", passed_on_));
+  if (!failure_.empty()) lines.push_back("not used for some forms of call, " + reason);
+  report_(std::move(lines));
+}
+
+}  // namespace jitney::torchscript

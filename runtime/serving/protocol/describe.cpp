@@ -1,0 +1,150 @@
+#include "runtime/serving/protocol/describe.h"
+
+#include "runtime/common/json.h"
+#include "runtime/serving/protocol/datatypes.h"
+
+namespace jitney::protocol {
+namespace {
+
+using serving::Served;
+
+std::string_view datatype_of(const ValueSpec& spec) {
+  if (spec.is_text()) return kText;
+  return (spec.dtype ? protocol::datatype_of(*spec.dtype) : std::nullopt).value_or("UNKNOWN");
+}
+
+json::array shape_of(const ValueSpec& spec) {
+  json::array shape;
+  for (const Dim& dim : spec.shape.value_or(std::vector<Dim>(1))) {
+    shape.emplace_back(dim.size.value_or(-1));
+  }
+  return shape;
+}
+
+const char* platform_of(const Served& served) {
+  const std::string& format = served.endpoint->model().info().format;
+  return format == "onnx"          ? "onnxruntime_onnx"
+         : format == "torchscript" ? "pytorch_libtorch"
+                                   : "torch_aoti";
+}
+
+json::object describe_span(const batching::Span& span) {
+  return {{"count", span.count}, {"ns", span.time.count()}};
+}
+
+void add_phases(json::object& to, const batching::Phases& phases) {
+  to["compute_input"] = describe_span(phases.input);
+  to["compute_infer"] = describe_span(phases.infer);
+  to["compute_output"] = describe_span(phases.output);
+}
+
+}  // namespace
+
+Response describe_server() {
+  return {.body = R"({"name":"jitney","version":")" JITNEY_VERSION
+                  R"json(","extensions":["binary_tensor_data","classification","sequence",)json"
+                  R"json("sequence(string_id)","schedule_policy","statistics",)json"
+                  R"json("model_configuration","model_repository"]})json"};
+}
+
+Response describe_model(const serving::Shelf& shelf, const Served& served) {
+  const auto describe = [](const std::vector<ValueSpec>& specs) {
+    json::array all;
+    for (const ValueSpec& spec : specs) {
+      all.push_back(json::object{{"name", spec.name},
+                                 {"datatype", std::string(datatype_of(spec))},
+                                 {"shape", shape_of(spec)}});
+    }
+    return all;
+  };
+  json::object metadata{{"name", served.name}, {"platform", platform_of(served)}};
+  json::array versions;
+  for (const auto& [number, other] : shelf.versions) versions.emplace_back(other->version);
+  metadata["versions"] = std::move(versions);
+  metadata["inputs"] = describe(served.endpoint->model().signature().inputs);
+  metadata["outputs"] = describe(served.endpoint->model().signature().outputs);
+  return {.body = json::serialize(metadata)};
+}
+
+Response describe_config(const Served& served) {
+  if (served.config) return {.body = *served.config};
+  const batching::Endpoint& endpoint = *served.endpoint;
+  const Signature& signature = endpoint.model().signature();
+  // In Triton's terms a model batches only if every input does.
+  const bool batches = endpoint.decision().batches &&
+                       std::ranges::all_of(signature.inputs, [](const ValueSpec& spec) {
+                         return spec.type == "Tensor" && spec.shape && !spec.shape->empty();
+                       });
+  const auto describe = [&](const std::vector<ValueSpec>& specs, bool inputs) {
+    json::array all;
+    for (const ValueSpec& spec : specs) {
+      const std::string_view type = datatype_of(spec);
+      json::array dims = shape_of(spec);
+      if (batches && spec.shape && !dims.empty()) dims.erase(dims.begin());
+      json::object entry{{"name", spec.name},
+                         {"data_type", "TYPE_" + std::string(type == kText       ? "STRING"
+                                                             : type == "UNKNOWN" ? "INVALID"
+                                                                                 : type)},
+                         {"dims", std::move(dims)}};
+      if (inputs) entry["optional"] = spec.optional;
+      all.push_back(std::move(entry));
+    }
+    return all;
+  };
+  json::object config{{"name", served.name},
+                      {"platform", platform_of(served)},
+                      {"max_batch_size", batches ? endpoint.options().max_batch_size : 0},
+                      {"input", describe(signature.inputs, true)},
+                      {"output", describe(signature.outputs, false)}};
+  if (batches) config["dynamic_batching"].emplace_object();
+  if (endpoint.model().stateful()) {
+    config["sequence_batching"].emplace_object()["max_sequence_idle_microseconds"] =
+        endpoint.options().sequence_idle.count();
+  }
+  return {.body = json::serialize(config)};
+}
+
+Response describe_statistics(const std::vector<const Served*>& models) {
+  json::array all;
+  for (const Served* served : models) {
+    const batching::Counts counts = served->endpoint->statistics()->read();
+    json::object times{{"success", describe_span(counts.success)},
+                       {"fail", describe_span(counts.failure)},
+                       {"queue", describe_span(counts.queue)},
+                       {"cache_hit", describe_span({})},
+                       {"cache_miss", describe_span({})}};
+    add_phases(times, counts.phases);
+    json::array batches;
+    for (const auto& [rows, phases] : counts.batches) {
+      json::object& batch = batches.emplace_back(json::object()).get_object();
+      batch["batch_size"] = rows;
+      add_phases(batch, phases);
+    }
+    const auto last = std::chrono::floor<std::chrono::milliseconds>(counts.last.time_since_epoch());
+    all.push_back(json::object{{"name", served->name},
+                               {"version", served->version},
+                               {"last_inference", last.count()},
+                               {"inference_count", counts.rows},
+                               {"execution_count", counts.executions},
+                               {"inference_stats", std::move(times)},
+                               {"batch_stats", std::move(batches)}});
+  }
+  return {.body = R"({"model_stats":)" + json::serialize(all) + "}"};
+}
+
+Response describe_repository(const serving::Catalog& catalog, bool only_ready) {
+  std::string body;
+  for (const auto& [name, shelf] : catalog) {
+    const auto add = [&, &name = name, &shelf = shelf](const std::string& rest) {
+      body.append(body.empty() ? "" : ",").append(R"({"name":)").append(quote(name)).append(rest);
+      body.append(R"(,"reason":)").append(quote(shelf.problem.value_or(""))).append("}");
+    };
+    for (const auto& [number, served] : shelf.versions) {
+      add(R"(,"version":")" + served->version + R"(","state":"READY")");
+    }
+    if (shelf.versions.empty() && !only_ready) add(R"(,"state":"UNAVAILABLE")");
+  }
+  return {.body = "[" + body + "]"};
+}
+
+}  // namespace jitney::protocol

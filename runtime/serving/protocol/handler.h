@@ -1,0 +1,39 @@
+// The Open Inference Protocol's routes.
+#pragma once
+
+#include "runtime/serving/protocol/access.h"
+#include "runtime/serving/protocol/inference.h"
+#include "runtime/serving/protocol/path.h"
+#include "runtime/serving/servables/snapshot.h"
+
+namespace jitney::protocol {
+
+class Handler {
+ public:
+  explicit Handler(const ServerOptions& given);
+
+  void handle(Request request, Reply reply);
+  [[nodiscard]] std::optional<Response> screen(const Request& request) const;
+  void stop();
+
+  const ServerOptions options;
+  const serving::Log log;
+  serving::Snapshot<serving::Catalog> catalog;
+  batching::Scheduler scheduler;
+  std::atomic<bool> ready = true;
+
+ private:
+  // Throws a Refusal if the client may not use the route. Gives the response to a CORS preflight.
+  std::optional<Response> admit(const Path& path, const Request& request, Exchange& exchange) const;
+
+  // These give nothing if they have handed the exchange on.
+  std::optional<Response> route(Request& request, Exchange& exchange);
+  std::optional<Response> route_model(Path path, Request& request, Exchange& exchange);
+  std::optional<Response> route_control(const Path& path, const Request& request,
+                                        Exchange& exchange);
+
+  const Access access_;
+  WorkerPool decoders_, controller_;
+};
+
+}  // namespace jitney::protocol

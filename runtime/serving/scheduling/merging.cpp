@@ -1,0 +1,87 @@
+#include "runtime/serving/scheduling/merging.h"
+
+#include <ATen/ops/cat.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "runtime/common/values.h"
+
+namespace jitney::batching {
+namespace {
+
+bool same_setting(const c10::IValue& a, const c10::IValue& b) {
+  if (!a.isTensor() || !b.isTensor()) return a.tagKind() == b.tagKind() && a == b;
+  const at::Tensor& x = a.toTensor();
+  const at::Tensor& y = b.toTensor();
+  return x.is_cpu() && y.is_cpu() && x.dtype() == y.dtype() && x.sizes() == y.sizes() &&
+         x.is_contiguous() && y.is_contiguous() &&
+         (x.numel() == 0 || std::memcmp(x.const_data_ptr(), y.const_data_ptr(), x.nbytes()) == 0);
+}
+
+}  // namespace
+
+Merger::Merger(const Signature& signature) {
+  for (const ValueSpec& spec : signature.inputs) {
+    const bool scalar = spec.shape && spec.shape->empty();
+    if (scalar || spec.type.find("Tensor") == std::string::npos) settings_.push_back(spec.name);
+  }
+}
+
+bool Merger::has_rows(const NamedValue& input) const {
+  return input.value.isTensor() && std::ranges::count(settings_, input.name) == 0;
+}
+
+std::optional<int64_t> Merger::rows_of(const NamedValues& inputs) const {
+  std::optional<int64_t> rows;
+  for (const NamedValue& input : inputs) {
+    if (!has_rows(input)) continue;
+    const at::Tensor& tensor = input.value.toTensor();
+    if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.dim() == 0) return {};
+    if (tensor.size(0) == 0 || tensor.size(0) != rows.value_or(tensor.size(0))) return {};
+    rows = tensor.size(0);
+  }
+  return rows;
+}
+
+bool Merger::fit_together(const NamedValues& a, const NamedValues& b) const {
+  return std::ranges::equal(a, b, [&](const NamedValue& x, const NamedValue& y) {
+    if (x.name != y.name || x.value.isTensor() != y.value.isTensor()) return false;
+    if (!has_rows(x)) return same_setting(x.value, y.value);
+    const at::Tensor& p = x.value.toTensor();
+    const at::Tensor& q = y.value.toTensor();
+    return p.dtype() == q.dtype() && p.device() == q.device() &&
+           p.sizes().slice(1) == q.sizes().slice(1);
+  });
+}
+
+NamedValues Merger::merge(std::span<const NamedValues* const> requests) const {
+  const c10::AutoGradMode no_grad(false);
+  NamedValues merged = *requests.front();
+  std::vector<at::Tensor> parts(requests.size());
+  for (size_t i = 0; i < merged.size(); ++i) {
+    if (!has_rows(merged[i])) continue;
+    std::ranges::transform(requests, parts.begin(), [&](const NamedValues* inputs) {
+      return (*inputs)[i].value.toTensor();
+    });
+    merged[i].value = at::cat(parts);
+  }
+  return merged;
+}
+
+bool splits_into(const c10::IValue& result, int64_t rows) {
+  return std::ranges::all_of(flatten_result(result), [&](const NamedValue& output) {
+    if (!output.value.isTensor()) return false;
+    const at::Tensor& tensor = output.value.toTensor();
+    return tensor.layout() == at::kStrided && tensor.dim() > 0 && tensor.size(0) == rows;
+  });
+}
+
+c10::IValue take_rows(const c10::IValue& result, int64_t first, int64_t count) {
+  // No gradient will ask what they are views of, and recording that is most of a view's cost.
+  const c10::impl::ExcludeDispatchKeyGuard plain(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  return map_tensors(result, [&](const at::Tensor& x) { return x.slice(0, first, first + count); });
+}
+
+}  // namespace jitney::batching

@@ -1,0 +1,144 @@
+#include "runtime/serving/servables/preparation.h"
+
+#include <algorithm>
+
+#include "runtime/common/text.h"
+#include "runtime/common/values.h"
+#include "runtime/serving/scheduling/merging.h"
+#include "runtime/verify/checker.h"
+#include "runtime/verify/inputs.h"
+#include "runtime/verify/trial.h"
+
+namespace jitney::batching {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// The first calls of a model check its rewrites, fill caches and start threads.
+constexpr int kWarmUpCalls = 3;
+// Larger batches are tried while the next is likely to take less than this.
+constexpr auto kMaxTrial = 1s;
+
+std::optional<c10::IValue> try_call(const Model& model, NamedValues inputs) {
+  try {
+    return model.stream().call_flat(std::move(inputs));
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// The stored example, or else generated inputs that the model takes.
+std::optional<NamedValues> find_example(const Model& model) {
+  if (NamedValues example = model.example(); !example.empty()) {
+    try {
+      (void)model.stream().call_flat(example);
+    } catch (const Error& error) {
+      fail<Error>("it fails on its example: ", error.what());
+    }
+    return example;
+  }
+  verify::Trial trial;
+  trial.limit_loops();
+  for (const int64_t size : {8, 64, 224}) {
+    auto inputs = verify::generate_inputs(model.signature(), size);
+    if (inputs && try_call(model, *inputs)) return inputs;
+  }
+  return std::nullopt;
+}
+
+// What the signature or the graph has against batching.
+std::optional<std::string> objection(const Model& model, const Merger& merger) {
+  const ModelInfo& info = model.info();
+  bool rows = false;
+  for (const ValueSpec& spec : model.signature().inputs) {
+    if (!merger.has_rows({spec.name, at::Tensor()}) || (spec.optional && !spec.shape)) continue;
+    if (!spec.shape) return c10::str("the shape of '", spec.name, "' is not known; see --input");
+    if (spec.shape->front().size) return c10::str("'", spec.name, "' has a fixed leading size");
+    rows = true;
+  }
+  if (!rows) return "it has no input with a leading dimension";
+  if (!info.data_branch.empty())
+    return "it may branch on its inputs' values, at " + info.data_branch;
+  return std::nullopt;
+}
+
+// Requests of one row each, far apart in their values.
+std::vector<NamedValues> single_rows(const NamedValues& example, const Merger& merger) {
+  std::vector<NamedValues> rows;
+  for (size_t i = 0; i < example.size(); ++i) {
+    if (!merger.has_rows(example[i])) continue;
+    const std::vector<at::Tensor> values = verify::distant_rows(example[i].value.toTensor());
+    rows.resize(values.size(), example);
+    for (size_t row = 0; row < rows.size(); ++row) rows[row][i].value = values[row].contiguous();
+  }
+  return rows;
+}
+
+// Runs batches of growing size. Says what is wrong with them, if anything.
+std::optional<std::string> try_batches(const Model& model, const Merger& merger,
+                                       const NamedValues& example, int64_t max_rows) {
+  if (!merger.rows_of(example)) return "its inputs differ in their leading size";
+  verify::Trial trial;
+  try_call(model, example);
+  trial.limit_loops();
+  const verify::Shaker shaker = verify::shaking_inputs([&]() -> verify::Call {
+    return [&](const NamedValues& inputs) { return flatten_result(model.call_flat(inputs)); };
+  });
+  std::vector<std::pair<NamedValues, c10::IValue>> solo;
+  for (NamedValues& row : single_rows(example, merger)) {
+    const auto result = try_call(model, row);
+    if (result && !splits_into(*result, 1))
+      return "its outputs do not all have a row for each input row";
+    if (result) solo.emplace_back(std::move(row), *result);
+  }
+  if (solo.size() < 2) return "it fails on single rows, so batches cannot be checked";
+
+  std::vector<std::vector<NamedValues>> shaken(solo.size());
+  for (int64_t rows = 2;; rows = std::min(max_rows, rows == 2 ? int64_t{5} : 4 * rows)) {
+    std::vector<const NamedValues*> requests(rows);
+    for (int64_t i = 0; i < rows; ++i) requests[i] = &solo[(i + rows) % solo.size()].first;
+    const auto start = Clock::now();
+    const auto result = try_call(model, merger.merge(requests));
+    const auto took = Clock::now() - start;
+    if (!result || !splits_into(*result, rows)) return c10::str("it does not take ", rows, " rows");
+    for (int64_t i = 0; i < rows; ++i) {
+      const size_t index = (i + rows) % solo.size();
+      const auto noise = [&] {
+        if (shaken[index].empty()) shaken[index] = shaker({&solo[index].first, 1});
+        return shaken[index];
+      };
+      if (verify::difference(flatten_result(take_rows(*result, i, 1)),
+                             flatten_result(solo[index].second), {}, noise)) {
+        return "a row's answer depends on the others in its batch";
+      }
+    }
+    if (rows >= max_rows || (rows > 2 && 4 * took > kMaxTrial)) return std::nullopt;
+  }
+}
+
+}  // namespace
+
+Deployed prepare(const Model& model, const QueueOptions& options) {
+  if (options.max_batch_size < 1 || options.max_requests < 1 || options.max_sequences < 1) {
+    fail<Error>("max_batch_size and the limits on requests and sequences must be at least 1");
+  }
+  model.require_chosen_method();
+  const std::optional<NamedValues> example = find_example(model);
+  for (int i = 1; i < kWarmUpCalls && example; ++i) try_call(model, *example);
+
+  if (model.stateful()) return {false, "it has state, so each request or sequence runs by itself"};
+  if (options.batching == Batching::never || options.max_batch_size == 1) {
+    return {false, "batching is turned off"};
+  }
+  const Merger merger(model.signature());
+  const bool forced = options.batching == Batching::always;
+  std::optional<std::string> problem = forced ? std::nullopt : objection(model, merger);
+  if (!problem && example) problem = try_batches(model, merger, *example, options.max_batch_size);
+  if (!problem && !example) problem = "it has no example to check batches with; see --input";
+  if (forced) return {true, "batching is forced" + (problem ? ", although " + *problem : "")};
+  if (problem) return {false, *problem};
+  return {true, "each row's answer is the same alone and in a batch"};
+}
+
+}  // namespace jitney::batching
