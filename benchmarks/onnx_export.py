@@ -9,6 +9,7 @@ import contextlib
 import importlib.metadata
 import logging
 import os
+import sys
 import tempfile
 import time
 import warnings
@@ -19,14 +20,16 @@ from typing import Any
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # For the corpus.
+
 import corpus
 import jitney
 import onnxruntime
 import torch
 from corpus.reference import Original, assert_same
 from harness import measure
-from jitney._nested import leaves, map_leaves
-from jitney.engines.onnx import time_limit
+from jitney.common.nested import leaves, map_leaves
+from jitney.model.backends.onnx import time_limit
 
 Call = tuple[Any, ...]
 SIZES = [(2, 6), (1, 1), (5, 11), (3, 2)]

@@ -7,7 +7,7 @@
 
 namespace jitney::python {
 
-// `open(format)` gives a jitney.engines.Program. It must outlive the result, but not its programs.
+// `open(format)` gives a jitney.model.backends.Program. It must outlive the result, but not its programs.
 ProgramHost host_of(const pybind11::function& open);
 
 }  // namespace jitney::python

@@ -1,4 +1,4 @@
-// Between signatures and the dataclasses of jitney.signature. Everything here needs the GIL.
+// Between signatures and the dataclasses of jitney.model.signature. All of this needs the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>

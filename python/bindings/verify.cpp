@@ -1,4 +1,4 @@
-// runtime/verify for jitney.comparison, jitney.probing and jitney.verify. The GIL stays held, since
+// runtime/verify for the Python package jitney.verify. The GIL stays held, since
 // the models that these functions run are Python callables.
 #include "python/bindings/verify.h"
 

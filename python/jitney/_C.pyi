@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import torch
 
-from jitney.comparison import Answer
-from jitney.engines import Program
 from jitney.model import Alias
-from jitney.probing import Axis, Values
+from jitney.model.backends import Program
+from jitney.model.signature import Signature
 from jitney.serving.options import Options, QueueOptions
-from jitney.signature import Signature
+from jitney.verify.comparison import Answer
+from jitney.verify.probes import Axis, Values
 
 def cpu_capability() -> str: ...
 def has_cuda_kernels() -> bool: ...

@@ -15,13 +15,13 @@ from jitney._native import (
     thread_budget,
 )
 from jitney.errors import Error, ExportError, InputError, LoadError, ModelWarning, Overloaded
-from jitney.geometry import perspective_matrix
 from jitney.model import Model, load
-from jitney.preparing import prepare
+from jitney.model.preparing import prepare
+from jitney.model.saving import save
+from jitney.model.signature import Signature, ValueSpec
+from jitney.nn.geometry import perspective_matrix
 from jitney.quantization import quantize
-from jitney.saving import save
 from jitney.serving import Batcher, Server, Service
-from jitney.signature import Signature, ValueSpec
 
 if TYPE_CHECKING:
     from jitney import bench, export, splitting, tuning

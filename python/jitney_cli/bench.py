@@ -11,8 +11,8 @@ import jitney
 import torch
 from jitney import bench
 from jitney.bench.calls import with_rows
-from jitney.files import refuse_replacing
-from jitney.probing import Values
+from jitney.common.files import refuse_replacing
+from jitney.verify.probes import Values
 
 from jitney_cli.display import duration, print_json, print_table, status
 from jitney_cli.inputs import generated_inputs, inputs_of, read_inputs

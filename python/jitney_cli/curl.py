@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 import jitney
 import numpy as np
-from jitney.datatypes import datatype_of
-from jitney.images import image_layout
+from jitney.model.formats.datatypes import datatype_of
+from jitney.model.formats.images import image_layout
 
 # More values than this are written by the shell.
 _MAX_SPELLED = 16

@@ -11,7 +11,8 @@ import click
 import jitney
 import numpy as np
 import torch
-from jitney.probing import Axis, learn_signature, random_tensor
+from jitney.model.learning import learn_signature
+from jitney.verify.probes import Axis, random_tensor
 
 from jitney_cli.readers import Picture, read_file
 

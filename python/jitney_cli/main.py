@@ -62,7 +62,7 @@ def _writes(command: Command) -> Command:
 
     @functools.wraps(command)
     def guarded(**options: Any) -> None:
-        from jitney.files import reading
+        from jitney.common.files import reading
 
         from jitney_cli.inputs import files_in
 

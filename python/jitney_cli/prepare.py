@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 import jitney
-from jitney.labels import read_labels
+from jitney.model.formats.labels import read_labels
 
 from jitney_cli.display import print_json
 from jitney_cli.inputs import inputs_for, read_inputs

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jitney import InputError, images
-from jitney.labels import without_repeated_keys
+from jitney import InputError
+from jitney.model.formats import images
+from jitney.model.formats.labels import without_repeated_keys
 
 
 @dataclass(frozen=True)

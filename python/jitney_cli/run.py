@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import jitney
 import numpy as np
-from jitney.files import atomic_path, refuse_replacing
+from jitney.common.files import atomic_path, refuse_replacing
 
 from jitney_cli.display import print_json
 from jitney_cli.inputs import inputs_of

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from jitney import images
+from jitney.model.formats import images
 from PIL import Image
 from support import Identity, mlp, request, run
 

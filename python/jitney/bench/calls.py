@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from jitney._nested import leaves
 from jitney.bench.measurement import LEAST_CALLS, Measurement, Tally
+from jitney.common.nested import leaves
 from jitney.errors import InputError
 from jitney.model import Model
-from jitney.probing import Axis, Values, resized
-from jitney.signature import Signature
+from jitney.model.signature import Signature
+from jitney.verify.probes import Axis, Values, resized
 
 # TorchScript profiles a graph's first call and optimises it on the second.
 _WARM_UP_CALLS = 3

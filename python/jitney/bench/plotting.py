@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from jitney.bench.measurement import Measurement
+from jitney.common.files import StrPath, atomic_path
 from jitney.errors import Error
-from jitney.files import StrPath, atomic_path
 
 _LABELS = {"rate": "{:g}/s", "concurrency": "{} at once", "batch_size": "batch {}"}
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from jitney.engines.onnx import profiled_sessions
 from jitney.model import Model
-from jitney.probing import Values
+from jitney.model.backends.onnx import profiled_sessions
+from jitney.verify.probes import Values
 
 _WARM_UP_CALLS, _MAX_CALLS = 3, 200
 

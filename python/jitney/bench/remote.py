@@ -14,10 +14,10 @@ import torch
 
 from jitney.bench.calls import rows_of
 from jitney.bench.measurement import Measurement
-from jitney.datatypes import datatype_of, dtype_of
 from jitney.errors import Error
-from jitney.probing import Values
-from jitney.signature import Signature, ValueSpec
+from jitney.model.formats.datatypes import datatype_of, dtype_of
+from jitney.model.signature import Signature, ValueSpec
+from jitney.verify.probes import Values
 
 # With more values than this, JSON would be most of what is measured.
 _MAX_JSON_VALUES = 16_384

@@ -22,9 +22,9 @@ from jitney.export.script.primitives import OpenText
 from jitney.export.signals import Restart, Stop, Unsupported
 from jitney.export.source import Source, field_names, is_flat, tuple_json
 from jitney.export.state import Layout, State, Unsettled
-from jitney.interface import Interface, literal, member_name
-from jitney.probing import Values
-from jitney.signature import Signature, ValueSpec
+from jitney.model.formats.interface import Interface, literal, member_name
+from jitney.model.signature import Signature, ValueSpec
+from jitney.verify.probes import Values
 
 _NUMBERS = {torch.bool: "bool", torch.int64: "int", torch.float64: "float"}
 

@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 import torch
 
-from jitney._modules import quiet_torchscript
-from jitney.archives import save_module
-from jitney.engines.onnx import import_onnxruntime
+from jitney.common.files import StrPath, atomic_path, paths
+from jitney.common.modules import quiet_torchscript
+from jitney.common.scratch import scratch_folder
 from jitney.errors import ExportError, InputError, LoadError
 from jitney.export.conversion import Conversion, Plan
 from jitney.export.graph import opsets
@@ -20,12 +20,12 @@ from jitney.export.original import Original
 from jitney.export.report import Report
 from jitney.export.search import Progress, Search, learn
 from jitney.export.source import Source
-from jitney.files import atomic_path, paths
-from jitney.model import Model, StrPath, load, require_torchscript
-from jitney.probing import Values, example_to_store
-from jitney.saving import Dynamic, flat_example, free_axes, save
-from jitney.scratch import scratch_folder
-from jitney.verify import Probes
+from jitney.model import Model, load, require_torchscript
+from jitney.model.backends.onnx import import_onnxruntime
+from jitney.model.formats.archives import save_module
+from jitney.model.formats.examples import example_to_store
+from jitney.model.saving import Dynamic, flat_example, free_axes, save
+from jitney.verify.probes import Probes, Values
 
 TARGETS = ("standard", "onnxruntime")
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from jitney.comparison import difference
 from jitney.errors import InputError
 from jitney.export.script import rounding
 from jitney.export.script.interpreter import Failed
@@ -15,8 +14,10 @@ from jitney.export.script.syntax import Node
 from jitney.export.signals import Restart, Stop, Unsupported
 from jitney.export.source import Source
 from jitney.model import Model
-from jitney.probing import Values
-from jitney.verify import Probe, Subject, answers_to, subject_of
+from jitney.model.reference import subject_of
+from jitney.verify.checking import Subject, answers_to
+from jitney.verify.comparison import difference
+from jitney.verify.probes import Probe, Values
 
 # On made-up inputs, loops may run this many times as long as on the example, or at least so long.
 _LONGER, _LONG_ENOUGH = 20, 500

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jitney.signature import Signature
+from jitney.model.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-from jitney.dimensions import resized
-from jitney.engines.onnx import time_limit
 from jitney.errors import ExportError, InputError, LoadError
 from jitney.export.conversion import Conversion, Plan, convert
 from jitney.export.original import Original
 from jitney.export.report import Report
 from jitney.model import Model, load
-from jitney.probing import Axis, Values, learn_signature
-from jitney.signature import Signature, ValueSpec
-from jitney.verify import Probe, Probes, Verdict, check, subject_of
+from jitney.model.backends.onnx import time_limit
+from jitney.model.learning import learn_signature
+from jitney.model.reference import subject_of
+from jitney.model.signature import Signature, ValueSpec
+from jitney.verify.checking import Verdict, check
+from jitney.verify.probes import Axis, Probe, Probes, Values, resized
 
 Progress = Callable[[str], None]
 #: Writes a conversion, and gives the files.

@@ -14,9 +14,9 @@ from jitney.export.script import hooks, paths, syntax
 from jitney.export.script.heap import Attribute, Dict, List
 from jitney.export.script.interpreter import Advice, Interpreter
 from jitney.export.script.paths import Path as Run
-from jitney.interface import literal
 from jitney.model import Model
-from jitney.probing import Values
+from jitney.model.formats.interface import literal
+from jitney.verify.probes import Values
 
 _SCALARS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
 _INTEGER_ARITHMETIC = {"aten::add", "aten::sub", "aten::floordiv", "aten::__range_length"}

@@ -13,8 +13,8 @@ from jitney.export.script.forms import Form, Leaf
 from jitney.export.script.interpreter import Interpreter
 from jitney.export.signals import Unmergeable
 from jitney.export.source import Source
-from jitney.interface import StateSlot
-from jitney.probing import Values
+from jitney.model.formats.interface import StateSlot
+from jitney.verify.probes import Values
 
 #: The flag that tells the first call from the others, where an attribute begins as something
 #: that its input cannot hold, such as None.

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from jitney._modules import copy_module, quiet_torchscript
-from jitney._nested import map_leaves
-from jitney.archives import extra_files, save_module
+from jitney.common.files import StrPath, atomic_path, paths
+from jitney.common.modules import copy_module, quiet_torchscript
+from jitney.common.nested import map_leaves
+from jitney.common.scratch import scratch_folder
 from jitney.errors import Error, InputError
-from jitney.files import atomic_path, paths
-from jitney.model import Model, StrPath, load, require_torchscript
+from jitney.model import Model, load, require_torchscript
+from jitney.model.formats.archives import extra_files, save_module
 from jitney.quantization import modules
 from jitney.quantization.graphs import FrozenModel
 from jitney.quantization.grid import Bits
@@ -24,7 +25,6 @@ from jitney.quantization.packed import PackedLayer
 from jitney.quantization.report import Data, LayerReport, Report
 from jitney.quantization.sites import Site
 from jitney.quantization.tuning import Models, Run, Settings, Tuned, tune
-from jitney.scratch import scratch_folder
 
 
 def quantize(

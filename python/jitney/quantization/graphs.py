@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitney.common.files import StrPath
 from jitney.errors import Error
-from jitney.model import Model, StrPath
+from jitney.model import Model
 from jitney.quantization.freezing import freeze
 from jitney.quantization.matching import (
     Match,

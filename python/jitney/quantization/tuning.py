@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitney._nested import leaves, map_leaves
-from jitney.comparison import Loss, measure_loss, relative_error
+from jitney.common.nested import leaves, map_leaves
 from jitney.errors import Error, InputError
 from jitney.quantization.grid import Bits, Grid, GroupSize, check_group
 from jitney.quantization.packed import PackedLayer
 from jitney.quantization.sites import Site
+from jitney.verify.comparison import Loss, measure_loss, relative_error
 
 #: Runs a model on each sample in turn, from its saved state.
 Run = Callable[[Sequence[Any]], list[Any]]

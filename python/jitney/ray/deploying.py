@@ -13,11 +13,11 @@ from ray.serve.config import RequestRouterConfig
 from starlette.requests import Request
 from starlette.responses import Response
 
-from jitney.engines.pipeline import read_split
+from jitney.common.files import StrPath
+from jitney.common.folders import SPLIT
 from jitney.errors import Error, LoadError
-from jitney.folders import SPLIT
-from jitney.model import StrPath
-from jitney.probing import Values
+from jitney.model.backends.pipeline import read_split
+from jitney.model.signature import Signature
 from jitney.ray.gateway import Gateway, screening_service
 from jitney.ray.loopback import keep_replica_on_loopback
 from jitney.ray.plan import LIBRARIES, Plan
@@ -27,7 +27,7 @@ from jitney.ray.stage import Stage
 from jitney.ray.store import ON_THE_HEAD, Files
 from jitney.serving import layout
 from jitney.serving.options import Options
-from jitney.signature import Signature
+from jitney.verify.probes import Values
 
 Replicas = int | str | Sequence[int]
 

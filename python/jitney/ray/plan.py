@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from jitney._native import set_thread_budget
-from jitney.probing import Values
+from jitney.model.signature import Signature
 from jitney.ray.loopback import keep_replica_on_loopback
 from jitney.ray.store import Files, scratch_folder
-from jitney.signature import Signature
+from jitney.verify.probes import Values
 
 #: Stands in a release for the operator libraries. No model has this name.
 LIBRARIES = ""

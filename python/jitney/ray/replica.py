@@ -13,10 +13,10 @@ from typing import Any
 from ray import serve
 
 from jitney._native import native, set_thread_budget
-from jitney.engines.pipeline import Pipeline, read_split
+from jitney.common.folders import SPLIT
 from jitney.errors import LoadError
-from jitney.folders import SPLIT
 from jitney.model import Model, load
+from jitney.model.backends.pipeline import Pipeline, read_split
 from jitney.ray.messages import LOST_OWNER, Request, Step, refusal
 from jitney.ray.plan import LIBRARIES, Plan
 from jitney.ray.stage import through_stages

@@ -7,9 +7,9 @@ from typing import Any
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError, ObjectLostError
 
-from jitney.engines.pipeline import Wire, from_wire, to_wire
 from jitney.errors import Error, InputError
 from jitney.model import Model, load
+from jitney.model.backends.pipeline import Wire, from_wire, to_wire
 from jitney.ray.plan import Plan
 
 #: What a call raises when its replica, or that one's node, has gone.

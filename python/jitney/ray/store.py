@@ -10,8 +10,8 @@ from typing import Any
 
 import ray
 
+from jitney.common.files import atomic_path
 from jitney.errors import Error, LoadError
-from jitney.files import atomic_path
 from jitney.serving import layout
 
 #: For each model, the digest of each of its files. A file's path begins with the index of the

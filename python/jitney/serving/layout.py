@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jitney.common.folders import manifest_in, read_manifest
 from jitney.errors import Error, LoadError
-from jitney.folders import manifest_in, read_manifest
 
 _MODEL_SUFFIXES = {".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript"}
 # A file with one of these may be TorchScript, a checkpoint, or a model for another runtime. Loading

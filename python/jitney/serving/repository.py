@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jitney._native import thread_budget
+from jitney.common.files import StrPath
+from jitney.common.folders import manifest_in, tuned_settings
 from jitney.errors import Error, InputError, LoadError
-from jitney.folders import manifest_in, tuned_settings
-from jitney.model import Model, StrPath, load
+from jitney.model import Model, load
 from jitney.serving import layout
 from jitney.serving.layout import Fingerprint
 from jitney.serving.options import QueueOptions

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model, require_model
+from jitney.model.signature import ValueSpec
 from jitney.serving import asgi
 from jitney.serving.closing import closer
 from jitney.serving.options import Options, QueueOptions
-from jitney.signature import ValueSpec
 
 
 class Response(NamedTuple):
@@ -153,7 +153,9 @@ class Service:
 
 
 def _decode(max_pixels: int, data: bytes, spec: dict[str, Any]) -> Any:
-    from jitney.images import decode_for  # Most programs never need Pillow, which it imports.
+    from jitney.model.formats.images import (
+        decode_for,  # Most programs never need Pillow, which it imports.
+    )
 
     return decode_for(data, ValueSpec(**spec), max_pixels)
 

@@ -10,12 +10,12 @@ from typing import Any
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from jitney.datatypes import dtype_of
 from jitney.errors import LoadError
-from jitney.labels import read_labels
 from jitney.model import Alias, Model
+from jitney.model.formats.datatypes import dtype_of
+from jitney.model.formats.labels import read_labels
+from jitney.model.signature import Signature, ValueSpec
 from jitney.serving.options import QueueOptions
-from jitney.signature import Signature, ValueSpec
 
 _BACKENDS = {"", "pytorch", "onnxruntime"}
 _PLATFORMS = {"", "pytorch_libtorch", "onnxruntime_onnx", "torch_aoti"}

@@ -13,21 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitney import folders
-from jitney._modules import quiet_torchscript
-from jitney.engines.pipeline import from_wire, to_wire
+from jitney.common import folders
+from jitney.common.files import StrPath, atomic_folder, paths
+from jitney.common.modules import quiet_torchscript
 from jitney.errors import Error
-from jitney.examples import shareable_example
-from jitney.files import atomic_folder, paths
-from jitney.interface import plain_interface
-from jitney.model import Model, StrPath, load, require_torchscript
-from jitney.probing import Axis, Values, learn_signature
+from jitney.model import Model, load, require_torchscript
+from jitney.model.backends.pipeline import from_wire, to_wire
+from jitney.model.formats.examples import shareable_example
+from jitney.model.formats.interface import plain_interface
+from jitney.model.learning import learn_signature
+from jitney.model.reference import Reference
+from jitney.model.saving import flat_example
 from jitney.quantization.freezing import freeze_method
-from jitney.reference import Reference
-from jitney.saving import flat_example
 from jitney.splitting.balancing import balance
 from jitney.splitting.cutting import Steps
 from jitney.splitting.survey import Survey, survey, weights_of
+from jitney.verify.probes import Axis, Values
 
 _ROUNDS, _CALLS = 5, 5
 #: The heaviest stage over the mean: close enough to stop trying, and far enough to be explained.

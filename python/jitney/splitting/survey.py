@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitney._nested import leaves
+from jitney.common.nested import leaves
 from jitney.quantization.matching import Node
 from jitney.splitting.cutting import Steps, can_travel, is_constant, may_be_unset, reads
 

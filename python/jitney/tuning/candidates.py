@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from jitney.comparison import Loss
 from jitney.model import Model
-from jitney.probing import Values
 from jitney.quantization import quantize_file
+from jitney.verify.comparison import Loss
+from jitney.verify.probes import Values
 
 ORIGINAL = "Original"
 # The features that a compiler may use. A CPU's other flags differ between clouds for one chip.

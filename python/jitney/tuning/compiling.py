@@ -13,13 +13,13 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from jitney._nested import leaves
+from jitney.common.nested import leaves
 from jitney.errors import ExportError
-from jitney.interface import plain_interface
 from jitney.model import load
-from jitney.probing import Values, resized
+from jitney.model.formats.interface import plain_interface
 from jitney.quantization.freezing import freeze_method
 from jitney.tuning.replay import Replay
+from jitney.verify.probes import Values, resized
 
 #: A JSON object with the entries that an ONNX file has as metadata.
 _RECORD = "extra/jitney_metadata.json"

@@ -11,23 +11,23 @@ from os import fspath
 from pathlib import Path
 from typing import Any
 
-from jitney import folders
 from jitney._native import thread_budget
 from jitney.bench.calls import rows_of
+from jitney.common import folders
+from jitney.common.files import StrPath, atomic_folder, paths
+from jitney.common.scratch import scratch_folder
 from jitney.errors import Error, ModelWarning
-from jitney.examples import copy_for_sharing
-from jitney.files import atomic_folder, paths
-from jitney.model import StrPath, load, require_torchscript
-from jitney.preparing import prepare
-from jitney.probing import Axis
+from jitney.model import load, require_torchscript
+from jitney.model.formats.examples import copy_for_sharing
+from jitney.model.preparing import prepare
+from jitney.model.reference import Reference
+from jitney.model.saving import flat_example
 from jitney.quantization.report import Data
-from jitney.reference import Reference
-from jitney.saving import flat_example
-from jitney.scratch import scratch_folder
 from jitney.tuning.candidates import ORIGINAL, Job, Recipe, recipes
 from jitney.tuning.race import Entry, Race
 from jitney.tuning.report import Candidate, Report
 from jitney.tuning.trial import Dropped, Trial
+from jitney.verify.probes import Axis
 
 GOALS = ("latency", "throughput")
 

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from jitney.bench.calls import drive, wait_until_idle, with_rows
-from jitney.comparison import Loss
 from jitney.errors import Error
 from jitney.model import Model, load
-from jitney.reference import Reference
+from jitney.model.reference import Reference
 from jitney.serving import Batcher
 from jitney.tuning.candidates import Job, Recipe
 from jitney.tuning.report import Setting
+from jitney.verify.comparison import Loss
 
 _MAX_REASON = 300
 

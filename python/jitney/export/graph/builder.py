@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from jitney.engines.onnx import PER_ELEMENT, REFUSAL
 from jitney.export.graph import sizes
 from jitney.export.graph.arithmetic import Arithmetic
 from jitney.export.graph.dtypes import dtype_of, to_onnx
 from jitney.export.graph.nodes import Scope
 from jitney.export.graph.value import Int, Value
 from jitney.export.signals import Fork, Raised, Stop
+from jitney.model.backends.onnx import PER_ELEMENT, REFUSAL
 
 #: Each fork converts the rest of the model twice.
 MAX_FORKS = 16

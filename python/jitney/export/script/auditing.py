@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from jitney.comparison import difference
-from jitney.engines.onnx import REFUSAL, open_session
 from jitney.errors import LoadError
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import FROM_ONNX
@@ -17,6 +15,8 @@ from jitney.export.graph.serializing import Serializer
 from jitney.export.graph.value import Value, World
 from jitney.export.script.heap import UNSET
 from jitney.export.signals import Unsupported
+from jitney.model.backends.onnx import REFUSAL, open_session
+from jitney.verify.comparison import difference
 
 _FED = set(FROM_ONNX.values()) - {torch.bfloat16}
 

@@ -1,0 +1,1 @@
+"""Helpers that need no model: safe file writing, nested values and module copies."""

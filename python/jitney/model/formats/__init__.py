@@ -1,0 +1,1 @@
+"""File formats: model archives and their metadata, images and labels."""

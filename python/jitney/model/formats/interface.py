@@ -1,0 +1,105 @@
+"""Writes the metadata that lets a flat program be called as its original was.
+docs/export.md has the format, and the C++ runtime reads it."""
+
+import base64
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jitney._native import native
+from jitney.errors import ExportError
+from jitney.model.model import Model
+from jitney.model.signature import Signature
+
+KEY = "jitney.interface"
+VERSION = 1
+
+
+def member_name(container: str | None, key: int | str, named: bool) -> str:
+    """The flat name of a member. A result has no name of its own."""
+    if container is not None:
+        return f"{container}.{key}"
+    return str(key) if named else f"output_{key}"
+
+
+def literal(value: Any) -> Any:
+    """The template of a constant."""
+    if isinstance(value, dict):
+        return {"dict": [[key, literal(item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": list(map(literal, value))}
+    return value
+
+
+@dataclass
+class StateSlot:
+    name: str
+    input: str
+    output: str
+    initial: torch.Tensor
+
+
+@dataclass
+class Interface:
+    method: str
+    #: Each has ``name``, ``type`` and perhaps ``default``.
+    arguments: list[dict[str, Any]] = field(default_factory=list)
+    result: Any = None
+    #: The program's input for each flat name.
+    inputs: dict[str, str] = field(default_factory=dict)
+    #: The inputs that can have only one value.
+    fixed: dict[str, Any] = field(default_factory=dict)
+    state: list[StateSlot] = field(default_factory=list)
+
+    def metadata(self, signature: Signature, example: Mapping[str, Any]) -> dict[str, str]:
+        files = native.extra_files(self.method, signature, dict(example))
+        slots = []
+        for index, slot in enumerate(self.state):
+            tensor = slot.initial.detach().cpu().contiguous()
+            data = tensor.view(-1).view(torch.uint8) if tensor.numel() else torch.zeros(0)
+            initial = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
+            if data.any():
+                initial["file"] = name = f"jitney_state_{index}.bin"
+                files[name] = data.numpy().tobytes()
+            slots.append(vars(slot) | {"initial": initial})
+        fixed = {name: literal(value) for name, value in self.fixed.items()}
+        text = json.dumps({"version": VERSION, **vars(self), "fixed": fixed, "state": slots})
+        return {KEY: text} | {
+            name: (base64.b64encode(data) if name.endswith(".bin") else data).decode()
+            for name, data in files.items()
+        }
+
+
+def plain_interface(model: Model) -> Interface:
+    """For a program that takes the model's inputs, and returns the tensors of its result in order
+    as ``output_0``, ``output_1`` and so on. The model must have an example."""
+    specs = model.signature.inputs
+    for spec in specs:
+        if spec.type not in ("Tensor", "int", "float", "bool") or "." in spec.name:
+            raise ExportError(f"the input '{spec.name}' is neither a plain tensor nor a number")
+    return Interface(
+        model.method_name,
+        arguments=[{"name": spec.name, "type": spec.type} for spec in specs],
+        result=_template(model.stream()(**model.example), itertools.count()),
+        inputs={spec.name: spec.name for spec in specs},
+    )
+
+
+def _template(value: Any, indices: Iterator[int]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return {"output": f"output_{next(indices)}", "type": "Tensor"}
+    if isinstance(value, dict):
+        return {"dict": [[key, _template(item, indices)] for key, item in value.items()]}
+    if isinstance(value, list):
+        return {"list": [_template(item, indices) for item in value]}
+    if isinstance(value, tuple):
+        fields = getattr(value, "_fields", None)
+        named = {"name": type(value).__name__, "fields": list(fields)} if fields else {}
+        return {"tuple": [_template(item, indices) for item in value], **named}
+    if value is not None:
+        raise ExportError("the model returns more than tensors")
+    return None

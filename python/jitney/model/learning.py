@@ -1,0 +1,69 @@
+"""Learns a signature from one example."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from jitney.model.signature import Signature, ValueSpec
+from jitney.verify.dimensions import DimensionSearch, Run
+from jitney.verify.probes import Axis, Values
+
+
+def learn_signature(
+    declared: Signature, run: Run, example: Values, free: Mapping[Axis, str] | None = None
+) -> Signature:
+    """``declared``, completed by what ``run`` does on ``example`` and on resized copies of it.
+
+    Args:
+        free: The free dimensions and their names. By default, all those that can change.
+    """
+    search = DimensionSearch(run, example)
+    if free is None:
+        free = search.find_free()
+    else:
+        for name in dict.fromkeys(free.values()):
+            search.can_change([axis for axis in free if free[axis] == name])
+    inputs = _specs(declared.inputs, example, free.get)
+    outputs = _specs(declared.outputs, search.outputs, lambda axis: search.output_name(axis, free))
+    return Signature(inputs, outputs)
+
+
+def _specs(
+    declared: Sequence[ValueSpec], values: Values, free_name: Callable[[Axis], str | None]
+) -> tuple[ValueSpec, ...]:
+    def complete(spec: ValueSpec) -> ValueSpec:
+        value = values.get(spec.name)
+        if not isinstance(value, torch.Tensor) or spec.type != "Tensor":
+            return spec
+        shape = tuple(free_name((spec.name, i)) or size for i, size in enumerate(value.shape))
+        return replace(spec, dtype=str(value.dtype).removeprefix("torch."), shape=shape)
+
+    known = {spec.name for spec in declared}
+    specs = []
+    for spec in declared:
+        # The members of a list or dict take its place. A sole one's go without its name.
+        members = [
+            name
+            for name in values
+            if name not in known and (len(declared) == 1 or name.startswith(spec.name + "."))
+        ]
+        specs += [complete(_member(name, values[name], spec)) for name in members]
+        if not members:
+            specs.append(complete(spec))
+    return tuple(specs)
+
+
+def _member(name: str, value: Any, container: ValueSpec) -> ValueSpec:
+    spec = ValueSpec(name, optional=container.optional)
+    if isinstance(value, torch.Tensor):
+        return spec
+    many = isinstance(value, list)
+    kind = type(value[0] if many and value else value).__name__
+    return replace(
+        spec,
+        type=f"List[{kind}]" if many else kind,
+        dtype={"int": "int64", "float": "float64", "bool": "bool"}.get(kind),
+        shape=(f"{name}_length",) if many else (),
+    )

@@ -1,0 +1,131 @@
+"""Loaded models. The checks, the state and the calls themselves are the C++ runtime's."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitney._native import native
+from jitney.common.files import StrPath
+from jitney.errors import Error, InputError
+from jitney.model.signature import Signature, ValueSpec
+
+
+class Alias(NamedTuple):
+    """Where an input or output under another name goes, or comes from."""
+
+    target: str
+    #: Its shape there, if that differs. Each -1 takes a free size, in order.
+    shape: tuple[int, ...] | None = None
+
+
+class Model:
+    """One method of a loaded model, from :func:`load`. Safe to call from many threads.
+
+    Other exported methods are attributes, and share this model's state.
+    """
+
+    _handle: native.Model
+
+    def __init__(self, handle: native.Model) -> None:
+        vars(self)["_handle"] = handle
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the method's own arguments, with arrays for tensors, and returns its result."""
+        return self._handle.call(args, kwargs)
+
+    def infer(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes and returns values under the signature's flat names, as a server does."""
+        return self._handle.infer(dict(inputs))
+
+    def name_inputs(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The arguments of a call, as :meth:`infer` takes them."""
+        return self._handle.name_inputs(args, kwargs)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(
+            tuple(ValueSpec(**spec) for spec in self._handle.inputs()),
+            tuple(ValueSpec(**spec) for spec in self._handle.outputs()),
+        )
+
+    @property
+    def example(self) -> dict[str, Any]:
+        """A copy of the stored inputs, for :meth:`infer`. Empty if there are none."""
+        return self._handle.example()
+
+    @property
+    def info(self) -> native.ModelInfo:
+        """``format``, ``methods``, ``operators``, ``optimizations``, ``state``, ``warnings`` and
+        ``weight_bytes``."""
+        return self._handle.info()
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a call may write to the model's attributes. Such calls take turns."""
+        return bool(self.info.state)
+
+    @property
+    def method_name(self) -> str:
+        return self._handle.name()
+
+    def method(self, name: str) -> "Model":
+        """An exported method, also one whose name this class uses itself, such as ``reset``."""
+        return Model(self._handle.method(name))
+
+    def with_signature(
+        self, signature: Signature, example: Mapping[str, Any] | None = None
+    ) -> "Model":
+        """The same method and state, checked against another signature."""
+        return Model(self._handle.with_signature(signature, dict(example or {})))
+
+    def with_aliases(
+        self, signature: Signature, inputs: Sequence[Alias], outputs: Sequence[Alias]
+    ) -> "Model":
+        """The same, with other names and shapes for :meth:`infer`: an alias for each entry."""
+        return Model(self._handle.with_aliases(signature, inputs, outputs))
+
+    def stream(self) -> "Model":
+        """The same weights with a state of its own, which begins as the saved one."""
+        return Model(self._handle.stream())
+
+    def reset(self) -> None:
+        """Goes back to the saved state."""
+        self._handle.reset()
+
+    def __getattr__(self, name: str) -> "Model":
+        if name == "_handle" or name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            return self.method(name)
+        except InputError as error:
+            raise AttributeError(str(error)) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(
+            f"cannot set '{name}': a loaded model's attributes are compiled in. Change the file "
+            f"instead: m = torch.jit.load(path); m.{name} = ...; m.save(path)"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        """The same weights with a state of its own, which begins as this one's is now."""
+        return Model(self._handle.clone())
+
+    def __repr__(self) -> str:
+        return f"<jitney.Model {self.method_name}{self.signature}>"
+
+
+def require_torchscript(model: Model, path: StrPath, action: str) -> None:
+    if Path(path).is_dir():
+        raise Error(f"cannot {action} the folder '{os.fspath(path)}'; pass the original's file")
+    if model.info.format != "torchscript":
+        raise Error(
+            f"cannot {action} '{os.fspath(path)}', whose format is {model.info.format}; "
+            "pass the TorchScript file or the module that it was made from"
+        )
+
+
+def require_model(model: Any, subject: str) -> Model:
+    if not isinstance(model, Model):
+        raise Error(f"{subject} is a {type(model).__name__}; pass what jitney.load returns")
+    return model

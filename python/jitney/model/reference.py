@@ -1,0 +1,61 @@
+"""The original's answers, which whatever is made from it must give."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from jitney._native import native
+from jitney.errors import Error
+from jitney.model.model import Model
+from jitney.verify.checking import Subject, answers_to, check
+from jitney.verify.comparison import Loss, difference, measure_loss
+from jitney.verify.probes import Probe, Probes
+
+_MAX_VALUE_PROBES = 4
+
+
+def subject_of(model: Model) -> Subject:
+    return lambda: model.stream().infer
+
+
+@dataclass(frozen=True)
+class Reference:
+    answers: list[tuple[Probe, list[Any]]]
+    #: Whether the original rounds to integers inside.
+    rounds: bool
+
+    @classmethod
+    def of(cls, original: Model) -> "Reference":
+        """Takes the file as torch runs it: loaded with ``optimize=False``."""
+        free = {
+            (spec.name, axis): label
+            for spec in original.signature.inputs
+            for axis, label in enumerate(spec.shape or ())
+            if isinstance(label, str) and spec.type == "Tensor" and spec.name in original.example
+        }
+        first, *others = Probes(original.example, original.stateful).all(free)
+        call = subject_of(original)()
+        answers = [(first, [call(inputs) for inputs in first.calls])]
+        if difference(answers_to(subject_of(original), first.calls), answers[0][1]):
+            raise Error("its answers are random, so nothing can be checked against it")
+        values = itertools.islice((probe for probe in others if probe.same_form), _MAX_VALUE_PROBES)
+        for probe in [*(probe for probe in others if not probe.same_form), *values]:
+            if taken := answers_to(subject_of(original), probe.calls):
+                answers.append((probe, taken))
+        return cls(answers, any(map(native.rounds_to_integers, original.info.operators)))
+
+    def check(self, model: Model, lossy: bool, original: Model | None = None) -> Loss:
+        """Gives the loss on the example, and raises if an answer is missing or wrong.
+
+        Args:
+            original: Shows how much rounding noise values near zero may carry.
+        """
+        shaken = None if original is None else subject_of(original)
+        for probe, expected in self.answers:
+            verdict = check(subject_of(model), probe, expected, original=shaken, rounds=self.rounds)
+            if verdict.outcome == "refused":
+                raise Error(f"it refuses {probe.label}: {verdict.problem}")
+            if verdict.outcome == "wrong" and not lossy:
+                raise Error(f"on {probe.label}, {verdict.problem}")
+        example, expected = self.answers[0]
+        return measure_loss(answers_to(subject_of(model), example.calls), expected)

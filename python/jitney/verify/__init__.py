@@ -1,0 +1,1 @@
+"""The Python side of runtime/verify, which checks that two models give the same answers."""
