@@ -12,8 +12,8 @@ import onnx
 import onnxruntime
 import torch
 from harness import Row, Work, measure, onnx_session, peak_rate
-from jitney.quantization import PackedLinear
 from jitney.quantization.grid import Bits
+from jitney.quantization.packed import PackedLinear
 from onnx import TensorProto, helper, numpy_helper
 
 _SHAPES = [(4096, 4096), (768, 3072), (384, 1536)]

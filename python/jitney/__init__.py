@@ -24,7 +24,7 @@ from jitney.quantization import quantize
 from jitney.serving import Batcher, Server, Service
 
 if TYPE_CHECKING:
-    from jitney import bench, export, splitting, tuning
+    from jitney import bench, export
     from jitney import ray as ray
     from jitney.export import export_onnx
     from jitney.splitting import split
@@ -63,13 +63,11 @@ __all__ = [
     "save",
     "set_thread_budget",
     "split",
-    "splitting",
     "thread_budget",
-    "tuning",
 ]
 
-# These take a second to import, which a program that only runs models is spared.
-_LAZY_MODULES = ("bench", "export", "ray", "splitting", "tuning")
+# These take a second to import, so they are imported on first use.
+_LAZY_MODULES = ("bench", "export", "ray")
 _LAZY_FUNCTIONS = {"export_onnx": "export", "optimize": "tuning", "split": "splitting"}
 
 

@@ -11,6 +11,8 @@ import jitney
 import torch
 from jitney import bench
 from jitney.bench.calls import with_rows
+from jitney.bench.measurement import Measurement
+from jitney.bench.profiling import OperatorTime
 from jitney.common.files import refuse_replacing
 from jitney.verify.probes import Values
 
@@ -47,7 +49,7 @@ def bench_model(
         plotting.format_of(plot)
     usual = not (batch_sizes or concurrency or rates)
     load = functools.partial(jitney.load, target, **loading)
-    measure: Callable[..., bench.Measurement]
+    measure: Callable[..., Measurement]
     if "://" in target:
         if profile:
             raise click.UsageError("--profile needs the model's file, not a server")
@@ -109,9 +111,7 @@ def _takes_batches(model: jitney.Model, inputs: Values) -> bool:
     return True
 
 
-def _print(
-    subject: str, results: Sequence[bench.Measurement], operators: Sequence[bench.OperatorTime]
-) -> None:
+def _print(subject: str, results: Sequence[Measurement], operators: Sequence[OperatorTime]) -> None:
     click.echo(subject)
     rated = any(m.rate for m in results)
     print_table(

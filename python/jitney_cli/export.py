@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 import jitney
-from jitney.export import Report
+from jitney.export.report import Report
 from rich.filesize import decimal
 
 from jitney_cli.display import labelled_rows, print_json, status

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 import jitney
-from jitney.tuning import Candidate, Report, Setting
+from jitney.tuning.report import Candidate, Report, Setting
 from rich.filesize import decimal
 
 from jitney_cli.display import duration, measured_on, print_json, print_table, status

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 import jitney
-from jitney.quantization import Report, quantize_file
+from jitney.quantization import quantize_file
+from jitney.quantization.report import Report
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import track

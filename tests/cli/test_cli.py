@@ -12,7 +12,7 @@ import pytest
 import torch
 import tritonclient.http as triton
 from click.testing import CliRunner
-from jitney.tuning import Candidate
+from jitney.tuning.report import Candidate
 from jitney_cli.display import print_json
 from jitney_cli.main import cli
 from support import Accumulator, Identity, Mixed, mixed_arguments, mlp, run, serving

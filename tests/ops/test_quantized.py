@@ -6,8 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jitney.quantization import PackedLinear, packing
+from jitney.quantization import packing
 from jitney.quantization.grid import Grid, Rounded, round_to_grid
+from jitney.quantization.packed import PackedLinear
 from torch import nn
 from torch.nn import functional as F
 

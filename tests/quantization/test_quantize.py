@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from jitney.quantization import PackedLinear, quantize_file, quantize_with_report
+from jitney.quantization import quantize_file, quantize_with_report
+from jitney.quantization.packed import PackedLinear
 from jitney.quantization.sites import Site
 from jitney.quantization.tuning import Models, Settings, tune
 from jitney.verify.comparison import relative_error

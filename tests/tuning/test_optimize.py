@@ -13,9 +13,9 @@ import pytest
 import torch
 from corpus.reference import assert_same
 from jitney.serving import Repository
-from jitney.tuning import Setting
 from jitney.tuning.candidates import _compile, _export
 from jitney.tuning.race import Race
+from jitney.tuning.report import Setting
 from jitney.tuning.trial import Dropped, Trial
 from jitney_cli.optimize import _print as print_report
 from leaks import holds

@@ -8,12 +8,10 @@ from jitney.export.exporter import export_onnx
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Value
 from jitney.export.lowerings import registry
-from jitney.export.report import Report
 from jitney.export.torch_onnx import register_symbolics, translation_table
 
 __all__ = [
     "Builder",
-    "Report",
     "Value",
     "export_onnx",
     "register_decomposition",

@@ -1,9 +1,9 @@
 """Batching, and the Open Inference Protocol over HTTP, gRPC and ASGI."""
 
 from jitney.serving.batcher import Batcher
-from jitney.serving.options import Options, QueueOptions
+from jitney.serving.options import Options
 from jitney.serving.repository import Repository
 from jitney.serving.server import Server
 from jitney.serving.service import Service
 
-__all__ = ["Batcher", "Options", "QueueOptions", "Repository", "Server", "Service"]
+__all__ = ["Batcher", "Options", "Repository", "Server", "Service"]

@@ -1,5 +1,5 @@
 """Cuts a model into stages, for machines that each hold one."""
 
-from jitney.splitting.splitter import Report, Stage, split
+from jitney.splitting.splitter import split
 
-__all__ = ["Report", "Stage", "split"]
+__all__ = ["split"]

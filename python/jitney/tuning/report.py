@@ -19,7 +19,7 @@ class Candidate:
     name: str
     #: Why it is out. Then the rest may be unknown.
     dropped: str | None = None
-    #: Of its written file against the original, as :attr:`jitney.quantization.Report.error`.
+    #: Of its written file against the original, as :attr:`jitney.verify.comparison.Loss.error`.
     error: float | None = None
     bytes: int | None = None
     #: Its best setting, at which the next four were measured.
