@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+import re
 import statistics
 import subprocess
 import tempfile
@@ -10,6 +12,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import onnxruntime
 import torch
 from jitney.bench.calls import wait_until_idle
@@ -17,7 +21,6 @@ from jitney.bench.calls import wait_until_idle
 Work = Callable[[], object]
 
 _ROUNDS = 7
-_TURN_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,23 @@ class Row:
     target: float  # The least ratio of the peer's time to ours.
 
 
-def measure(candidates: Mapping[str, Work]) -> dict[str, float]:
-    """The median over rounds of each candidate's median call."""
+def measure(
+    candidates: Mapping[str, Work], seconds: float = 0.21, least_calls: int = 3
+) -> dict[str, float]:
+    """The median over rounds of each candidate's median call.
+
+    Each candidate runs for at least ``seconds`` in all, and ``least_calls`` times in each round.
+    """
     for work in candidates.values():
-        for _ in range(4):
+        for _ in range(least_calls + 1):
             work()
     rounds: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(_ROUNDS):
         for name, work in candidates.items():
             wait_until_idle()
             calls: list[float] = []
-            end = time.perf_counter() + _TURN_SECONDS
-            while len(calls) < 3 or time.perf_counter() < end:
+            end = time.perf_counter() + seconds / _ROUNDS
+            while len(calls) < least_calls or time.perf_counter() < end:
                 start = time.perf_counter()
                 work()
                 calls.append(time.perf_counter() - start)
@@ -66,6 +74,11 @@ def onnx_session(model: bytes | Path) -> onnxruntime.InferenceSession:
     # Its threads spin for a short while, as torch's do, rather than through the other turns.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
     return onnxruntime.InferenceSession(model, options)
+
+
+def processor_name() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else "CPU"
 
 
 @functools.cache

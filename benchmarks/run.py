@@ -2,14 +2,11 @@
 
 import argparse
 import importlib
-import os
-import re
 import warnings
-from pathlib import Path
 
 import jitney
 import torch
-from harness import Row
+from harness import Row, processor_name
 from rich.console import Console
 
 SUITES = ["warp", "lltm", "linear", "models"]
@@ -39,13 +36,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}; use {', '.join(SUITES)}")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     warnings.filterwarnings("ignore", message=r"`torch\.jit\.")
 
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(
-        f"{cpu[1] if cpu else 'CPU'}, {jitney.cpu_capability()} kernels, torch {torch.__version__}"
-    )
+    print(f"{processor_name()}, {jitney.cpu_capability()} kernels, torch {torch.__version__}")
     for name in options.suites or SUITES[:3]:
         suite, columns = importlib.import_module(name), []
         for threads in options.threads:

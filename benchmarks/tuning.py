@@ -1,4 +1,4 @@
-"""The passes on loading and `jitney optimize`, beside plain torch.jit.load. Prints Markdown."""
+"""Times the folders that `jitney optimize` writes beside plain torch.jit.load. Prints Markdown."""
 
 import argparse
 import functools
@@ -95,28 +95,8 @@ def _times(inputs: tuple[Tensor, ...], **models: Callable[..., object]) -> dict[
     return measure({name: functools.partial(model, *inputs) for name, model in models.items()})
 
 
-def passes(names: list[str], folder: Path) -> None:
-    print("| Work | torch.jit.load | jitney.load | Ratio |\n|---|--:|--:|--:|")
-    ratios = []
-    for name in names:
-        path = _save(name, folder)
-        plain, ours = torch.jit.load(path), jitney.load(path)
-        for rows in (1, 16):
-            times = _times(MODELS[name][1](rows), plain=plain, ours=ours)
-            ratios.append(times["plain"] / times["ours"])
-            cells = " | ".join(f"{1e3 * seconds:.4g} ms" for seconds in times.values())
-            print(f"| {name}, batch {rows} | {cells} | {ratios[-1]:.2f} |", flush=True)
-    print(f"| Geometric mean | | | **{statistics.geometric_mean(ratios):.2f}** |")
-    torch.jit.script(nn.Identity()).save(str(path))
-    times = _times((torch.ones(1),), plain=torch.jit.load(path), ours=jitney.load(path))
-    cells = " | ".join(f"{1e6 * seconds:.2f} µs" for seconds in times.values())
-    print(f"| A call that does nothing | {cells} | {times['plain'] / times['ours']:.2f} |")
-
-
 def optimize(names: list[str], folder: Path, max_error: float | None, skip: list[str]) -> None:
-    print(
-        "| Model | Winner | Over torch.jit.load | Over the best by hand | Each, as it found them |"
-    )
+    print("| Model | Winner | Over torch | Over the faster file | Speed-ups that optimize found |")
     print("|---|---|--:|--:|---|")
     ratios = []
     for name in names:
@@ -144,7 +124,6 @@ def optimize(names: list[str], folder: Path, max_error: float | None, skip: list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["passes", "optimize"])
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--threads", type=int, default=jitney.thread_budget())
     parser.add_argument("--max-error", type=float)
@@ -154,10 +133,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     jitney.set_thread_budget(options.threads)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        if options.what == "passes":
-            passes(options.models, Path(folder))
-        else:
-            optimize(options.models, Path(folder), options.max_error, options.skip)
+        optimize(options.models, Path(folder), options.max_error, options.skip)
 
 
 if __name__ == "__main__":
