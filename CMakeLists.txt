@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.24)
 
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+# CMake's default of -O3 lengthens the build, and the kernels unroll their own loops.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of the Release build")
 project(jitney VERSION ${version} LANGUAGES CXX)
 
 option(JITNEY_BUILD_TESTS "Build the C++ tests" OFF)
@@ -25,8 +27,11 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${JITNEY_W
 
 find_program(JITNEY_CCACHE ccache)
 if(JITNEY_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${JITNEY_CCACHE})
+  # With relative paths, every build/NAME folder of every checkout shares the cache's entries.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${JITNEY_CCACHE})
 endif()
+include(cmake/unity.cmake)
 
 if(NOT JITNEY_KERNELS_ONLY)
   if(SKBUILD)

@@ -2,15 +2,12 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export ORT_DISABLE_TELEMETRY ?= 1
-# These let builds in other folders, such as a wheel's, reuse ccache's entries.
 export CXX
-export CCACHE_BASEDIR ?= $(CURDIR)
-export CCACHE_NOHASHDIR ?= 1
 
 BUILD := build/dev
-WERROR := $(if $(CI),ON,OFF)
-SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings -type f \
-	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu*' -o -name '*.cmake*' -o -name CMakeLists.txt \))
+WERROR ?= ON
+# Folders are listed too, since removing a file changes only its folder's time.
+SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings ! -path '*__pycache__*')
 CXX_FILES := $(filter %.cpp %.h %.cu %.cuh,$(SOURCES)) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 # One job per core: more only compete for memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)

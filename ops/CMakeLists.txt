@@ -1,5 +1,6 @@
 # The kernels take pointers and know nothing of torch. Each is compiled once per instruction set.
-add_library(jitney_kernels STATIC kernels/isa/isa.cpp)
+file(GLOB dispatch CONFIGURE_DEPENDS kernels/isa/*.cpp)
+add_library(jitney_kernels STATIC ${dispatch})
 target_include_directories(jitney_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 
 function(jitney_add_kernels isa)
@@ -15,20 +16,18 @@ function(jitney_add_kernels isa)
   target_sources(jitney_kernels PRIVATE $<TARGET_OBJECTS:jitney_kernels_${isa}>)
 endfunction()
 
-set(float_kernels
-  kernels/warp/forward_kernel.cpp kernels/warp/backward_kernel.cpp
-  kernels/recurrent/lltm_forward.cpp kernels/recurrent/lltm_backward.cpp
-  kernels/dense/kernel.cpp)
-set(integer_kernels kernels/quantized/kernel.cpp)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS kernels/*.cpp)
+list(REMOVE_ITEM kernels ${dispatch})
+file(GLOB_RECURSE integer_kernels CONFIGURE_DEPENDS kernels/quantized/*.cpp)
 
-jitney_add_kernels(generic SOURCES ${float_kernels} ${integer_kernels})
+jitney_add_kernels(generic SOURCES ${kernels})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
     # GCC 12 warns about the deliberately undefined operands in its own AVX-512 headers.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
-  jitney_add_kernels(avx2 SOURCES ${float_kernels} ${integer_kernels} FLAGS ${avx2})
-  jitney_add_kernels(avx512 SOURCES ${float_kernels} ${integer_kernels} FLAGS ${avx512})
+  jitney_add_kernels(avx2 SOURCES ${kernels} FLAGS ${avx2})
+  jitney_add_kernels(avx512 SOURCES ${kernels} FLAGS ${avx512})
   jitney_add_kernels(avx512_vnni SOURCES ${integer_kernels} FLAGS ${avx512} -mavx512vnni)
 endif()
 
@@ -44,12 +43,8 @@ add_library(jitney_openmp INTERFACE)
 target_compile_options(jitney_openmp INTERFACE ${openmp_flags})
 target_link_options(jitney_openmp INTERFACE ${openmp_flags})
 
-add_library(jitney_ops SHARED
-  torch/library.cpp torch/route.cpp torch/executor.cpp
-  torch/warp/op.cpp torch/warp/autograd.cpp torch/warp/device.cpp torch/warp/aten.cpp
-  torch/lltm/op.cpp torch/lltm/autograd.cpp torch/lltm/device.cpp
-  torch/quantized/op.cpp torch/quantized/device.cpp
-  torch/dense/op.cpp torch/dense/attention_op.cpp torch/dense/packing.cpp)
+add_library(jitney_ops SHARED)
+jitney_add_unity_source(jitney_ops operators GLOB torch/*.cpp)
 add_library(jitney::ops ALIAS jitney_ops)
 set_target_properties(jitney_ops PROPERTIES EXPORT_NAME ops)
 target_include_directories(jitney_ops PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -57,7 +52,8 @@ target_link_libraries(jitney_ops PUBLIC jitney::torch PRIVATE jitney_kernels jit
 target_link_options(jitney_ops PRIVATE -Wl,--no-undefined)
 
 if(JITNEY_WITH_CUDA)
-  add_library(jitney_cuda_kernels STATIC kernels/cuda/warp.cu kernels/cuda/lltm.cu kernels/cuda/packed.cu)
+  file(GLOB cuda_kernels CONFIGURE_DEPENDS kernels/cuda/*.cu)
+  add_library(jitney_cuda_kernels STATIC ${cuda_kernels})
   target_include_directories(jitney_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
   # A runtime of its own, so that it need not be the version that torch has.
   set_target_properties(jitney_cuda_kernels jitney_ops PROPERTIES

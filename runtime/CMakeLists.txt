@@ -1,55 +1,36 @@
-# Boost's headers alone are used, and none of them reaches jitney's own headers.
+# The PyPI packages cmeel-boost and cmeel-zlib install into this prefix.
 jitney_python_package_dir(cmeel cmeel_dir)
+cmake_path(SET cmeel_prefix NORMALIZE "${cmeel_dir}/../cmeel.prefix")
+
+# Boost's headers alone are used, and none of them reaches jitney's own headers.
 find_path(JITNEY_BOOST_INCLUDE_DIR boost/json/src.hpp
-  HINTS "${cmeel_dir}/../cmeel.prefix/include" ${Boost_ROOT} ${Boost_ROOT}/include NO_CACHE)
+  HINTS ${cmeel_prefix}/include ${Boost_ROOT} ${Boost_ROOT}/include NO_CACHE)
 if(JITNEY_BOOST_INCLUDE_DIR)
   file(STRINGS "${JITNEY_BOOST_INCLUDE_DIR}/boost/version.hpp" line REGEX "#define BOOST_VERSION ")
   string(REGEX MATCH "[0-9]+" boost_version "${line}")
 endif()
-if(NOT JITNEY_BOOST_INCLUDE_DIR OR boost_version LESS 108100)
-  message(FATAL_ERROR "The headers of Boost 1.81 or later were not found. Install them "
+if(NOT JITNEY_BOOST_INCLUDE_DIR OR boost_version LESS 108400)
+  message(FATAL_ERROR "The headers of Boost 1.84 or later were not found. Install them "
     "(pip install cmeel-boost, or your system's package), or pass -DBoost_ROOT=/path/to/boost.")
 endif()
+
+# The system's libz.so.1 is linked: every Linux has it, though not always its header. The library
+# in cmeel-zlib is neither optimised nor position-independent.
+find_path(JITNEY_ZLIB_INCLUDE_DIR zlib.h HINTS ${cmeel_prefix}/include NO_CACHE REQUIRED)
 find_package(Threads REQUIRED)
 
-add_library(jitney SHARED
-  model/model.cpp model/aliases.cpp model/arguments.cpp common/values.cpp common/signature.cpp backends/metadata.cpp
-  model/op_library.cpp common/threads.cpp model/device_lane.cpp common/json.cpp
-  verify/magnitudes.cpp verify/comparison.cpp verify/loss.cpp verify/inputs.cpp verify/probes.cpp
-  verify/checker.cpp verify/trial.cpp
-  backends/open.cpp backends/archive.cpp backends/checksums.cpp
-  backends/folder.cpp
-  backends/onnx/plugin.cpp
-  backends/program/backend.cpp backends/program/interface.cpp
-  backends/aotinductor/package.cpp backends/aotinductor/wrapper.cpp
-  backends/aotinductor/call_spec.cpp
-  backends/torchscript/backend.cpp backends/torchscript/graphs.cpp
-  backends/torchscript/effects.cpp backends/torchscript/state.cpp
-  backends/torchscript/guards.cpp backends/torchscript/data_flow.cpp
-  backends/torchscript/optimizer.cpp backends/torchscript/passes/freezing.cpp
-  backends/torchscript/passes/packing.cpp backends/torchscript/passes/lltm.cpp
-  backends/torchscript/passes/batch_norm.cpp backends/torchscript/passes/strides.cpp
-  backends/torchscript/passes/layout_readers.cpp backends/torchscript/errors.cpp
-  backends/torchscript/methods.cpp backends/torchscript/folding.cpp
-  backends/torchscript/constants.cpp backends/torchscript/callable.cpp
-  backends/torchscript/originals.cpp backends/torchscript/call_forms.cpp
-  backends/torchscript/rewrite_check.cpp backends/torchscript/rewrites.cpp
-  serving/scheduling/scheduler.cpp serving/scheduling/worker_pool.cpp serving/scheduling/merging.cpp
-  serving/servables/preparation.cpp serving/scheduling/sequences.cpp serving/servables/endpoint.cpp
-  serving/servables/batcher.cpp
-  serving/protocol/messages.cpp serving/protocol/decode.cpp serving/protocol/encode.cpp
-  serving/protocol/compression.cpp serving/protocol/describe.cpp serving/protocol/metrics.cpp
-  serving/protocol/exchange.cpp serving/protocol/inference.cpp serving/protocol/handler.cpp
-  serving/http/connection.cpp serving/http/listener.cpp
-  serving/servables/log.cpp serving/service.cpp serving/server.cpp
-  serving/protocol/access.cpp serving/protocol/path.cpp serving/protocol/pictures.cpp serving/protocol/redaction.cpp)
+add_library(jitney SHARED)
+jitney_add_unity_source(jitney torchscript GLOB backends/torchscript/*.cpp)
+jitney_add_unity_source(jitney serving GLOB serving/*.cpp)
+jitney_add_unity_source(jitney model GLOB common/*.cpp verify/*.cpp model/*.cpp)
+jitney_add_unity_source(jitney backends GLOB backends/*.cpp EXCLUDE "/torchscript/|/onnx/session.cpp")
 add_library(jitney::jitney ALIAS jitney)
-target_include_directories(jitney
-  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR})
-target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR})
+target_include_directories(jitney PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR} ${JITNEY_ZLIB_INCLUDE_DIR})
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)
-target_link_libraries(jitney PUBLIC jitney_ops PRIVATE jitney_openmp Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(jitney PUBLIC jitney_ops
+  PRIVATE jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
 # Boost marks its own symbols visible, where they could meet an application's other version.
 target_link_options(jitney PRIVATE
   -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,7 +1,6 @@
 # pybind11 is the copy among torch's headers, so that the two agree on its internals.
-Python_add_library(_C MODULE WITH_SOABI module.cpp gil.cpp hosted.cpp serving.cpp specs.cpp values.cpp
-  verify.cpp)
-target_include_directories(_C PRIVATE ${PROJECT_SOURCE_DIR})
+Python_add_library(_C MODULE WITH_SOABI)
+jitney_add_unity_source(_C bindings GLOB *.cpp)
 target_link_libraries(_C PRIVATE jitney "${JITNEY_TORCH_DIR}/lib/libtorch_python.so")
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
 install(TARGETS _C DESTINATION .)

@@ -10,7 +10,7 @@
 namespace jitney::python {
 namespace {
 
-py::object to_python(const c10::IValue& value) {
+py::object to_python_argument(const c10::IValue& value) {
   if (value.isNone()) return py::none();
   if (value.isTensor()) return py::cast(value.toTensor());
   py::list texts;
@@ -52,7 +52,7 @@ class HostedProgram : public Program {
   [[nodiscard]] std::vector<c10::IValue> run(std::vector<c10::IValue> inputs) const override {
     return in_python([&] {
       py::list arguments;
-      for (const c10::IValue& input : inputs) arguments.append(to_python(input));
+      for (const c10::IValue& input : inputs) arguments.append(to_python_argument(input));
       std::vector<c10::IValue> outputs;
       for (const py::handle output : run_(arguments)) outputs.push_back(from_python(output));
       return outputs;

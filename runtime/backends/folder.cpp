@@ -15,7 +15,7 @@ namespace jitney {
 namespace {
 
 constexpr const char* kManifest = "optimized.json";
-constexpr int64_t kVersion = 1;
+constexpr int64_t kManifestVersion = 1;
 constexpr uintmax_t kMaxManifestBytes = 1 << 20;
 
 std::set<std::string> cpu_features() {
@@ -59,9 +59,10 @@ OptimizedFolder OptimizedFolder::read(const std::filesystem::path& path) {
     const std::string text(std::istreambuf_iterator<char>(file), {});
     // Editors on Windows put a byte-order mark first.
     const json::value manifest = parse_json(text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
-    if (const int64_t version = manifest.at("version").as_int64(); version > kVersion) {
+    if (const int64_t version = manifest.at("version").as_int64(); version > kManifestVersion) {
       fail<LoadError>("its ", kManifest, " has version ", version,
-                      ", and jitney " JITNEY_VERSION " reads up to ", kVersion, "; upgrade jitney");
+                      ", and jitney " JITNEY_VERSION " reads up to ", kManifestVersion,
+                      "; upgrade jitney");
     }
     const auto inside = [&](const json::value& name) {
       const std::filesystem::path own = text_of(name);

@@ -13,7 +13,7 @@
 namespace jitney {
 namespace {
 
-constexpr int64_t kVersion = 1;
+constexpr int64_t kMetadataVersion = 1;
 constexpr const char* kFileName = "jitney.json";
 
 at::ScalarType dtype_of(const json::value& name) {
@@ -104,7 +104,7 @@ std::map<std::string, std::string> extra_files(const std::string& method,
     }
     entries.push_back(std::move(entry));
   }
-  json::object root{{"version", kVersion}};
+  json::object root{{"version", kMetadataVersion}};
   root["methods"].emplace_object()[method] =
       json::object{{"inputs", write_specs(signature.inputs)},
                    {"outputs", write_specs(signature.outputs)},
@@ -118,9 +118,9 @@ std::map<std::string, StoredMethod> read_metadata(const ReadExtraFile& read) {
   if (!text) return {};
   try {
     const json::value root = parse_json(*text);
-    if (const int64_t version = root.at("version").as_int64(); version != kVersion) {
+    if (const int64_t version = root.at("version").as_int64(); version != kMetadataVersion) {
       fail<LoadError>("its signature has format version ", version,
-                      ", and this jitney reads version ", kVersion, "; upgrade jitney");
+                      ", and this jitney reads version ", kMetadataVersion, "; upgrade jitney");
     }
     std::map<std::string, StoredMethod> methods;
     for (const auto& [name, stored] : root.at("methods").as_object()) {

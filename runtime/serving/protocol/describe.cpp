@@ -8,9 +8,9 @@ namespace {
 
 using serving::Served;
 
-std::string_view datatype_of(const ValueSpec& spec) {
+std::string_view datatype_name(const ValueSpec& spec) {
   if (spec.is_text()) return kText;
-  return (spec.dtype ? protocol::datatype_of(*spec.dtype) : std::nullopt).value_or("UNKNOWN");
+  return (spec.dtype ? datatype_of(*spec.dtype) : std::nullopt).value_or("UNKNOWN");
 }
 
 json::array shape_of(const ValueSpec& spec) {
@@ -52,7 +52,7 @@ Response describe_model(const serving::Shelf& shelf, const Served& served) {
     json::array all;
     for (const ValueSpec& spec : specs) {
       all.push_back(json::object{{"name", spec.name},
-                                 {"datatype", std::string(datatype_of(spec))},
+                                 {"datatype", std::string(datatype_name(spec))},
                                  {"shape", shape_of(spec)}});
     }
     return all;
@@ -78,7 +78,7 @@ Response describe_config(const Served& served) {
   const auto describe = [&](const std::vector<ValueSpec>& specs, bool inputs) {
     json::array all;
     for (const ValueSpec& spec : specs) {
-      const std::string_view type = datatype_of(spec);
+      const std::string_view type = datatype_name(spec);
       json::array dims = shape_of(spec);
       if (batches && spec.shape && !dims.empty()) dims.erase(dims.begin());
       json::object entry{{"name", spec.name},
