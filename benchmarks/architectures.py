@@ -136,11 +136,12 @@ def main() -> None:
     for name in options.only:
         results.append(_race(name, options))
         _print_result(results[-1], peak)
+        if options.json:  # After each model, so that an interrupted run keeps its figures.
+            rows = [asdict(result) | {"ratio": result.speedup(*_PEERS)} for result in results]
+            report = {"setup": setup, "peak": peak, "rows": rows}
+            options.json.write_text(json.dumps(report, indent=1))
     _print_summary(results, "the faster peer", *_PEERS)
     _print_summary(results, "torch", "torch")
-    if options.json:
-        rows = [asdict(result) | {"ratio": result.speedup(*_PEERS)} for result in results]
-        options.json.write_text(json.dumps({"setup": setup, "peak": peak, "rows": rows}, indent=1))
     if any(len(result.seconds) < len(result.errors) for result in results):
         sys.exit("A runtime's answer differs from torch's: see 'wrong' in the table.")
 

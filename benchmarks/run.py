@@ -45,7 +45,9 @@ def main() -> None:
             torch.set_num_threads(threads)
             with Console(stderr=True).status(f"{name} on {threads} threads"):
                 columns.append(list(suite.rows()))
-        heads = "".join(f" jitney, {n} thr. | Limit | Peer | Ratio |" for n in options.threads)
+        heads = "".join(
+            f" jitney, {n} thr. | Lower bound | Peer | Ratio |" for n in options.threads
+        )
         print(f"\n### {name}\n\n| Work |{heads}\n|---|{'--:|--:|---|--:|' * len(columns)}")
         for rows in zip(*columns, strict=True):
             print(

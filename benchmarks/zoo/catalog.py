@@ -77,6 +77,14 @@ def _classifier(family: str, **settings: Any) -> Callable[[], nn.Module]:
     return _transformers(f"{family}ForImageClassification", num_labels=1000, **settings)
 
 
+def _efficientnet() -> nn.Module:
+    b0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    model = _classifier("EfficientNet", **b0)()
+    # transformers pools globally with a window larger than the image, which OpenVINO refuses.
+    model.set_submodule("model.efficientnet.pooler", nn.AdaptiveAvgPool2d(1), strict=True)
+    return model
+
+
 class _UNet(nn.Module):
     """With batch norm and ReLU in 2-D; with instance norm and leaky ReLU in 3-D, as in nnU-Net."""
 
@@ -151,11 +159,7 @@ ARCHITECTURES = {
     "resnet50": Architecture("ResNet-50, 224²", _classifier("ResNet"), _image(224)),
     "resnet18": Architecture("ResNet-18, 224²", _classifier("ResNet", **_RESNET_18), _image(224)),
     "mobilenetv2": Architecture("MobileNetV2, 224²", _classifier("MobileNetV2"), _image(224)),
-    "efficientnet": Architecture(
-        "EfficientNet-B0, 224²",
-        _classifier("EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280),
-        _image(224),
-    ),
+    "efficientnet": Architecture("EfficientNet-B0, 224²", _efficientnet, _image(224)),
     "regnet": Architecture(
         "RegNetY-800MF, 224²",
         _classifier(
