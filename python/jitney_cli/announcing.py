@@ -13,6 +13,11 @@ from jitney_cli.curl import curl_line
 Log = Callable[[str, str, str], None]
 
 
+def print_address(url: str, detail: str, grpc_port: int | None) -> None:
+    grpc = "" if grpc_port is None else f", and gRPC on port {grpc_port}"
+    click.echo(f"Serving on {url} ({detail}){grpc}")
+
+
 def describe_model(
     url: str,
     options: Options,

@@ -1,6 +1,7 @@
 """Turns --input options into a model's inputs."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,11 +15,10 @@ import torch
 from jitney.model.learning import learn_signature
 from jitney.verify.probes import Axis, random_tensor
 
-from jitney_cli.readers import Picture, read_file
+from jitney_cli.readers import DATA_SUFFIXES, Image, read_file
 
 _NAME = re.compile(r"([A-Za-z_][^=/]*)=(.*)", re.DOTALL)
 _GENERATED = re.compile(r"([a-z]+\d*):([\w, -]*)")
-_FILE_NAME = re.compile(r".*\.(npy|npz|json|png|jpe?g|bmp|tiff?|webp)", re.IGNORECASE)
 
 # The size at which free dimensions are generated: small, but not so small that a convolution fails.
 _LEADING_SIZE, _OTHER_SIZE = 1, 64
@@ -87,7 +87,9 @@ def _failure(model: jitney.Model, values: dict[str, Any]) -> str | None:
 
 
 def files_in(specs: Sequence[str]) -> list[Path]:
-    return [Path(text) for _, text in map(_split, specs) if _is_file(text)]
+    """The existing files that ``specs`` may name, which a command must not overwrite."""
+    # Unlike Path.is_file, os.path.isfile accepts text that is too long to be a file name.
+    return [Path(text) for _, text in map(_split, specs) if os.path.isfile(text)]  # noqa: PTH113
 
 
 def inputs_for(
@@ -131,15 +133,18 @@ def with_inputs(model: jitney.Model, specs: Sequence[str]) -> jitney.Model:
 
 
 def _split(spec: str) -> tuple[str | None, str]:
-    match = None if _is_file(spec) else _NAME.fullmatch(spec)
+    match = _NAME.fullmatch(spec)
     return (match[1], match[2]) if match else (None, spec)
 
 
-def _is_file(text: str) -> bool:
+def _parse_literal(text: str) -> Any:
+    """Parses JSON, or a bool or a float as Python writes it. Raises ``ValueError``."""
+    if text.lower() in ("true", "false", "null"):
+        return json.loads(text.lower())
     try:
-        return Path(text).is_file()
-    except OSError:  # Too long for a name.
-        return False
+        return json.loads(text)
+    except ValueError:
+        return float(text)  # Such as nan, inf and .5
 
 
 class _Reader:
@@ -150,22 +155,32 @@ class _Reader:
         self.inputs = Inputs()
 
     def read(self, name: str | None, text: str) -> None:
-        if self._names_a_file(name, text):
-            self.inputs.spelled_out = False
-            self._add_file(name, read_file(Path(text)), text)
+        """The text and the input's type decide what a value means. Which files exist does not."""
+        if text.lower().endswith(DATA_SUFFIXES):
+            self._add_file(name, text)
+            return
+        name = name or self._next_name(text)
+        if (spec := self._specs.get(name)) and spec.type == "str":
+            self._add(name, text)
+        elif match := _GENERATED.fullmatch(text):
+            self._add(name, self._generate(name, match[1], match[2]))
         else:
-            name = name or self._next_name(text)
-            self._add(name, text if self._takes_text(name, text) else self._parse(name, text))
+            try:
+                value = _parse_literal(text)
+            except ValueError:
+                if not os.path.exists(text):  # noqa: PTH110
+                    raise click.UsageError(
+                        f"--input {text} is not a file, a scalar or DTYPE:DIMS such as "
+                        "float32:batch,3"
+                    ) from None
+                self._add_file(name, text)
+            else:
+                self._add(name, value)
 
-    def _names_a_file(self, name: str | None, text: str) -> bool:
-        exists, has_suffix = _is_file(text), bool(_FILE_NAME.fullmatch(text))
-        if exists == has_suffix:
-            return exists
-        # `prompt=hello` is text, even beside a file called hello.
-        return not self._takes_text(name, text)
-
-    def _add_file(self, name: str | None, content: Any, text: str) -> None:
-        if isinstance(content, Picture):
+    def _add_file(self, name: str | None, text: str) -> None:
+        content = read_file(Path(text))
+        self.inputs.spelled_out = False
+        if isinstance(content, Image):
             name = name or self._next_name(text)
             if (spec := self._specs.get(name)) and "float" in (spec.dtype or ""):
                 raise jitney.InputError(
@@ -184,10 +199,6 @@ class _Reader:
             for key, value in content.items():  # np.savez(file, x, y) calls them arr_0 and arr_1.
                 self._add(self._next_name(text) if re.fullmatch(r"arr_\d+", key) else key, value)
 
-    def _takes_text(self, name: str | None, text: str) -> bool:
-        spec = self._specs.get(name or self._next_name(text))
-        return spec is not None and spec.type == "str"
-
     def _next_name(self, text: str) -> str:
         for name in self._specs:
             if name not in self.inputs.values and name not in self._reserved:
@@ -205,21 +216,6 @@ class _Reader:
             if isinstance(value, np.ndarray) and value.dtype.name == "float64":
                 self.inputs.doubles.append(name)
             self.inputs.values[name] = _as_input(name, value, self._specs.get(name))
-
-    def _parse(self, name: str, text: str) -> Any:
-        if match := _GENERATED.fullmatch(text):
-            return self._generate(name, match[1], match[2])
-        for attempt in (text, text.lower()):
-            try:
-                return json.loads(attempt)
-            except ValueError:
-                continue
-        try:
-            return float(text)
-        except ValueError:
-            raise click.UsageError(
-                f"--input {text} is not a file, a scalar or DTYPE:DIMS such as float32:batch,3"
-            ) from None
 
     def _generate(self, name: str, dtype_name: str, dims: str) -> torch.Tensor:
         dtype = getattr(torch, dtype_name, None)

@@ -1,4 +1,4 @@
-"""Reads input files. The content decides the format, not the name."""
+"""Reads input files. The suffix decides the format."""
 
 import json
 import zipfile
@@ -12,23 +12,20 @@ from jitney import InputError
 from jitney.model.formats import images
 from jitney.model.formats.labels import without_repeated_keys
 
+DATA_SUFFIXES = (".npy", ".npz", ".json")
+
 
 @dataclass(frozen=True)
-class Picture:
+class Image:
     #: RGB ``uint8`` ``[1, 3, height, width]``.
     pixels: np.ndarray
 
 
 def read_file(path: Path) -> Any:
-    """An array, a dict of arrays, a picture, or what a JSON file holds. Nothing is unpickled."""
+    """Returns an array, a dict of arrays, a JSON value or an image. Nothing is unpickled."""
+    readers = {".npy": _read_numpy, ".npz": _read_numpy, ".json": _read_json}
     try:
-        with path.open("rb") as file:
-            start = file.read(8)
-        if start.startswith((b"\x93NUMPY", b"PK")):
-            return _read_numpy(path)
-        data = path.read_bytes()
-        image = images.decode(data)
-        return _read_json(data) if image is None else Picture(image[None].transpose(0, 3, 1, 2))
+        return readers.get(path.suffix.lower(), _read_image)(path)
     except OSError as error:
         raise InputError(f"cannot read '{path}': {error.strerror}; check the path") from error
     except (ValueError, InputError) as error:
@@ -51,10 +48,18 @@ def _read_numpy(path: Path) -> Any:
     return arrays
 
 
-def _read_json(data: bytes) -> Any:
+def _read_json(path: Path) -> Any:
     try:
-        return json.loads(data, object_pairs_hook=without_repeated_keys)
+        return json.loads(path.read_bytes(), object_pairs_hook=without_repeated_keys)
     except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from error
+
+
+def _read_image(path: Path) -> Image:
+    pixels = images.decode(path.read_bytes())
+    if pixels is None:
         raise ValueError(
-            f"it is not .npy, .npz or a whole image, and not valid JSON ({error})"
-        ) from error
+            "it is not an image in a supported format; if it holds other data, end its name with "
+            f"one of {', '.join(DATA_SUFFIXES)}"
+        )
+    return Image(pixels[None].transpose(0, 3, 1, 2))

@@ -1,10 +1,5 @@
 """jitney serve"""
 
-import os
-import resource
-import signal
-import threading
-import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +9,10 @@ import click
 import jitney
 import torch
 from jitney.serving import Repository, layout
+from jitney.serving.process import raise_open_file_limit, serve_until_signal
 
-from jitney_cli.announcing import Announcer
+from jitney_cli.announcing import Announcer, print_address
 from jitney_cli.inputs import with_inputs
-
-# Past the shutdown's timeout: for clients to read their replies.
-_LAST_SECONDS = 6
 
 
 def serve_models(
@@ -52,7 +45,7 @@ def serve_models(
     if threads is not None:
         jitney.set_thread_budget(threads)
         torch.set_num_threads(threads)
-    _allow_descriptors(options["max_connections"])
+    raise_open_file_limit(options["max_connections"])
     for name in ("body", "tensor", "queue"):
         options[f"max_{name}_bytes"] = options.pop(f"max_{name}_mb") << 20
     options["batching"] = {"auto": None, "on": True, "off": False}[options["batching"]]
@@ -72,43 +65,9 @@ def serve_models(
         model = jitney.load(path, device, threads=threads, **loading)
         return with_inputs(model, specs) if specs else model
 
+    def on_start(server: jitney.Server) -> None:
+        announcer.begin(server)
+        print_address(server.url, f"{jitney.cpu_capability()} kernels", server.grpc_port)
+
     repository = Repository(paths, announce=announcer, load=load, **options)
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: signals.append(received))
-    server = jitney.Server(repository.service)
-    announcer.begin(server)
-    grpc = "" if server.grpc_port is None else f", and gRPC on port {server.grpc_port}"
-    click.echo(f"Serving on {server.url} ({jitney.cpu_capability()} kernels){grpc}")
-    if watch:
-        repository.watch(watch)
-    # A signal may land on any thread, and Python runs its handler only once this one wakes.
-    while not signals:
-        time.sleep(0.1)
-    for number in (signal.SIGINT, signal.SIGTERM):  # A second one ends it at once.
-        signal.signal(number, signal.SIG_DFL)
-    repository.close()
-    _shut_down(server, drain_delay)
-
-
-def _shut_down(server: jitney.Server, drain_delay: float) -> None:
-    service = server.service
-    service.set_ready(False)
-    service.log("info", "finishing the requests that were accepted")
-    time.sleep(drain_delay)
-    stopping = threading.Thread(target=server.stop, daemon=True)
-    stopping.start()
-    stopping.join(service.options.shutdown_timeout + _LAST_SECONDS)
-    if stopping.is_alive():
-        service.log("warning", "a call of a model has not ended; leaving without it")
-    # Neither a call nor a load can be interrupted, and the interpreter cannot end under one.
-    os._exit(0)
-
-
-def _allow_descriptors(connections: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = connections + 1024
-    if 0 <= soft < wanted:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )
+    serve_until_signal(repository, watch, drain_delay, on_start)

@@ -73,7 +73,7 @@ def test_run_reads_each_kind_of_file(module, tmp_path):
     np.savez_compressed("plain.npz", x)
     (tmp_path / "x.json").write_text(json.dumps(x.int().tolist()), "utf-8-sig")
     (tmp_path / "a=b.json").write_text(json.dumps({"input": x.tolist()}), "utf-16")
-    specs = "x.npy input=x.npy named.npz plain.npz input=plain.npz x.json a=b.json"
+    specs = "x.npy input=x.npy named.npz plain.npz input=plain.npz x.json ./a=b.json"
     for spec in [*specs.split(), json.dumps(x.tolist())]:
         result = outputs("mlp.pt", "--input", spec)["output"]
         np.testing.assert_allclose(result, module(x).detach(), rtol=1e-5)
@@ -131,7 +131,7 @@ def test_an_array_takes_the_models_precision(module, bare):
     assert "which int32 cannot hold" in command("run", "ids.pt", "--input", "ids.npy").stderr
 
 
-def test_a_picture_for_a_float_model_points_to_prepare(bare):
+def test_an_image_for_a_float_model_points_to_prepare(bare):
     cv2.imwrite("photo.jpg", np.zeros((8, 8, 3), np.uint8))
     jitney.save(module := nn.Conv2d(3, 4, 3), "typed.pt", torch.ones(1, 3, 8, 8))
     for path in ("typed.pt", bare(module)):
@@ -150,7 +150,8 @@ def test_an_image_becomes_rgb_bytes(channels, bare):
 
 
 def test_scalars_text_and_generated_data():
-    Path("12").write_text("A file that has the text's name.")
+    for name in ("12", "label=12", "3", "nan", "True"):
+        Path(name).write_text("A file that has a value's name.")
     jitney.save(Mixed(), "m.pt", mixed_arguments())
     specs = ["float32:n,2", "float32:n,2", "3", "more.0=float32:n,2", "more.1=float32:n,2"]
     specs += ["named.a=float32:n,2", "label=12", "scale=nan", "negate=True"]
@@ -170,7 +171,10 @@ def test_another_method(bare):
         ("inspect absent.pt", 1, "cannot load 'absent.pt': No such file"),
         ("run mlp.pt --input absent.npy", 1, "cannot read 'absent.npy': No such file"),
         ("run mlp.pt --input objects.npy", 1, "holds Python objects"),
-        ("run mlp.pt --input mlp.pt", 1, "not of NumPy arrays"),
+        ("run mlp.pt --input archive.npz", 1, "not of NumPy arrays"),
+        ("run mlp.pt --input mlp.pt", 1, "end its name with one of .npy, .npz, .json"),
+        ("run mlp.pt --input empty.json", 1, "not valid JSON"),
+        ("run mlp.pt --input empty.npy", 1, "it is damaged"),
         ("run mlp.pt --input [[1],[1,2]]", 1, "rows of unequal length"),
         ("run mlp.pt --input [[1,2,3,1e39]]", 1, "which float32 cannot hold"),
         ("run mlp.pt --input float64:1,4", 1, "convert it to float32"),
@@ -189,6 +193,9 @@ def test_another_method(bare):
 def test_failures_are_a_message_and_a_status(arguments, status, message, module, bare):
     bare(Identity())
     np.save("objects.npy", np.array([{}]))
+    Path("archive.npz").write_bytes(Path("mlp.pt").read_bytes())
+    Path("empty.json").touch()
+    Path("empty.npy").touch()
     result = command(*arguments.split())
     assert (result.exit_code, result.stdout) == (status, "")
     assert message in result.stderr

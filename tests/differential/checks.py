@@ -3,8 +3,9 @@ and what was seen. A verdict that begins with WRONG is a mismatch."""
 
 import jitney
 import torch
+from corpus.reference import LOSSY_TOLERANCE, relative_error
 
-from differential.judging import answers, call, compare, gap, judge
+from differential.judging import answers, call, compare, judge
 
 
 def check_load(path, example, calls):
@@ -27,11 +28,6 @@ def check_onnx(path, example, calls):
     # ONNX has no strides, and no autocast.
     calls = [c for c in calls if c[0] not in ("caller_autocast", "channels_last", "strided")]
     yield from compare(model, path, calls, 2 if model.stateful else 1)
-
-
-def relative_error(actual, expected):
-    error = gap(actual, expected).norm()
-    return float(error / expected.double().nan_to_num(0, 0, 0).norm()) if error else 0.0
 
 
 def check_quantize(path, example, calls):
@@ -65,7 +61,7 @@ def check_quantize(path, example, calls):
             )
         yield label, verdict, seen
     calls = [call for call in calls if call[0] != "caller_autocast"]
-    for label, verdict, seen in compare(model, small, calls, 2, 3e-2):
+    for label, verdict, seen in compare(model, small, calls, 2, LOSSY_TOLERANCE):
         yield (
             label,
             "WRONG_REFUSAL" if verdict == "refused" else verdict,

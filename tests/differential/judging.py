@@ -1,8 +1,7 @@
-"""Compares answers with torch's, without jitney's own verifier.
+"""Judges a random model's answers by the rule in corpus/reference.py, with an allowance for noise.
 
-An element may differ by a tolerance times the sum of its size and its tensor's mean size. More than
-that counts as noise if the original's own answer moves nearly as far when its inputs and weights
-change in the last bits, when it computes in float64, or when torch's optimiser is turned on.
+A mismatch counts as noise if the original's own answer moves nearly as far when its inputs and
+weights change in the last bits, when it computes in float64, or when torch's optimiser is on.
 """
 
 import contextlib
@@ -10,9 +9,10 @@ import functools
 
 import jitney
 import torch
+from corpus.reference import absolute_error, describe, mismatches
 
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 NOISE_FACTOR = 20
+BFLOAT16_TOLERANCE = 5e-2
 
 
 def call(model, label, make, optimised=True):
@@ -56,13 +56,6 @@ def answers(path, label, make, repeats, jitter=None):
     return [call(model, label, lambda: tuple(map(shake, make())), False) for _ in range(repeats)]
 
 
-def gap(actual, expected):
-    """How far apart each pair is. Infinite if only one is finite, or if they are not alike."""
-    actual, expected = actual.double(), expected.double()
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    return torch.where(same, 0.0, (actual - expected).abs().nan_to_num(torch.inf, torch.inf))
-
-
 def judge(actual, expected, shaken, tolerance=None):
     """A verdict, and what was seen. `shaken()` gives other answers of the original's."""
     if isinstance(expected, Exception):
@@ -76,50 +69,26 @@ def judge(actual, expected, shaken, tolerance=None):
             if (a.dtype, a.shape) in forms:
                 return "noise", ""
             return "WRONG_FORM", f"{a.dtype} {list(a.shape)} for {e.dtype} {list(e.shape)}"
-        sizes, errors = e.double().abs().nan_to_num(0, 0), gap(a, e)
-        typical = sizes.sum() / e.isfinite().sum().clamp(min=1)
-        beyond = errors > (tolerance or TOLERANCES.get(e.dtype, 0)) * (sizes + typical)
+        usual = BFLOAT16_TOLERANCE if e.dtype == torch.bfloat16 else None
+        beyond = mismatches(a, e, tolerance or usual)
         if not beyond.any():
             continue
         others = [o[index] for o in shaken() if isinstance(o, list) and o[index].shape == e.shape]
-        noise = max((float(gap(other, e).max()) for other in others), default=0.0)
-        worst = float(errors[beyond].max())
+        noise = max((float(absolute_error(other, e).max()) for other in others), default=0.0)
+        worst = float(absolute_error(a, e)[beyond].max())
         if worst > NOISE_FACTOR * noise:
-            at = int((errors * beyond).nan_to_num(0, 1e300).argmax())
-            seen = (
-                f"output {index}: {int(beyond.sum())} of {e.numel()} differ, worst "
-                f"{float(a.flatten()[at]):.6g} for {float(e.flatten()[at]):.6g} "
-                f"(typical {float(typical):.3g}, noise {noise:.2g})"
-            )
+            seen = f"output {index}: {describe(a, e, beyond)} (noise {noise:.2g})"
             return ("WRONG_NONFINITE" if worst == torch.inf else "WRONG"), seen
         verdict = "noise"
     return verdict, ""
 
 
-def where_finite(actual, expected):
-    """What overflow or an infinity makes of a sum depends on its order, so that is left open."""
+def excuse(actual, expected, excused):
+    """Replaces the elements that the mask `excused(a, e)` selects by the expected ones."""
     if isinstance(actual, Exception) or isinstance(expected, Exception):
         return actual
-
-    def alike(a, e):
-        return (a.dtype, a.shape) == (e.dtype, e.shape)
-
     return [
-        torch.where(e.isfinite(), a, e) if alike(a, e) else a
-        for a, e in zip(actual, expected, strict=True)
-    ]
-
-
-def where_not_nan(actual, expected):
-    """An export may spread a NaN further than torch does, but may not lose one."""
-    if isinstance(actual, Exception) or isinstance(expected, Exception):
-        return actual
-
-    def alike(a, e):
-        return (a.dtype, a.shape) == (e.dtype, e.shape)
-
-    return [
-        torch.where(a.isnan(), e, a) if alike(a, e) else a
+        torch.where(excused(a, e), e, a) if (a.dtype, a.shape) == (e.dtype, e.shape) else a
         for a, e in zip(actual, expected, strict=True)
     ]
 
@@ -148,13 +117,15 @@ def compare(model, path, calls, repeats, tolerance=None):
         model.reset()
         expected = answers(path, label, make, repeats)
 
-        loose = 5e-2 if label == "caller_autocast" else tolerance
+        loose = BFLOAT16_TOLERANCE if label == "caller_autocast" else tolerance
         for turn in range(repeats):
             actual = call(model, label, make)
             if label in ("inf", "outlier", "huge"):
-                actual = where_finite(actual, expected[turn])
+                # Whether a sum overflows, and to what, depends on the order of its terms.
+                actual = excuse(actual, expected[turn], lambda a, e: ~e.isfinite())
             if label in ("nan", "inf") and model.info.format == "onnx":
-                actual = where_not_nan(actual, expected[turn])
+                # An export may spread a NaN further than torch does, but may not lose one.
+                actual = excuse(actual, expected[turn], lambda a, e: a.isnan())
             shaken = functools.partial(
                 shaken_answers, path, label, make, repeats, turn, model.stateful
             )

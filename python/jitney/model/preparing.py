@@ -5,19 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from jitney.common.files import StrPath, atomic_path, paths
 from jitney.common.modules import quiet_torchscript
 from jitney.common.scratch import scratch_folder
 from jitney.errors import Error
-from jitney.model.formats.archives import copy_with_extra_files, extra_files, save_module
+from jitney.model.formats.archives import copy_with_extra_files, extra_files
 from jitney.model.formats.examples import shareable_example, with_method, with_shareable_examples
 from jitney.model.learning import learn_signature
 from jitney.model.loading import load
 from jitney.model.model import require_torchscript
 from jitney.model.preprocessing import with_preprocessing
-from jitney.model.signature import Signature, ValueSpec
+from jitney.model.signature import Signature
 from jitney.verify.probes import Axis
 
 
@@ -64,13 +62,9 @@ def prepare(
     ):
         model, inputs, archive = original, dict(example or original.example), Path(source)
         if wraps:
-            module = torch.jit.load(str(source), map_location="cpu").eval()
-            module, inputs = with_preprocessing(original, module, inputs, *steps)
+            archive, free = scratch / "wrapped.pt", None
+            model, inputs = with_preprocessing(original, source, archive, inputs, *steps)
             files = {name: data for name, data in files.items() if not name.startswith("jitney")}
-            save_module(module, archive := scratch / "wrapped.pt")
-            model, free = load(archive, optimize=False), None
-            rgb = ValueSpec("image", dtype="uint8", shape=("batch", 3, "height", "width"))
-            model = model.with_signature(replace(model.signature, inputs=(rgb,)))
         if not inputs and original.signature.inputs:
             raise Error(f"'{source}' stores no example; give one with --input")
         signature = learn_signature(

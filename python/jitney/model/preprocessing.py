@@ -1,14 +1,20 @@
 """Wraps a classifier of pictures in the steps that turn pixels into its input."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, no_type_check
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from jitney.common.files import StrPath
 from jitney.errors import Error
+from jitney.model.formats.archives import save_module
+from jitney.model.loading import load
 from jitney.model.model import Model
+from jitney.model.signature import ValueSpec
 from jitney.verify.probes import random_tensor
 
 _USUAL_SIDE = 224
@@ -47,14 +53,18 @@ class Preprocessed(nn.Module):
 
 def with_preprocessing(
     original: Model,
-    module: Any,
+    source: StrPath,
+    target: Path,
     example: Mapping[str, Any],
     resize: int | None,
     crop: int | None,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
-) -> tuple[Any, dict[str, Tensor]]:
-    """The scripted wrapper of ``module``, and a generated picture that it takes."""
+) -> tuple[Model, dict[str, Tensor]]:
+    """Writes ``source``, the file of ``original``, to ``target`` with preprocessing in front.
+
+    Returns the new model and a generated image that it accepts.
+    """
     needed = [spec for spec in original.signature.inputs if not spec.optional]
     if len(needed) != 1 or needed[0].type != "Tensor" or original.method_name != "forward":
         raise Error(
@@ -70,10 +80,15 @@ def with_preprocessing(
     if min(resize or 1, crop or 1) < 1 or (crop or 0) > (resize or crop or 0):
         raise Error(f"the crop is {crop} and the size before it {resize}; the crop must fit")
     dtype = getattr(torch, needed[0].dtype or "float32")
+    module = torch.jit.load(str(source), map_location="cpu").eval()
     wrapped = torch.jit.script(
         Preprocessed(module, resize or 0, crop or 0, shift, scale, dtype).eval()
     )
+    save_module(wrapped, target)
+    model = load(target, optimize=False)
+    rgb = ValueSpec("image", dtype="uint8", shape=("batch", 3, "height", "width"))
+    model = model.with_signature(replace(model.signature, inputs=(rgb,)))
     given = example.get(needed[0].name)
     side = resize or crop or _USUAL_SIDE
     size = given.shape[-2:] if given is not None and not (resize or crop) else (side, side)
-    return wrapped, {"image": random_tensor(torch.uint8, (1, 3, *size))}
+    return model, {"image": random_tensor(torch.uint8, (1, 3, *size))}

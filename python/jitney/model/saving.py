@@ -16,6 +16,7 @@ from jitney.common.nested import leaves, map_leaves
 from jitney.errors import Error, ExportError, InputError, ModelWarning
 from jitney.model.data_reads import first_data_read
 from jitney.model.eager import Call, SavedPair, fresh
+from jitney.model.formats.archives import save_module
 from jitney.model.formats.examples import example_to_store
 from jitney.model.learning import learn_signature
 from jitney.model.loading import load
@@ -116,8 +117,7 @@ def flat_example(model: Model, args: Any, kwargs: Mapping[str, Any] | None = Non
 
 def _write(compiled: Any, path: Path, extra_files: Mapping[str, bytes]) -> None:
     try:
-        with path.open("wb") as file:
-            torch.jit.save(compiled, file, _extra_files=dict(extra_files))
+        save_module(compiled, path, extra_files)
     except RuntimeError as error:
         raise ExportError(f"TorchScript cannot write this module: {error}".strip()) from None
 

@@ -17,14 +17,19 @@ from jitney.common.folders import SPLIT
 from jitney.errors import LoadError
 from jitney.model import Model, load
 from jitney.model.backends.pipeline import Pipeline, read_split
+from jitney.model.signature import Signature
 from jitney.ray.messages import LOST_OWNER, Request, Step, refusal
 from jitney.ray.plan import LIBRARIES, Plan
 from jitney.ray.stage import through_stages
 from jitney.ray.store import Release
 from jitney.serving import Repository
 from jitney.serving.service import Deployed, Response
+from jitney.verify.probes import Values
 
 _POLL_SECONDS = 1.0
+
+#: A served model's name, version, signature and example, and whether its requests are batched.
+Description = tuple[str, int, Signature, Values, Deployed]
 
 
 class Replica:
@@ -85,8 +90,7 @@ class Replica:
         """Serves it here. Gives the problem of each model that did not load."""
         return await asyncio.to_thread(self._switch, release)
 
-    async def describe(self) -> list[tuple[str, int, Any, Any, Deployed]]:
-        """Each model's name, version, signature and example, and whether it batches."""
+    async def describe(self) -> list[Description]:
         return [
             (name, version, model.signature, model.example, deployed)
             for name, (version, model, deployed) in self._served.items()
