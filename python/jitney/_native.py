@@ -30,7 +30,7 @@ _PREFIX = Path(native.__file__).parent
 
 #: For ``CMAKE_PREFIX_PATH``, so that ``find_package(jitney)`` finds this installation.
 cmake_prefix_path = str(_PREFIX / "lib" / "cmake")
-#: For other build systems: where ``jitney/ops.h`` is, and what links its functions.
+#: For other build systems: the folder that holds ``jitney/ops.h``, and the linker flags.
 include_path = str(_PREFIX / "include")
 link_flags = [f"-L{_PREFIX / 'lib'}", f"-Wl,-rpath,{_PREFIX / 'lib'}", "-ljitney_ops"]
 
@@ -41,15 +41,15 @@ def cpu_capability() -> str:
 
 
 def has_cuda_kernels() -> bool:
-    """Without them, the operators take plain ATen operations on a GPU."""
+    """Whether this build has CUDA kernels. Without them, the operators use ATen on a GPU."""
     return native.has_cuda_kernels()
 
 
 def thread_budget() -> int:
-    """The threads that all model calls share: by default, the cores this process may use."""
+    """The number of threads that all model calls share: by default, the usable cores."""
     return native.thread_budget()
 
 
 def set_thread_budget(threads: int) -> None:
-    """Sets the threads that all model calls share. ``torch.set_num_threads`` caps each call."""
+    """Sets how many threads all model calls share. ``torch.set_num_threads`` caps each call."""
     native.set_thread_budget(threads)

@@ -1,8 +1,8 @@
-"""Every message names the cause and, where there is one, the fix."""
+"""jitney's exceptions. Every message names the cause and, where there is one, the fix."""
 
 
 class Error(RuntimeError):
-    """The base of jitney's errors."""
+    """The base class of jitney's errors."""
 
 
 class LoadError(Error):
@@ -10,7 +10,7 @@ class LoadError(Error):
 
 
 class InputError(Error):
-    """The inputs do not fit the signature, or the model itself failed on them."""
+    """The inputs do not match the signature, or the model itself failed on them."""
 
 
 class ExportError(Error):

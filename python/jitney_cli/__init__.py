@@ -1,1 +1,1 @@
-"""The ``jitney`` command. Apart from the library, so that ``--help`` needs no torch."""
+"""The ``jitney`` command. It is a separate package, so that ``--help`` does not import torch."""

@@ -1,4 +1,4 @@
-"""Tells people what is served."""
+"""Prints what a server serves."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ def describe_model(
     example: Mapping[str, Any],
     deployed: Deployed,
 ) -> None:
-    """At start-up: with a curl line, unless the log is JSON."""
+    """Describes a model at start-up, with a sample curl command unless the log is JSON."""
     if options.log_format == "json":
         _log(log, name, version, signature, deployed)
         return
@@ -42,7 +42,8 @@ def describe_model(
 
 
 class Announcer:
-    """Those from before the port is open are kept until it is, for a curl line that works."""
+    """Announces each deployed model. Models deployed before the port opens are announced once it
+    does, so that their curl commands have the right address."""
 
     def __init__(self) -> None:
         self._log: Log | None = None

@@ -14,7 +14,7 @@ from rich.text import Text
 
 
 def labelled_rows(rows: Mapping[str, Sequence[str]]) -> str:
-    """A label with no lines is left out."""
+    """Formats labelled lines in two columns, and leaves out a label that has no lines."""
     return "\n".join(
         f"{'' if index else label:<11}{line}"
         for label, lines in rows.items()
@@ -42,7 +42,7 @@ def _plain(value: Any) -> Any:
 
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """The first column is text, as is one without a head. The others are figures."""
+    """Aligns the first column, and any without a heading, to the left. The others hold numbers."""
     columns = (
         Column(head, justify="right", no_wrap=True)
         if index and head
@@ -58,7 +58,7 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def measured_on(data: str) -> str:
-    """A sentence on the inputs that a lossy step's error comes from."""
+    """A sentence that says which inputs a reported error was measured on."""
     advice = "says little about real inputs; pass those with --input"
     return {
         "samples": "Measured on your inputs",
@@ -77,8 +77,8 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def status(each: bool = False) -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows the current step on stderr. A log gets a line for each stage,
-    or for ``each`` step."""
+    """Yields a function that shows the current step on stderr. Without a terminal it prints a line
+    when the step's first word changes, or for every step if ``each`` is true."""
     console = Console(stderr=True)
     if console.is_terminal:
         with console.status("") as spinner:

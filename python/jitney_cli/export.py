@@ -48,7 +48,9 @@ def export_model(
 
 
 def _as_text(report: Report) -> str:
-    tolerance = "the wider tolerance, as it rounds inside" if report.lossy else "tolerance"
+    tolerance = (
+        "the wider tolerance, as the model rounds internally" if report.lossy else "tolerance"
+    )
     return labelled_rows(
         {
             "Wrote": [f"{file} ({decimal(Path(file).stat().st_size)})" for file in report.files],
@@ -61,7 +63,7 @@ def _as_text(report: Report) -> str:
             "State": [f"{given} <- {returned}" for given, returned in report.state.items()],
             "Free": [", ".join(report.free_dimensions) or "no dimension"],
             "Fixed": [f"{name}: {reason}" for name, reason in report.fixed_dimensions.items()]
-            + [f"{name}: ONNX takes no text here" for name in report.fixed_inputs],
+            + [f"{name}: the export fixes its value" for name in report.fixed_inputs],
             "Refuses": [f"{'; '.join(cases[:3])}: {why}" for why, cases in report.refusals.items()],
             "Checked": [
                 f"{report.checks} calls in ONNX Runtime, within {tolerance}; "

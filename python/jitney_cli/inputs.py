@@ -25,31 +25,31 @@ _LEADING_SIZE, _OTHER_SIZE = 1, 64
 _MAX_GENERATED = 2**30
 _USE_PREPARE = (
     "put the preprocessing into the model with `jitney prepare MODEL OUT.pt --resize N --crop N "
-    "--mean M --std S`, and give the picture to that file"
+    "--mean M --std S`, and give the image to that file"
 )
 
 
 @dataclass
 class Inputs:
     values: dict[str, Any] = field(default_factory=dict)
-    #: The dimensions that a word marked.
+    #: The free dimensions that ``DTYPE:DIMS`` named.
     free: dict[Axis, str] = field(default_factory=dict)
     #: Whether every tensor's shape was spelled out, so that no other dimension is free.
     spelled_out: bool = True
     #: Whether any input is random data, made from ``DTYPE:DIMS``.
     generated: bool = False
-    #: The inputs that came from pictures, and those from arrays of float64, NumPy's default.
-    pictures: list[str] = field(default_factory=list)
+    #: The names of the inputs that came from images, and of those from float64 arrays.
+    images: list[str] = field(default_factory=list)
     doubles: list[str] = field(default_factory=list)
 
     @property
     def declared(self) -> dict[Axis, str] | None:
-        """The free dimensions, or None if they are for probing to find."""
+        """The free dimensions, or ``None`` if they should be found by running the model."""
         return self.free if self.free or self.spelled_out else None
 
 
 def read_inputs(specs: Sequence[str], signature: jitney.Signature) -> Inputs:
-    """Inputs without a name take the model's next one."""
+    """Parses ``--input`` options. A value without a name goes to the model's next input."""
     parsed = [_split(spec) for spec in specs]
     reader = _Reader(signature.inputs, {name for name, _ in parsed if name})
     for name, text in parsed:
@@ -58,12 +58,12 @@ def read_inputs(specs: Sequence[str], signature: jitney.Signature) -> Inputs:
 
 
 def inputs_of(model: jitney.Model, specs: Sequence[str]) -> Inputs:
-    """As :func:`read_inputs`. Where the signature has no dtype, a trial call decides it."""
+    """As :func:`read_inputs`, but runs the model to choose the dtypes that the signature lacks."""
     inputs = read_inputs(specs, model.signature)
     typed = {spec.name for spec in model.signature.inputs if spec.dtype}
     doubles = [name for name in inputs.doubles if name not in typed]
-    pictures = [name for name in inputs.pictures if name not in typed]
-    if not (doubles or pictures) or not (failure := _failure(model, inputs.values)):
+    images = [name for name in inputs.images if name not in typed]
+    if not (doubles or images) or not (failure := _failure(model, inputs.values)):
         return inputs
     if doubles:
         singles = inputs.values | {n: _converted(n, inputs.values[n], "float32") for n in doubles}
@@ -71,9 +71,9 @@ def inputs_of(model: jitney.Model, specs: Sequence[str]) -> Inputs:
             return replace(inputs, values=singles)
         if second != failure:
             failure = f"with float32 in place of float64, {second}. With float64, {failure}"
-    if pictures:
+    if images:
         failure += (
-            f". The picture was given as uint8 pixels; if the model takes floats, {_USE_PREPARE}"
+            f". The image was given as uint8 pixels; if the model takes floats, {_USE_PREPARE}"
         )
     raise jitney.InputError(failure)
 
@@ -95,7 +95,7 @@ def files_in(specs: Sequence[str]) -> list[Path]:
 def inputs_for(
     path: Path, specs: Sequence[str], op_libraries: Sequence[str], method: str | None
 ) -> Inputs:
-    """For a command that loads the file itself. Empty without ``specs``."""
+    """As :func:`inputs_of`, for a command that loads the file itself. Empty without ``specs``."""
     if not specs:
         return Inputs(spelled_out=False)
     model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
@@ -109,7 +109,7 @@ def generated_inputs(signature: jitney.Signature) -> Inputs:
             continue
         if spec.type != "Tensor" or spec.dtype is None or spec.shape is None:
             raise click.UsageError(
-                f"nothing says what to give for '{spec.name}'; pass it as in "
+                f"the dtype or shape of '{spec.name}' is unknown; pass it as in "
                 f"--input {spec.name}=data.npy, or --input {spec.name}=float32:1,3,224,224"
             )
         dims = (re.sub(r"\W|^(?=\d)", "_", d) if isinstance(d, str) else str(d) for d in spec.shape)
@@ -184,10 +184,10 @@ class _Reader:
             name = name or self._next_name(text)
             if (spec := self._specs.get(name)) and "float" in (spec.dtype or ""):
                 raise jitney.InputError(
-                    f"'{text}' is a picture, of uint8 pixels, and the model takes {spec}; "
+                    f"'{text}' is an image of uint8 pixels, and the model takes {spec}; "
                     f"{_USE_PREPARE}"
                 )
-            self.inputs.pictures.append(name)
+            self.inputs.images.append(name)
             self._add(name, content.pixels)
         elif not isinstance(content, dict):
             self._add(name or self._next_name(text), content)
@@ -231,14 +231,14 @@ class _Reader:
             elif dim.isdecimal():
                 shape.append(int(dim))
             else:
-                raise click.UsageError(f"'{dim}' in {dims} is neither a size nor a word")
+                raise click.UsageError(f"'{dim}' in {dims} is neither a size nor a name")
         if np.prod(shape, dtype=float) > _MAX_GENERATED:
             raise click.UsageError(f"{dims} is over the limit of {_MAX_GENERATED} elements")
         return random_tensor(dtype, shape, seed=len(self.inputs.values))
 
 
 def _as_input(name: str, value: Any, spec: jitney.ValueSpec | None) -> Any:
-    """JSON's numbers have no dtype, so they take the input's. An array takes its precision."""
+    """Converts a value to the input's dtype. An array changes only its precision, not its kind."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
         # Integers do not become floats: they may be pixels, which would need scaling too.

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its work only when it runs."""
+"""The commands and their options. Each command imports its implementation only when it runs."""
 
 import functools
 import sys
@@ -10,20 +10,20 @@ from typing import Any
 import click
 
 from jitney_cli.serve_options import serve_options
-from jitney_cli.tuning_options import bench_options, optimize_options
+from jitney_cli.timing_options import bench_options, optimize_options
 
 Command = Callable[..., None]
 
 _SPEC_HELP = (
     "[NAME=] and then a file (.npy, .npz, .json, an image), a scalar, or DTYPE:DIMS for generated "
-    "data, where a word marks a free dimension: x=float32:batch,3,224,224. Repeats."
+    "data, where a name marks a free dimension: x=float32:batch,3,224,224. May be repeated."
 )
 
 _inputs = click.option("--input", "specs", metavar="SPEC", multiple=True, help=_SPEC_HELP)
 _store_example = click.option(
     "--store-example/--no-store-example",
     default=None,
-    help="Keep the real example in the result, or none.  [default: keep generated data]",
+    help="Store your example in the result, or no example.  [default: store generated data]",
 )
 _folder = click.argument("folder", metavar="OUT_DIR", type=click.Path(path_type=Path))
 _device = click.option("--device", metavar="cpu|cuda[:N]", default="cpu", help="[default: cpu]")
@@ -39,7 +39,7 @@ def _common(command: Command) -> Command:
         "op_libraries",
         metavar="FILE.so",
         multiple=True,
-        help="A library of custom operators that the model uses. Repeats.",
+        help="A library of custom operators that the model uses. May be repeated.",
     )
     @click.option("--method", metavar="NAME", help="The method to use.  [default: forward]")
     @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
@@ -85,7 +85,7 @@ def cli(debug: bool) -> None:
 @_json
 @_common
 def inspect(**options: Any) -> None:
-    """Show a model's signature, operators, size and state, and what it lacks."""
+    """Show a model's signature, operators, size and state, and what is missing."""
     from jitney_cli.inspect import inspect_model
 
     inspect_model(**options)
@@ -105,7 +105,7 @@ def inspect(**options: Any) -> None:
 @_common
 @_writes
 def run(**options: Any) -> None:
-    """Run a model once: on --input, or else on its stored example."""
+    """Run a model once, on --input or on its stored example."""
     from jitney_cli.run import run_model
 
     run_model(**options)
@@ -117,13 +117,13 @@ def run(**options: Any) -> None:
 @click.option(
     "--bits",
     type=click.Choice([*"2345678", "ternary"]),
-    help="The weights' width; with --max-error, the narrowest to try.",
+    help="Bits for each weight. With --max-error, the fewest bits to try.",
 )
 @click.option(
     "--max-error",
     metavar="E",
     type=click.FloatRange(0, min_open=True),
-    help="Choose each layer's width so that the outputs' relative error stays within E.",
+    help="Choose each layer's bits so that the outputs' relative error stays within E.",
 )
 @_inputs
 @click.option(
@@ -131,18 +131,18 @@ def run(**options: Any) -> None:
     metavar="N|channel|auto",
     default="auto",
     show_default=True,
-    help="Weights that share a scale.",
+    help="How many weights share a scale.",
 )
 @click.option(
-    "--activation-group", default=128, show_default=True, help="Activations that share a scale."
+    "--activation-group", default=128, show_default=True, help="How many activations share a scale."
 )
 @_json
 @_common
 @_writes
 def quantize(**options: Any) -> None:
-    """Pack a model's linear and convolution layers into integers.
+    """Quantize a model's linear and convolution layers.
 
-    Real inputs calibrate it: give a batch or, for a model with one input, several files.
+    For calibration, give real inputs: one batch or, if the model has one input, several files.
     """
     from jitney_cli.quantize import quantize_model
 
@@ -168,7 +168,7 @@ def quantize(**options: Any) -> None:
     metavar="FILE.py",
     multiple=True,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Python that registers lowerings for your operators. Repeats.",
+    help="A Python file that registers lowerings for your operators. May be repeated.",
 )
 @_json
 @_common
@@ -176,8 +176,8 @@ def quantize(**options: Any) -> None:
 def export(**options: Any) -> None:
     """Write a TorchScript file as ONNX, checked against the original.
 
-    Each dimension that the model takes at other sizes stays free. If --input marks some with
-    words, only those do.
+    Each dimension that the model accepts at other sizes stays free. If --input names some
+    dimensions, only those stay free.
     """
     from jitney_cli.export import export_model
 
@@ -190,31 +190,38 @@ def _numbers(
     try:
         return None if text is None else [float(part) for part in text.split(",")]
     except ValueError:
-        raise click.BadParameter("give one number, or three with commas between") from None
+        raise click.BadParameter("give one number, or three separated by commas") from None
 
 
 @cli.command()
 @_model
 @click.argument("output", metavar="OUT.pt", type=click.Path(path_type=Path))
 @_inputs
-@click.option("--resize", type=click.IntRange(1, 2**14), help="Scale the shorter side to this.")
-@click.option("--crop", type=click.IntRange(1, 2**14), help="Then cut this square from the middle.")
-@click.option("--mean", metavar="R,G,B", callback=_numbers, help="Of values from 0 to 1.")
-@click.option("--std", metavar="R,G,B", callback=_numbers, help="Of values from 0 to 1.")
+@click.option(
+    "--resize",
+    metavar="N",
+    type=click.IntRange(1, 2**14),
+    help="Scale an image's shorter side to N.",
+)
+@click.option(
+    "--crop", metavar="N", type=click.IntRange(1, 2**14), help="Then take an N x N centre crop."
+)
+@click.option("--mean", metavar="R,G,B", callback=_numbers, help="Subtract from pixels in 0..1.")
+@click.option("--std", metavar="R,G,B", callback=_numbers, help="Then divide by this.")
 @click.option(
     "--labels",
     metavar="FILE",
     type=click.Path(path_type=Path),
-    help="The classes' names: a .json file, or text with one on each line.",
+    help="Class names: a .json file, or a text file with one name on each line.",
 )
 @_store_example
 @_json
 @_common
 @_writes
 def prepare(**options: Any) -> None:
-    """Store a signature in a bare file, and the preprocessing of pictures in its graph.
+    """Add a signature to a TorchScript file, and optionally image preprocessing and labels.
 
-    With --resize, --crop, --mean or --std the new model takes pictures of any size, and needs no
+    With --resize, --crop, --mean or --std the new model takes images of any size, and needs no
     --input. For ImageNet: --resize 256 --crop 224 --mean .485,.456,.406 --std .229,.224,.225
     """
     from jitney_cli.prepare import prepare_model
@@ -255,7 +262,7 @@ def bench(**options: Any) -> None:
     """Measure latency and throughput, of a file or of a model on a server.
 
     URL is http://HOST:PORT/v2/models/NAME on any server of the Open Inference Protocol. By default
-    a file is tried at several batch sizes, and a server with several connections.
+    a file is measured at several batch sizes, and a server at several numbers of connections.
     """
     from jitney_cli.bench import bench_model
 
@@ -271,7 +278,7 @@ def bench(**options: Any) -> None:
     type=click.Choice(["time", "size"]),
     default="time",
     show_default=True,
-    help="Balance the stages' time on the example, or their weights.",
+    help="Balance the stages by their time on the example, or by the size of their weights.",
 )
 @_inputs
 @_store_example

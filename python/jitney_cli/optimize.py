@@ -23,7 +23,7 @@ def optimize_model(
             folder,
             example=inputs.values,
             free=inputs.free or None,
-            calibrate=not inputs.generated,  # Noise teaches it nothing.
+            calibrate=not inputs.generated,  # Random data cannot calibrate.
             p99=None if p99 is None else p99 / 1e3,
             progress=progress,
             **options,

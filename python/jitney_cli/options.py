@@ -1,4 +1,4 @@
-"""Pieces for the commands that have many options."""
+"""Helpers for declaring command-line options."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +29,8 @@ def option(names: str, kind: Any, default: Any, help: str, **more: Any) -> Any:
     )
 
 
-class Several(click.ParamType):  # type: ignore[type-arg]
-    """Values with commas between."""
+class CommaSeparated(click.ParamType):  # type: ignore[type-arg]
+    """A comma-separated list of values."""
 
     name = "N,..."
 
@@ -41,7 +41,7 @@ class Several(click.ParamType):  # type: ignore[type-arg]
         return [self._kind.convert(part, param, ctx) for part in value.split(",")]
 
 
-def together(*options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def combine(*options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def apply(command: Callable[..., None]) -> Callable[..., None]:
         for each in reversed(options):
             command = each(command)

@@ -82,7 +82,7 @@ def _write_json(path: Path, arrays: Arrays, classes: Classes) -> None:
 
 
 def _write_table(delimiter: str, path: Path, arrays: Arrays, classes: Classes) -> None:
-    """The outputs stand side by side, with a row for each index of their first dimension."""
+    """Writes the outputs side by side, with a row for each index of their first dimension."""
     heads: list[str] = []
     tables = []
     for name, array in arrays.items():

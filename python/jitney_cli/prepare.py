@@ -25,7 +25,7 @@ def prepare_model(
     **steps: Any,
 ) -> None:
     if specs and any(step is not None for step in steps.values()):
-        # Only the input's size is used, so it may be a picture although the model takes floats.
+        # Only the input's size is used, so it may be an image although the model takes floats.
         model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
         untyped = tuple(replace(spec, dtype=None) for spec in model.signature.inputs)
         inputs = read_inputs(specs, replace(model.signature, inputs=untyped))

@@ -28,7 +28,7 @@ def quantize_model(
     **options: Any,
 ) -> None:
     if bits is None and options["max_error"] is None:
-        raise click.UsageError("give --bits, or --max-error to choose a width for each layer")
+        raise click.UsageError("give --bits, or --max-error to choose the bits of each layer")
     model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
     # A model with one input takes each --input as another sample.
     several = len(model.signature.inputs) == 1 and model.signature.inputs[0].type == "Tensor"

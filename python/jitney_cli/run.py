@@ -12,8 +12,8 @@ from jitney_cli.display import print_json
 from jitney_cli.inputs import inputs_of
 from jitney_cli.outputs import as_array, as_json_object, writer_for
 
-# How much is shown of an output that has labels.
-_MAX_ROWS, _BEST = 20, 5
+# For an output with labels: the rows to show, and the top classes of each row.
+_MAX_ROWS, _TOP_CLASSES = 20, 5
 
 
 def run_model(
@@ -54,7 +54,7 @@ def run_model(
         click.echo(f"{name}: {array.dtype}{list(array.shape)}")
         if labels := classes.get(name):
             for row in array.reshape(-1, len(labels))[:_MAX_ROWS]:
-                best = np.argsort(-row, kind="stable")[:_BEST]
+                best = np.argsort(-row, kind="stable")[:_TOP_CLASSES]
                 click.echo("  " + ", ".join(f"{labels[i]} ({row[i]:.3g})" for i in best))
         elif output is None:
             click.echo(np.array2string(array, threshold=200, max_line_width=100))

@@ -36,11 +36,11 @@ def serve_models(
         raise click.UsageError(f"two models would be named '{twice[0]}'; rename one file")
     scaling = {key: options.pop(key) for key in ("replicas", "cpus", "gpus")}
     if ray is None and scaling != {"replicas": "1", "cpus": None, "gpus": 0}:
-        raise click.UsageError("--replicas and their CPUs and GPUs need --ray")
+        raise click.UsageError("--replicas, --cpus-per-replica and --gpus-per-replica need --ray")
     if ray is not None and (options.pop("allow_control") or threads or device != "cpu"):
         raise click.UsageError(
-            "--ray takes --cpus-per-replica and --gpus-per-replica for --threads and --device, "
-            "and has no --allow-model-control"
+            "with --ray, use --cpus-per-replica and --gpus-per-replica instead of --threads and "
+            "--device; --allow-model-control is not supported"
         )
     if threads is not None:
         jitney.set_thread_budget(threads)

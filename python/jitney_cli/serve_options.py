@@ -2,21 +2,23 @@
 
 import click
 
-from jitney_cli.options import COUNT, DELAY, MEGABYTES, PORT, SECONDS, THREADS, option, together
+from jitney_cli.options import COUNT, DELAY, MEGABYTES, PORT, SECONDS, THREADS, combine, option
 
 _SHARE = click.FloatRange(0, 4096)
 
-serve_options = together(
+serve_options = combine(
     option("--host", str, "127.0.0.1", "The address to listen on."),
-    option("--port", PORT, 8000, "0 picks one."),
-    option("--grpc-port", PORT, None, "Serve gRPC too."),
-    option("--api-key", str, None, "Require it of clients. Better set JITNEY_API_KEY."),
+    option("--port", PORT, 8000, "The HTTP port. 0 picks a free one."),
+    option("--grpc-port", PORT, None, "Also serve gRPC, on this port."),
+    option(
+        "--api-key", str, None, "A key that clients must send. Setting JITNEY_API_KEY is safer."
+    ),
     click.option(
         "--allow-origin",
         "allow_origins",
         metavar="ORIGIN",
         multiple=True,
-        help="Accept web pages from this origin, and its host as the Host header. Repeats.",
+        help="Accept web pages from this origin, and its host as the Host header. May be repeated.",
     ),
     click.option(
         "--allow-model-control",
@@ -25,13 +27,13 @@ serve_options = together(
         help="Let clients load and unload the repository's models.",
     ),
     click.option("--allow-native-code", is_flag=True, help="Load .pt2 files from repositories."),
-    option("--watch", DELAY, 1.0, "How often to look for changed files; 0 for never."),
+    option("--watch", DELAY, 1.0, "How often to check for changed files; 0 for never."),
     click.option(
         "--optimize/--no-optimize",
         default=True,
-        help="Off, TorchScript runs its graph as it is.  [default: on]",
+        help="Rewrite TorchScript graphs for speed on loading.  [default: on]",
     ),
-    option("--threads", THREADS, None, "For all models.  [default: the cores]"),
+    option("--threads", THREADS, None, "Threads that all models share.  [default: all cores]"),
     option(
         "--workers", THREADS, None, "Batches that run at once.  [default: threads / 4, at least 2]"
     ),
@@ -39,27 +41,34 @@ serve_options = together(
         "--batching",
         click.Choice(["auto", "on", "off"]),
         "auto",
-        "auto batches where a check finds it safe.",
+        "auto batches a model's requests if a check finds that safe.",
     ),
-    option("--max-batch-size", COUNT, 64, "In rows."),
-    option("--max-queue-requests", COUNT, 1024, "For each model. More get 503."),
-    option("--max-queue-mb", MEGABYTES, 1024, "For all models. More get 503."),
-    option("--queue-timeout", SECONDS, 60.0, "How long a request may wait."),
-    option("--max-sequences", COUNT, 1024, "For each stateful model."),
-    option("--sequence-idle", SECONDS, 60.0, "A sequence that is idle for longer ends."),
-    option("--max-body-mb", MEGABYTES, 64, "After decompression too."),
-    option("--max-tensor-mb", MEGABYTES, 256, "A request's tensors together."),
-    option("--max-image-pixels", COUNT, 50_000_000, "Of an uploaded picture."),
+    option("--max-batch-size", COUNT, 64, "The most rows in one batch."),
+    option("--max-queue-requests", COUNT, 1024, "Queued requests for each model. More get 503."),
+    option("--max-queue-mb", MEGABYTES, 1024, "Queued data for all models. More gets 503."),
+    option("--queue-timeout", SECONDS, 60.0, "How long a request may wait in the queue."),
+    option("--max-sequences", COUNT, 1024, "Open sequences for each stateful model."),
+    option("--sequence-idle", SECONDS, 60.0, "How long an idle sequence keeps its state."),
+    option("--max-body-mb", MEGABYTES, 64, "The largest body, also after decompression."),
+    option("--max-tensor-mb", MEGABYTES, 256, "The total size of a request's tensors."),
+    option("--max-image-pixels", COUNT, 50_000_000, "The most pixels in an uploaded image."),
     option("--max-json-depth", click.IntRange(1, 256), 32, "How deep JSON may nest."),
-    option("--max-connections", COUNT, 10_000, "More get 429."),
-    option("--io-timeout timeout", SECONDS, 60.0, "For a request to arrive or a reply to leave."),
-    option("--drain-delay", DELAY, 0.0, "How long to go on serving, unready, after SIGTERM."),
-    option("--shutdown-timeout", DELAY, 30.0, "How long accepted requests then have to start."),
+    option("--max-connections", COUNT, 10_000, "Open connections. More get 429."),
+    option("--io-timeout timeout", SECONDS, 60.0, "Time to receive a request or send a reply."),
+    option(
+        "--drain-delay",
+        DELAY,
+        0.0,
+        "How long to keep serving after SIGTERM, while reporting not ready.",
+    ),
+    option(
+        "--shutdown-timeout", DELAY, 30.0, "How long queued requests have to start at shutdown."
+    ),
     option(
         "--log-requests",
         click.Choice(["none", "failures", "all"]),
         "failures",
-        "Which get a line on stderr. Only all logs messages that may quote a request.",
+        "Which requests are logged. Only all includes messages, which may quote a request's data.",
     ),
     click.option(
         "--ray",
@@ -68,10 +77,15 @@ serve_options = together(
         flag_value="local",
         help="Run on Ray Serve: on the cluster at ADDRESS, or on a new one here. Put PATH first.",
     ),
-    option("--replicas", str, "1", "With --ray: N, or MIN:MAX to follow the load."),
+    option("--replicas", str, "1", "With --ray: N, or MIN:MAX to autoscale."),
     option(
-        "--cpus-per-replica cpus", _SHARE, None, "[default: 1; on a new cluster, all shared out]"
+        "--cpus-per-replica cpus",
+        _SHARE,
+        None,
+        "With --ray.  [default: 1; on a new cluster, an equal share of all cores]",
     ),
-    option("--gpus-per-replica gpus", _SHARE, 0, "With any, the models run on them."),
-    option("--log-format", click.Choice(["text", "json"]), "text", "Of the lines on stderr."),
+    option("--gpus-per-replica gpus", _SHARE, 0, "With --ray. If above 0, models run on cuda."),
+    option(
+        "--log-format", click.Choice(["text", "json"]), "text", "The format of the log on stderr."
+    ),
 )

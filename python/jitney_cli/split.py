@@ -29,13 +29,13 @@ def split_model(
         print_json(report)
         return
     print_table(
-        ["Stage", "Time", "Weights", "Hands on"],
+        ["Stage", "Time", "Weights", "Outputs"],
         [
             [s.file, duration(s.seconds), decimal(s.weight_bytes), decimal(s.output_bytes)]
             for s in report.stages
         ],
     )
-    click.echo(f"\nBy {report.by}, the heaviest stage is {report.imbalance - 1:.0%} over the mean")
+    click.echo(f"\nBy {report.by}, the largest stage is {report.imbalance - 1:.0%} over the mean")
     if report.obstacle:
         click.echo(f"The largest layer cannot be cut: {report.obstacle}")
     click.echo(f"Wrote {folder}, which gave the original's answers on {report.checks} inputs")

@@ -10,7 +10,7 @@ import jitney
 import pytest
 import torch
 from jitney.bench import RemoteModel, measure_model
-from jitney.bench.measurement import Tally
+from jitney.bench.measurement import Timings
 from PIL import Image
 from support import JITNEY, mlp, request, run
 
@@ -27,7 +27,7 @@ def path(tmp_path):
 
 
 def test_percentiles():
-    m = Tally([n / 1000 for n in range(200, 0, -1)], seconds=4).summary(8, 2, None)
+    m = Timings([n / 1000 for n in range(200, 0, -1)], seconds=4).summary(8, 2, None)
     assert (m.p50, m.p90, m.p99, m.max) == (0.1, 0.18, 0.198, 0.2)
     assert (m.requests_per_second, m.rows_per_second, m.warnings) == (50, 400, ())
 

@@ -65,7 +65,7 @@ def test_other_encodings_are_refused(name, text, encoding, labels):
     [
         ("l.json", "cat\ndog\n", "not valid JSON .*line 1"),
         ("l.json", '["cat", "dog",]', "not valid JSON"),
-        ("l.json", '{"0": "cat", "0": "dog"}', "the key '0' stands twice"),
+        ("l.json", '{"0": "cat", "0": "dog"}', "the key '0' appears twice"),
         ("l.json", '{"1": "cat", "2": "dog"}', "no label has the index 0"),
         ("l.json", '[["cat", 0], ["dog", 0]]', "both 'cat' and 'dog' have the index 0"),
         ("l.json", '[{"id": 0, "colour": "red"}]', "has no name"),

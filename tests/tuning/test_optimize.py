@@ -14,9 +14,9 @@ import torch
 from corpus.reference import assert_same
 from jitney.serving import Repository
 from jitney.tuning.candidates import _compile, _export
-from jitney.tuning.race import Race
 from jitney.tuning.report import Setting
-from jitney.tuning.trial import Dropped, Trial
+from jitney.tuning.subprocesses import CandidateProcess, Dropped
+from jitney.tuning.timing import SettingSearch
 from jitney_cli.optimize import _print as print_report
 from leaks import holds
 from support import JITNEY, Accumulator, body_of, mlp, request, run, serving
@@ -126,7 +126,7 @@ def test_state_and_other_methods_are_kept(tmp_path):
 
 
 class Calls:
-    """Unpickling it in a trial's process calls a function there."""
+    """Unpickling it in a candidate's process calls a function there."""
 
     def __init__(self, *call):
         self.call = call
@@ -140,15 +140,18 @@ class Calls:
     [((os.abort, ()), 120, "Aborted"), ((os.system, ("sleep 600",)), 1, "took over 1 s")],
 )
 def test_a_crash_or_a_hang_costs_one_row(call, seconds, reason):
-    trial = Trial(seconds)
+    process = CandidateProcess(seconds)
     with pytest.raises(Dropped, match=reason):
-        trial.call("time", Calls(*call))
-    assert trial._process.returncode is not None
+        process.call("time", Calls(*call))
+    assert process._process.returncode is not None
 
 
 def test_a_program_that_a_candidate_starts_does_not_wait_for_input():
-    with closing(Trial(120)) as trial, pytest.raises(Dropped, match="missing 1 required"):
-        trial.call("time", Calls(os.system, ("cat",)))
+    with (
+        closing(CandidateProcess(120)) as process,
+        pytest.raises(Dropped, match="missing 1 required"),
+    ):
+        process.call("time", Calls(os.system, ("cat",)))
 
 
 class Modelled:
@@ -175,22 +178,24 @@ class Modelled:
     ],
 )
 def test_the_goal_and_the_bound_choose_the_setting(goal, p99, expected):
-    trials = {
+    processes = {
         "nimble": Modelled(1e-3, 2e-3),
         "bulky": Modelled(1e-2, 1e-3),
         "bad": Modelled(None, 0),
     }
-    race = Race(trials, goal, p99)
-    best = race.best_of(list(race.run(4, 1, lambda _: None).values()))
+    search = SettingSearch(processes, goal, p99)
+    best = search.best_of(list(search.run(4, 1, lambda _: None).values()))
     assert (best.name, *vars(best.setting).values()) == expected
-    assert race.dropped == {"bad": "it crashed"}
+    assert search.dropped == {"bad": "it crashed"}
 
 
 def test_on_a_gpu_only_the_batch_size_is_tuned():
     steps = []
-    race = Race({"a": Modelled(1e-2, 1e-3), "b": Modelled(1e-2, 2e-3)}, "throughput", None, False)
-    assert race.run(16, 1, steps.append)["a"].setting == Setting(1, 16, 64)
-    assert "Timing 8 settings in turns" in steps
+    search = SettingSearch(
+        {"a": Modelled(1e-2, 1e-3), "b": Modelled(1e-2, 2e-3)}, "throughput", None, False
+    )
+    assert search.run(16, 1, steps.append)["a"].setting == Setting(1, 16, 64)
+    assert "Timing 8 settings in alternation" in steps
 
 
 def test_settings_that_were_not_tuned_keep_the_servers_defaults(tuned, tmp_path):

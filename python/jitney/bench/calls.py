@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from jitney.bench.measurement import LEAST_CALLS, Measurement, Tally
+from jitney.bench.measurement import MIN_CALLS, Measurement, Timings
 from jitney.common.nested import leaves
 from jitney.errors import InputError
 from jitney.model import Model
 from jitney.model.signature import Signature
 from jitney.verify.probes import Axis, Values, resized
 
-# TorchScript profiles a graph's first call and optimises it on the second.
+# The first calls are slow: they check the graph rewrites and fill caches.
 _WARM_UP_CALLS = 3
-# A thread cannot sleep more exactly than this.
+# Sleeping is no more precise than this, so the last part of a wait spins.
 _SPIN_SECONDS = 2e-4
 _MAX_ELEMENTS = 2**30
 
@@ -31,29 +31,29 @@ def measure_model(
     warm_up: float = 0.5,
 ) -> Measurement:
     """Calls :meth:`Model.infer` from ``concurrency`` threads, each with its own state."""
-    drive(model, inputs, concurrency, warm_up, least=_WARM_UP_CALLS)
-    tally = drive(model, inputs, concurrency, seconds, rate)
-    return tally.summary(rows_of(model.signature, inputs), concurrency, rate)
+    generate_load(model, inputs, concurrency, warm_up, min_calls=_WARM_UP_CALLS)
+    timings = generate_load(model, inputs, concurrency, seconds, rate)
+    return timings.summary(rows_of(model.signature, inputs), concurrency, rate)
 
 
-def drive(
+def generate_load(
     model: Model,
     inputs: Values,
     threads: int,
     seconds: float,
     rate: float | None = None,
-    least: int = LEAST_CALLS,
-) -> Tally:
-    tally, turns, clock = Tally(), itertools.count(), time.perf_counter
+    min_calls: int = MIN_CALLS,
+) -> Timings:
+    timings, counter, clock = Timings(), itertools.count(), time.perf_counter
     streams = [model.stream() for _ in range(threads)]
     late: list[float] = []
 
     def work(stream: Model) -> None:
-        # Read once: a call of a small model takes as long as a few lookups.
-        infer, record = stream.infer, tally.latencies.append
-        for turn in turns:
-            due = clock() if rate is None else start + turn / rate
-            if turn >= least * threads and max(due, clock()) >= start + seconds:
+        # Look these up once: a small model's call takes only as long as a few attribute lookups.
+        infer, record = stream.infer, timings.latencies.append
+        for index in counter:
+            due = clock() if rate is None else start + index / rate
+            if index >= min_calls * threads and max(due, clock()) >= start + seconds:
                 return
             if rate is not None and due > clock():
                 time.sleep(max(0, due - clock() - _SPIN_SECONDS))
@@ -61,7 +61,7 @@ def drive(
                     time.sleep(0)
                 late.append(clock() - due)
             outputs = infer(inputs)
-            if turn == 0 or gpus:
+            if index == 0 or gpus:
                 _wait_for(outputs, gpus)
             record(clock() - due)
 
@@ -72,18 +72,18 @@ def drive(
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(work, streams))
-    tally.seconds = clock() - start
-    inside = sum(tally.latencies)
-    if rate is None and inside < 0.9 * threads * min(seconds, tally.seconds):
-        tally.limit = "the calls are so short that Python takes over a tenth of the time"
+    timings.seconds = clock() - start
+    inside = sum(timings.latencies)
+    if rate is None and inside < 0.9 * threads * min(seconds, timings.seconds):
+        timings.limit = "the calls are so short that Python takes over a tenth of the time"
     elif sum(late) > 0.25 * inside:
-        tally.limit = "its threads woke late, which makes over a quarter of the latency"
-    return tally
+        timings.limit = "its threads woke late, which makes over a quarter of the latency"
+    return timings
 
 
 def wait_until_idle() -> None:
-    """A library's idle threads spin for a while, ONNX Runtime's for long, and would take a core
-    from whatever is timed next. It gives up after a second."""
+    """Waits up to a second for this process to go idle. Idle threads, especially ONNX Runtime's,
+    spin for a while and would take a core from the next measurement."""
     for _ in range(100):
         used = time.process_time()
         time.sleep(0.01)
@@ -98,7 +98,7 @@ def _wait_for(outputs: Any, gpus: set[torch.device]) -> None:
 
 
 def _batch_axes(signature: Signature, inputs: Values) -> list[Axis]:
-    """Without a signature, every tensor is taken to have rows."""
+    """The inputs' free leading axes. Without a signature, every tensor's first axis counts."""
     shapes = {spec.name: spec.shape for spec in signature.inputs}
     return [
         (name, 0)

@@ -1,37 +1,37 @@
-"""The figures of one run."""
+"""The latency and throughput of one benchmark run."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# A run goes on past its time until it has this many answers.
-LEAST_CALLS = 5
+# A run continues past its duration until it has this many answers.
+MIN_CALLS = 5
 
 
 @dataclass(frozen=True)
 class Measurement:
     batch_size: int
     concurrency: int
-    #: Requests a second that were due. Without it, each is sent when the last is answered.
+    #: The target rate, in requests a second. If ``None``, each request follows the previous answer.
     rate: float | None
-    #: Those that were answered. Failed ones count in no other figure.
+    #: Successful requests. Failures count in no other figure.
     requests: int
     failures: int
     requests_per_second: float
     rows_per_second: float
-    #: Seconds. At a fixed rate they count from the time that a request was due.
+    #: Latencies in seconds. At a fixed rate they count from a request's scheduled time.
     mean: float
     p50: float
     p90: float
     p99: float
     max: float
-    #: What makes the figures doubtful.
+    #: Reasons to doubt the figures.
     warnings: tuple[str, ...]
 
 
 @dataclass
-class Tally:
+class Timings:
     latencies: list[float] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     seconds: float = 0.0
@@ -62,6 +62,6 @@ class Tally:
         )
 
 
-def percentile(ordered: Sequence[float], share: float) -> float:
-    """By nearest rank, so it is always a time that was measured."""
-    return ordered[math.ceil(len(ordered) * share / 100) - 1]
+def percentile(ordered: Sequence[float], percent: float) -> float:
+    """The nearest-rank percentile, which is always a time that was measured."""
+    return ordered[math.ceil(len(ordered) * percent / 100) - 1]

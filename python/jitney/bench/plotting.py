@@ -25,12 +25,12 @@ def format_of(path: Path) -> str:
 def plot(
     measurements: Sequence[Measurement], path: Path, title: str, sources: Sequence[StrPath] = ()
 ) -> None:
-    """A line follows the first of rate, concurrency and batch size that varies."""
+    """Plots one line along the first of rate, concurrency and batch size that varies."""
     varying = [key for key in _LABELS if len({getattr(m, key) for m in measurements}) > 1]
-    along, *across = varying or ["batch_size"]
+    along, *others = varying or ["batch_size"]
     lines = defaultdict(list)
     for m in measurements:
-        lines["".join(f", {_LABELS[key].format(getattr(m, key))}" for key in across)].append(m)
+        lines["".join(f", {_LABELS[key].format(getattr(m, key))}" for key in others)].append(m)
 
     figure = Figure((8, 5), layout="constrained")
     axes = figure.subplots()

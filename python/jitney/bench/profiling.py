@@ -22,13 +22,14 @@ _WARM_UP_CALLS, _MAX_CALLS = 3, 200
 @dataclass(frozen=True)
 class OperatorTime:
     name: str
-    #: Both for one call of the model. The time leaves out that of operators which this one calls.
+    #: Both are averages for one call of the model. The time excludes nested operators.
     calls: float
     seconds: float
 
 
 def profile(load: Callable[[], Model], inputs: Values, seconds: float = 1.0) -> list[OperatorTime]:
-    """The slowest comes first. It loads the model itself, since ONNX Runtime must know by then."""
+    """Returns each operator's time, slowest first. This function loads the model itself, because
+    ONNX Runtime's profiling must be turned on before loading."""
     with tempfile.TemporaryDirectory() as folder, profiled_sessions(Path(folder)) as sessions:
         model = load()
         for _ in range(_WARM_UP_CALLS):
@@ -37,7 +38,7 @@ def profile(load: Callable[[], Model], inputs: Values, seconds: float = 1.0) -> 
             calls = _call(model, inputs, seconds)
             times = _from_onnxruntime(json.loads(Path(sessions[-1].end_profiling()).read_bytes()))
         else:
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would log its own start and end.
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences the profiler's own log.
             with torch.profiler.profile(acc_events=True) as profiler:
                 calls = _call(model, inputs, seconds)
             times = [

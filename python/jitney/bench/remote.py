@@ -19,15 +19,16 @@ from jitney.model.formats.datatypes import datatype_of, dtype_of
 from jitney.model.signature import Signature, ValueSpec
 from jitney.verify.probes import Values
 
-# With more values than this, JSON would be most of what is measured.
+# Above this many values, a JSON request would mostly measure JSON parsing.
 _MAX_JSON_VALUES = 16_384
 _MAX_REPLY = 1 << 24
 
 
 class RemoteModel:
-    """
+    """A client that benchmarks one served model.
+
     Args:
-        url: A model's, as in ``http://host:8000/v2/models/NAME``, or that of a server with one.
+        url: As in ``http://host:8000/v2/models/NAME``, or the URL of a server that has one model.
         timeout: Seconds that a request may take.
     """
 
@@ -43,17 +44,19 @@ class RemoteModel:
         name = model.removesuffix("/infer") or quote(self._only_model(), safe="")
         self._path = f"{self._root}/models/{name}"
         try:
-            inputs = tuple(map(_spec, self._ask("GET", self._path)["inputs"]))
+            inputs = tuple(map(_spec, self._request("GET", self._path)["inputs"]))
         except (LookupError, TypeError):
             raise Error(
                 f"{url} does not describe the model's inputs as the protocol asks"
             ) from None
-        #: Only the inputs.
+        #: The model's inputs. Its outputs are not read.
         self.signature = Signature(inputs, ())
 
     def prefers_binary(self, inputs: Values) -> bool:
         large = sum(x.numel() for x in inputs.values() if torch.is_tensor(x)) > _MAX_JSON_VALUES
-        return large and "binary_tensor_data" in self._ask("GET", self._root).get("extensions", ())
+        return large and "binary_tensor_data" in self._request("GET", self._root).get(
+            "extensions", ()
+        )
 
     def measure(
         self,
@@ -66,22 +69,22 @@ class RemoteModel:
         warm_up: float = 0.5,
     ) -> Measurement:
         """Sends ``inputs`` on ``concurrency`` connections."""
-        from jitney.bench.sockets import drive
+        from jitney.bench.sockets import generate_load
 
         body, headers = _encode(self.signature, inputs, binary)
-        self._ask("POST", f"{self._path}/infer", body, headers, parse=False)
+        self._request("POST", f"{self._path}/infer", body, headers, parse=False)
         fields = {"Host": self._url.netloc, **self._headers, **headers, "Content-Length": len(body)}
         lines = [f"POST {self._path}/infer HTTP/1.1", *(f"{k}: {v}" for k, v in fields.items())]
         request = "\r\n".join([*lines, "", ""]).encode("latin-1") + body
         load = {"connections": concurrency, "rate": rate, "seconds": seconds, "warm_up": warm_up}
         with ThreadPoolExecutor(1) as pool:  # This thread may have an event loop already.
-            tally = pool.submit(drive, self._url, request, self._timeout, **load).result()
-        return tally.summary(rows_of(self.signature, inputs), concurrency, rate)
+            timings = pool.submit(generate_load, self._url, request, self._timeout, **load).result()
+        return timings.summary(rows_of(self.signature, inputs), concurrency, rate)
 
     def _only_model(self) -> str:
         advice = f"name one, as in {self._url.scheme}://{self._url.netloc}{self._root}/models/NAME"
         try:
-            index = self._ask("POST", f"{self._root}/repository/index", b'{"ready":true}')
+            index = self._request("POST", f"{self._root}/repository/index", b'{"ready":true}')
             names = sorted({str(entry["name"]) for entry in index})
         except (Error, LookupError, TypeError) as error:
             raise Error(f"cannot list the server's models ({error}); {advice}") from None
@@ -89,7 +92,7 @@ class RemoteModel:
             raise Error(f"the server's models are: {', '.join(names) or 'none'}; {advice}")
         return names[0]
 
-    def _ask(
+    def _request(
         self,
         method: str,
         path: str,
@@ -152,7 +155,7 @@ def _encode(signature: Signature, inputs: Values, binary: bool) -> tuple[bytes, 
 
 
 def _numbers(flat: torch.Tensor) -> list[Any]:
-    """Floats get the fewest digits that their dtype needs."""
+    """Converts to a list whose floats print with the fewest digits that their dtype needs."""
     if not flat.is_floating_point() or flat.dtype == torch.float64:
         return flat.tolist()
     return list(map(float, np.asarray(flat.float()).astype(str)))

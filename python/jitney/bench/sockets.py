@@ -1,4 +1,4 @@
-"""Sends one HTTP request over and over. It is encoded once, so that the client costs little."""
+"""An HTTP load generator. It encodes its request only once, so the client costs little."""
 
 import asyncio
 import select
@@ -11,16 +11,16 @@ from urllib.parse import SplitResult
 
 import httptools
 
-from jitney.bench.measurement import LEAST_CALLS, Tally
+from jitney.bench.measurement import MIN_CALLS, Timings
 from jitney.errors import Error
 
 _clock = time.perf_counter
-_BUSY = 0.9
-_MAX_SHOWN = 200
+_SATURATED_CPU_SHARE = 0.9
+_MAX_QUOTED_BYTES = 200
 
 
 class _Selector(selectors.EpollSelector):
-    """epoll waits in whole milliseconds, which would make each due request late."""
+    """epoll waits in whole milliseconds, which would send scheduled requests late."""
 
     def select(self, timeout: float | None = None) -> Any:
         if timeout is not None and 0 < timeout < 0.1:
@@ -33,7 +33,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self, answered: Callable[["_Connection", str | None], None]) -> None:
         self._answered, self._parser = answered, httptools.HttpResponseParser(self)
         self._body = b""
-        #: When the request under way was due.
+        #: The scheduled time of the request in flight, if there is one.
         self.due: float | None = None
         self.open = True
 
@@ -52,7 +52,7 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()
         self.open = self._parser.should_keep_alive()
-        text = None if status == 200 else f"status {status}: {self._body[:_MAX_SHOWN]!r}"
+        text = None if status == 200 else f"status {status}: {self._body[:_MAX_QUOTED_BYTES]!r}"
         if self.due is not None and status >= 200:
             self._answered(self, text)
 
@@ -72,12 +72,12 @@ class _Run:
 
     async def measure(
         self, connections: int, rate: float | None, seconds: float, warm_up: float
-    ) -> Tally:
+    ) -> Timings:
         try:
             for _ in range(connections):
                 await asyncio.wait_for(self._connect(), self._timeout)
             await self._phase(None, warm_up, 3)
-            return await self._phase(rate, seconds, LEAST_CALLS)
+            return await self._phase(rate, seconds, MIN_CALLS)
         except OSError as error:
             raise Error(f"cannot reach {self._url.netloc}: {error or 'it took too long'}") from None
         finally:
@@ -96,8 +96,8 @@ class _Run:
         self._all.add(connection)
         self._idle.append(connection)
 
-    async def _phase(self, rate: float | None, seconds: float, least: int) -> Tally:
-        self._rate, self._least, self._tally = rate, least, Tally()
+    async def _phase(self, rate: float | None, seconds: float, min_calls: int) -> Timings:
+        self._rate, self._min_calls, self._timings = rate, min_calls, Timings()
         self._sent = self._waiting = 0
         self._late = 0.0
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -110,15 +110,15 @@ class _Run:
             ):
                 raise Error(f"a request had no answer in {self._timeout:g} s; see --timeout")
         self._done.result()
-        tally = self._tally
-        tally.seconds = _clock() - self._start
-        if not tally.latencies:
-            raise Error(f"every request failed, the first with {tally.failures[0]}")
-        if (share := (time.thread_time() - work) / tally.seconds) > _BUSY:
-            tally.limit = f"it used {share:.0%} of a core; run several, or use wrk"
-        elif self._late > 0.25 * sum(tally.latencies):
-            tally.limit = "it sent late, which makes over a quarter of the latency"
-        return tally
+        timings = self._timings
+        timings.seconds = _clock() - self._start
+        if not timings.latencies:
+            raise Error(f"every request failed, the first with {timings.failures[0]}")
+        if (share := (time.thread_time() - work) / timings.seconds) > _SATURATED_CPU_SHARE:
+            timings.limit = f"it used {share:.0%} of a core; run several, or use wrk"
+        elif self._late > 0.25 * sum(timings.latencies):
+            timings.limit = "it sent late, which makes over a quarter of the latency"
+        return timings
 
     def _send(self, woken: bool = False) -> None:
         if self._timer is not None:
@@ -126,7 +126,7 @@ class _Run:
         while True:
             now = _clock()
             due = now if self._rate is None else self._start + self._sent / self._rate
-            if max(due, now) >= self._end and self._sent >= self._least:
+            if max(due, now) >= self._end and self._sent >= self._min_calls:
                 if not self._waiting and not self._done.done():
                     self._done.set_result(None)
                 return
@@ -145,9 +145,9 @@ class _Run:
 
     def _answered(self, connection: _Connection, failure: str | None) -> None:
         if failure is None:
-            self._tally.latencies.append(_clock() - (connection.due or 0))
+            self._timings.latencies.append(_clock() - (connection.due or 0))
         else:
-            self._tally.failures.append(failure)
+            self._timings.failures.append(failure)
         self._waiting, connection.due = self._waiting - 1, None
         self._idle.append(connection)
         self._send()
@@ -170,6 +170,6 @@ class _Run:
         task.add_done_callback(opened)
 
 
-def drive(url: SplitResult, request: bytes, timeout: float, **load: Any) -> Tally:
+def generate_load(url: SplitResult, request: bytes, timeout: float, **load: Any) -> Timings:
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_Selector())) as runner:
         return runner.run(_Run(url, request, timeout).measure(**load))

@@ -25,14 +25,14 @@ _being_read: ContextVar[tuple[Path, ...]] = ContextVar("being_read", default=())
 
 
 def paths(given: StrPath | Iterable[StrPath]) -> list[Path]:
-    """One path or several, as a list that can be gone through twice."""
+    """Turns one path, or an iterable of paths, into a list."""
     return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
 
 
 @contextmanager
 def reading(sources: Iterable[StrPath]) -> Iterator[None]:
-    """Adds to the sources of every writer in this block. It is for a caller that reads files
-    itself, such as inputs, and hands their contents to a writer."""
+    """Protects ``sources`` from every writer in this block. Use it when the caller reads files
+    itself, such as inputs, and passes only their contents to a writer."""
     token = _being_read.set(_all_sources(sources))
     try:
         yield
@@ -42,7 +42,7 @@ def reading(sources: Iterable[StrPath]) -> Iterator[None]:
 
 def refuse_replacing(path: StrPath, sources: Iterable[StrPath] = ()) -> None:
     """Raises if ``path`` is a source or part of one. Call it before slow work, to fail early."""
-    if not os.path.exists(path):  # noqa: PTH110  Unlike Path's, it never raises.
+    if not os.path.exists(path):  # noqa: PTH110  Path.exists can raise.
         return
     for source in _all_sources(sources):
         for part in _parts_of(source):
@@ -57,13 +57,13 @@ def refuse_replacing(path: StrPath, sources: Iterable[StrPath] = ()) -> None:
 def atomic_path(path: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[Path]:
     """Yields a temporary path, whose file replaces ``path`` if the block succeeds.
 
-    Any other file that the block writes beside it moves along, as an ONNX file's data must.
+    Any other file that the block writes beside it, such as ONNX external data, is moved too.
 
     Args:
         sources: The models and other files that the result is made from.
     """
     sources = _all_sources(sources)
-    with _explaining(path):
+    with _explain_write_errors(path):
         target = Path(path).resolve()
         _check_file(path, sources)
         with scratch_folder(target.parent) as folder:
@@ -73,8 +73,8 @@ def atomic_path(path: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[Path
             moves = [*((file, target.with_name(file.name)) for file in companions), (main, target)]
             for file, place in moves:
                 _check_file(place, sources)
-                _finish(file, target, [*sources, place])
-            # The old file must never be seen with the new one's companions.
+                _flush_and_set_mode(file, target, [*sources, place])
+            # Move the old files away first, so that no reader sees an old model with new data.
             old = [place for _, place in reversed(moves)] if companions else []
             _replace(old, moves)
 
@@ -85,12 +85,13 @@ def atomic_folder(
 ) -> Iterator[Path]:
     """Yields a folder that takes the place of ``path`` if the block succeeds.
 
-    ``path`` may be an empty folder, or one that holds only a ``manifest`` of the same ``model`` and
-    the files that it lists. If ``model`` is that folder's own original, the block must copy it.
+    ``path`` may be an empty folder, or a folder that holds only a ``manifest`` for the same
+    ``model`` and the files that it lists. If ``model`` is inside that folder, as its
+    ``original.pt``, the block must copy it.
     """
     model, others = Path(model), _all_sources(sources)
 
-    def present() -> list[Path]:
+    def check_old_files() -> list[Path]:
         files = list(target.iterdir()) if target.exists() else []
         folders.require_replaceable(Path(path), manifest, model, [file.name for file in files])
         kept = folders.is_original_of(target, model)
@@ -98,22 +99,23 @@ def atomic_folder(
             refuse_replacing(file, others if kept else [model, *others])
         return files
 
-    with _explaining(path):
+    with _explain_write_errors(path):
         target = Path(path).resolve()
-        present()
+        check_old_files()
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(target.parent) as folder:
             (new := folder / target.name).mkdir()
             yield new
-            old = present()
+            old = check_old_files()
             files = sorted(new.iterdir(), key=lambda file: file.name == manifest)
             for file in files:
-                _finish(file, target / file.name, [model, *others, *old])
+                _flush_and_set_mode(file, target / file.name, [model, *others, *old])
             if target.exists() and not old:
-                # It may be someone's working folder. Without its manifest it is not yet a model.
+                # Keep the empty folder, which may be a shell's working directory. The manifest
+                # moves in last, so readers never see half a model.
                 _replace([], [(file, target / file.name) for file in files])
             else:
-                _finish(new, target, [model, *others])
+                _flush_and_set_mode(new, target, [model, *others])
                 _replace([target], [(new, target)])
 
 
@@ -154,7 +156,7 @@ def _check_file(path: StrPath, sources: Sequence[Path]) -> None:
 
 
 @contextmanager
-def _explaining(path: StrPath) -> Iterator[None]:
+def _explain_write_errors(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -163,7 +165,7 @@ def _explaining(path: StrPath) -> Iterator[None]:
         raise Error(f"cannot write '{path}': {error.strerror or error}; {fix}") from error
 
 
-def _finish(new: Path, replaced: Path, sources: Iterable[Path]) -> None:
+def _flush_and_set_mode(new: Path, replaced: Path, sources: Iterable[Path]) -> None:
     """Flushes a file or a folder to the disk, and gives it its final permissions."""
     descriptor = os.open(new, os.O_RDONLY)
     try:
@@ -171,7 +173,7 @@ def _finish(new: Path, replaced: Path, sources: Iterable[Path]) -> None:
     finally:
         os.close(descriptor)
     like = replaced if replaced.exists() else new
-    with suppress(OSError):  # Then the old group's rights are not handed to the new group.
+    with suppress(OSError):  # If this fails, the mask below removes the group's permissions.
         os.chown(new, -1, like.stat().st_gid)
     mode = stat.S_IMODE(like.stat().st_mode)
     for source in filter(Path.exists, (like, *sources)):
@@ -181,23 +183,23 @@ def _finish(new: Path, replaced: Path, sources: Iterable[Path]) -> None:
 
 
 def _permitted_by(source: os.stat_result, group: int) -> int:
-    """A mask that closes a file of ``group`` to those who may not read ``source``."""
+    """A mode mask that denies a file owned by ``group`` to users who cannot read ``source``."""
     others = bool(source.st_mode & stat.S_IROTH)
     members = bool(source.st_mode & stat.S_IRGRP) and (others or source.st_gid == group)
     return ~((0 if members else stat.S_IRWXG) | (0 if others else stat.S_IRWXO))
 
 
 def _replace(old: Sequence[Path], moves: Sequence[tuple[Path, Path]]) -> None:
-    """Sets ``old`` aside and makes the moves. After a failure, everything is put back."""
+    """Moves ``old`` to a backup folder and makes the moves. A failure rolls everything back."""
     old = [path for path in old if os.path.lexists(path)]
-    # Not in the scratch folder, which is removed even if the old files cannot be put back.
-    aside = moves[0][1].with_name(f".jitney-{secrets.token_hex(6)}.old")
+    # The backup is outside the scratch folder, which is removed even if the rollback fails.
+    backup = moves[0][1].with_name(f".jitney-{secrets.token_hex(6)}.old")
     done: list[tuple[Path, Path]] = []
     with uninterrupted():
         if old:
-            aside.mkdir(stat.S_IRWXU)
+            backup.mkdir(stat.S_IRWXU)
         try:
-            for origin, place in [*((path, aside / path.name) for path in old), *moves]:
+            for origin, place in [*((path, backup / path.name) for path in old), *moves]:
                 _move(origin, place)
                 done.append((origin, place))
         except BaseException as failure:
@@ -207,11 +209,11 @@ def _replace(old: Sequence[Path], moves: Sequence[tuple[Path, Path]]) -> None:
             except OSError:
                 raise Error(
                     f"cannot replace '{moves[-1][1]}' ({failure}), nor put the old files back; "
-                    f"they are in '{aside}'"
+                    f"they are in '{backup}'"
                 ) from failure
-            shutil.rmtree(aside, ignore_errors=True)
+            shutil.rmtree(backup, ignore_errors=True)
             raise
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(backup, ignore_errors=True)
 
 
 def _move(origin: Path, place: Path) -> None:
@@ -220,4 +222,4 @@ def _move(origin: Path, place: Path) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV or origin.is_dir():
             raise
-        shutil.move(origin, place)  # Into an empty folder that is a mount point.
+        shutil.move(origin, place)  # The target folder is a mount point.

@@ -16,12 +16,12 @@ _MAX_BYTES = 1 << 26
 
 
 def manifest_in(folder: Path) -> str | None:
-    """Its name, if there is one."""
+    """The file name of the folder's manifest, or ``None`` if it has none."""
     return next((name for name in (OPTIMIZED, SPLIT) if (folder / name).is_file()), None)
 
 
 def read_manifest(folder: Path, name: str, /, **fields: Any) -> dict[str, Any]:
-    """``fields`` gives the type of each that the caller relies on."""
+    """Reads and validates a manifest. ``fields`` gives the required type of each named field."""
     try:
         if (folder / name).stat().st_size > _MAX_BYTES:
             raise ValueError("it is too large")
@@ -44,7 +44,7 @@ def read_manifest(folder: Path, name: str, /, **fields: Any) -> dict[str, Any]:
 
 
 def tuned_settings(folder: Path) -> dict[str, Any]:
-    """Those of an optimized folder. Empty for any other path."""
+    """The serving settings that ``jitney optimize`` chose for a folder. Empty for other paths."""
     if not (folder / OPTIMIZED).is_file():
         return {}
     count = int | None
@@ -74,7 +74,7 @@ def is_original_of(folder: Path, model: Path) -> bool:
 
 
 def identity(folder: Path, model: Path) -> dict[str, Any]:
-    """The manifest's fields that say which ``model`` a ``folder`` is made from."""
+    """The manifest fields that record which ``model`` a ``folder`` was made from."""
     home = model.resolve().parent
     own = read_manifest(home, OPTIMIZED, name=str) if is_original_of(home, model) else {}
     if home == folder.resolve() and "source" in own:
@@ -87,8 +87,8 @@ def identity(folder: Path, model: Path) -> dict[str, Any]:
 
 
 def require_replaceable(folder: Path, manifest: str, model: Path, names: Collection[str]) -> None:
-    """Raises unless a folder with the files ``names`` is empty or was made from ``model``: from
-    the same bytes, or from an earlier file at the same path."""
+    """Raises unless ``folder``, which holds the files ``names``, may be overwritten. It must be
+    empty, or made from the same bytes as ``model`` or from an earlier file at the same path."""
     old = read_manifest(folder, manifest, name=str, files=list) if manifest in names else {}
     if others := sorted(set(names) - {manifest, *old.get("files", ())}):
         raise Error(f"'{folder}' holds other files, such as '{others[0]}'; give a new folder")
@@ -98,7 +98,7 @@ def require_replaceable(folder: Path, manifest: str, model: Path, names: Collect
     known = list(old["source"].values()) if isinstance(old.get("source"), dict) else []
     if ORIGINAL in names:
         known.append(digest_of(folder / ORIGINAL))
-    # Stages whose manifest has no source are known only by their name.
+    # An older split folder records no source, so only its name can identify it.
     same = any(d in known for d in new["source"].values()) if known else old["name"] == new["name"]
     if not same:
         raise Error(

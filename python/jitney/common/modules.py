@@ -1,4 +1,4 @@
-"""Works on users' modules without changing them."""
+"""Copies and compiles a user's module without changing it."""
 
 import copy
 import warnings
@@ -25,7 +25,7 @@ def copy_module(module: M) -> M:
 
 @contextmanager
 def quiet_torchscript() -> Iterator[None]:
-    """Hides torch's notices about TorchScript, and the tracer's guesses, which jitney tests."""
+    """Hides TorchScript's deprecation and tracer warnings. jitney checks a trace itself."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r"`torch\.jit\.")
         warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)

@@ -16,7 +16,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """In order, without ``None``."""
+    """Yields the values inside nested containers in order, and skips ``None``."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from leaves(item)

@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# By default these end Python without running any `finally` block. Ctrl-C raises an exception.
+# By default these signals end Python without running ``finally`` blocks, unlike Ctrl-C.
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass
 class _State:
-    #: Each folder that exists, and the process that made it, which a forked child is not.
+    #: Each existing folder, and the id of the process that made it. A forked child must not remove
+    #: its parent's folders.
     folders: dict[Path, int] = field(default_factory=dict)
-    #: How many :func:`uninterrupted` blocks are running, and the signal that waits for them.
+    #: How many :func:`uninterrupted` blocks are running, and a signal that they have deferred.
     holds: int = 0
     pending: int | None = None
 
@@ -30,7 +31,8 @@ _state = _State()
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """Yields a hidden folder that only its owner can enter.
 
-    A program's own signal handlers are left alone, and Python lets only the main thread set any.
+    SIGTERM and SIGHUP also remove the folder, unless the program has its own handler for them or
+    this is not the main thread, where Python cannot set handlers.
     """
     taken = [n for n in _SIGNALS if _is_main_thread() and signal.getsignal(n) == signal.SIG_DFL]
     for number in taken:
@@ -52,7 +54,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Within a :func:`scratch_folder`, makes its signals wait until this block has ended."""
+    """Within a :func:`scratch_folder`, defers SIGTERM and SIGHUP until this block has ended."""
     if not _is_main_thread():
         yield
         return
@@ -70,7 +72,7 @@ def _is_main_thread() -> bool:
 
 
 def _clean_up_and_end(number: int, frame: object = None) -> None:
-    # An exception would not do: one that passes through a model's call becomes the model's failure.
+    # Raising an exception would not work: inside a model's call, it is reported as a model failure.
     if _state.holds:
         _state.pending = number
         return

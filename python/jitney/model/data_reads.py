@@ -12,19 +12,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# These hand a tensor's values to Python.
+# These methods pass a tensor's values to Python.
 _VALUE_READS = frozenset(
     {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__", "__array__"}
     | {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__dlpack__"}
 )
-# These hand over a size, which is data after an operator such as nonzero.
+# These pass a size to Python, which depends on the data after an operator such as nonzero.
 _SIZE_READS = frozenset({"__len__", "__iter__", "unbind"})
-# While tracing, these give sizes as tensors. `__get__` is the property `shape`.
+# While tracing, these return sizes as tensors. `__get__` is the property `shape`.
 _SIZE_QUERIES = frozenset({"size", "numel", "nelement", "__get__"})
 
 
 def first_data_read(trace: Callable[[], Any], sources: Iterable[Tensor]) -> str | None:
-    """Where ``trace()`` first reads values that depend on those of ``sources``, if it does."""
+    """The source line where ``trace()`` first reads values derived from ``sources``, if any."""
     flow = _DataFlow(sources)
     with flow, _Reads(flow) as reads:
         trace()
@@ -37,7 +37,7 @@ def _storages(values: Any) -> set[StorageWeakRef]:
 
 
 class _DataFlow(TorchDispatchMode):
-    """Follows data through operators, by storage, so that views and writes count."""
+    """Tracks which storages hold data derived from the sources, through views and writes too."""
 
     def __init__(self, sources: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Runs a Python module as the original of the file that was saved from it."""
+"""Checks a saved file against the Python module that it was saved from."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,8 @@ from jitney.verify.probes import Probe, Values
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def fresh(call: Call) -> Call:
-    """A copy that a module may write to."""
+def clone_call(call: Call) -> Call:
+    """Clones the tensors of a call, since the module may write to them."""
     copy: Call = map_leaves(call, lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
     return copy
 
@@ -25,7 +25,7 @@ def fresh(call: Call) -> Call:
 class SavedPair:
     """A module and its file. Every tensor in ``call`` must be a separate object.
 
-    Each run seeds torch's generator, so that both draw the same random numbers.
+    Each run seeds torch's generator, so that module and file draw the same random numbers.
     """
 
     def __init__(self, module: torch.nn.Module, saved: Model, call: Call) -> None:
@@ -35,11 +35,11 @@ class SavedPair:
         self._call = call
         self._needs_gradients = bool({"aten::grad", "aten::backward"} & {*saved.info.operators})
         self.example = saved.name_inputs(*call[0], **call[1])
-        #: The latest that :meth:`run` raised.
+        #: The last mismatch that :meth:`run` raised.
         self.mismatch: Mismatch | None = None
 
     def run(self, inputs: Values, repeats: int = 1) -> Values:
-        """The file's outputs, as a :data:`jitney.verify.dimensions.Run`."""
+        """Returns the file's outputs. Raises :class:`Mismatch` if the module's outputs differ."""
         probe, original = Probe("", (inputs,) * repeats), self._start_module()
         expected = [original(call) for call in probe.calls]
         outputs: Values = {}
@@ -67,7 +67,7 @@ class SavedPair:
 
         def call(inputs: Values) -> list[Any]:
             given = {id(x): inputs[name] for name, x in self.example.items() if torch.is_tensor(x)}
-            args, kwargs = fresh(map_leaves(self._call, lambda x: given.get(id(x), x)))
+            args, kwargs = clone_call(map_leaves(self._call, lambda x: given.get(id(x), x)))
             try:
                 with torch.set_grad_enabled(self._needs_gradients):
                     result = module(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Learns a signature from one example."""
+"""Infers a model's dtypes, shapes and free dimensions from one example."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from jitney.verify.probes import Axis, Values
 def learn_signature(
     declared: Signature, run: Run, example: Values, free: Mapping[Axis, str] | None = None
 ) -> Signature:
-    """``declared``, completed by what ``run`` does on ``example`` and on resized copies of it.
+    """Completes ``declared`` by running the model on ``example`` and on resized copies of it.
 
     Args:
         free: The free dimensions and their names. By default, all those that can change.
@@ -43,7 +43,8 @@ def _specs(
     known = {spec.name for spec in declared}
     specs = []
     for spec in declared:
-        # The members of a list or dict take its place. A sole one's go without its name.
+        # A list or dict is replaced by its members. If it is the only value, their flat names have
+        # no prefix.
         members = [
             name
             for name in values

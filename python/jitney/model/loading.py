@@ -32,11 +32,11 @@ def load(
 
     Args:
         op_libraries: Shared libraries that register the model's custom operators.
-        method: What calling the model calls, such as ``encode`` or ``encoder.forward``. By default
-            ``forward``, or the only method.
-        threads: For ONNX Runtime, which fixes its team on loading. By default torch's, within
-            the budget.
-        optimize: Off, TorchScript runs its graph as it is, without jitney's passes.
+        method: The method that calling the model runs, such as ``encode`` or ``encoder.forward``.
+            By default ``forward``, or the only method.
+        threads: The size of ONNX Runtime's thread pool, which is fixed on loading. By default
+            torch's number of threads, within the thread budget.
+        optimize: Pass ``False`` to run a TorchScript graph as saved, without jitney's rewrites.
     """
     threads = threads or tuned_settings(Path(path)).get("threads")
     host = functools.partial(open_program, device=str(device), threads=threads, load_stage=load)
@@ -53,8 +53,8 @@ def load(
 
 
 def _import_package_for(error: LoadError) -> None:
-    """Registers the operators of torchvision or torchaudio if they are what the file lacks, and
-    otherwise raises ``error``."""
+    """Imports torchvision or torchaudio if the file failed to load for lack of their operators.
+    Otherwise raises ``error``."""
     needed = re.search(r"\b(torchvision|torchaudio)(::|\.\w+\.default)", str(error))
     if needed is None or importlib.util.find_spec(needed[1]) is None:
         raise error

@@ -1,4 +1,4 @@
-"""Loaded models. The checks, the state and the calls themselves are the C++ runtime's."""
+"""A loaded model. The C++ runtime checks the inputs, keeps the state and makes the calls."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,10 @@ from jitney.model.signature import Signature, ValueSpec
 
 
 class Alias(NamedTuple):
-    """Where an input or output under another name goes, or comes from."""
+    """The model's own input or output that a renamed one, as in a Triton config, stands for."""
 
     target: str
-    #: Its shape there, if that differs. Each -1 takes a free size, in order.
+    #: The target's shape, if it differs. Each -1 takes the size of the next free dimension.
     shape: tuple[int, ...] | None = None
 
 
@@ -31,7 +31,7 @@ class Model:
         vars(self)["_handle"] = handle
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Takes the method's own arguments, with arrays for tensors, and returns its result."""
+        """Calls the method with its own arguments. NumPy arrays may stand for tensors."""
         return self._handle.call(args, kwargs)
 
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class Model:
         return self._handle.infer(dict(inputs))
 
     def name_inputs(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The arguments of a call, as :meth:`infer` takes them."""
+        """Converts a call's arguments to the flat names that :meth:`infer` takes."""
         return self._handle.name_inputs(args, kwargs)
 
     @property
@@ -62,7 +62,7 @@ class Model:
 
     @property
     def stateful(self) -> bool:
-        """Whether a call may write to the model's attributes. Such calls take turns."""
+        """Whether a call may write to the model's attributes. Such calls run one at a time."""
         return bool(self.info.state)
 
     @property
@@ -70,27 +70,28 @@ class Model:
         return self._handle.name()
 
     def method(self, name: str) -> "Model":
-        """An exported method, also one whose name this class uses itself, such as ``reset``."""
+        """Returns an exported method, even if this class uses its name, such as ``reset``."""
         return Model(self._handle.method(name))
 
     def with_signature(
         self, signature: Signature, example: Mapping[str, Any] | None = None
     ) -> "Model":
-        """The same method and state, checked against another signature."""
+        """Returns the same method and state, checked against another signature."""
         return Model(self._handle.with_signature(signature, dict(example or {})))
 
     def with_aliases(
         self, signature: Signature, inputs: Sequence[Alias], outputs: Sequence[Alias]
     ) -> "Model":
-        """The same, with other names and shapes for :meth:`infer`: an alias for each entry."""
+        """Returns the same method and state, with the names and shapes of ``signature`` for
+        :meth:`infer`. Give an alias for each of its inputs and outputs."""
         return Model(self._handle.with_aliases(signature, inputs, outputs))
 
     def stream(self) -> "Model":
-        """The same weights with a state of its own, which begins as the saved one."""
+        """Returns a model that shares the weights and has its own copy of the saved state."""
         return Model(self._handle.stream())
 
     def reset(self) -> None:
-        """Goes back to the saved state."""
+        """Restores the saved state."""
         self._handle.reset()
 
     def __getattr__(self, name: str) -> "Model":
@@ -108,7 +109,7 @@ class Model:
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        """The same weights with a state of its own, which begins as this one's is now."""
+        """Returns a model that shares the weights and has its own copy of the current state."""
         return Model(self._handle.clone())
 
     def __repr__(self) -> str:

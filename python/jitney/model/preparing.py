@@ -1,4 +1,4 @@
-"""Gives a bare file a signature and, for a classifier of pictures, its preprocessing and labels."""
+"""Adds a signature to a TorchScript file, and optionally image preprocessing and labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -36,17 +36,18 @@ def prepare(
 ) -> Signature:
     """Writes a TorchScript file again with a signature and an example.
 
-    With any of ``resize``, ``crop``, ``mean`` and ``std``, the new model takes RGB ``uint8``
-    pictures ``[batch, 3, height, width]`` and needs no example. Without them the model itself
-    stays as it is, so ``target`` may be ``source``.
+    With any of ``resize``, ``crop``, ``mean`` and ``std``, the new model takes RGB ``uint8`` images
+    ``[batch, 3, height, width]`` and needs no example. Without them the graph is unchanged, so
+    ``target`` may be ``source``.
 
     Args:
         example: Inputs under the signature's flat names.
         free: The free dimensions and their names. By default, all those that can change.
-        resize: What the shorter side is scaled to.
-        crop: The side of the square that is then cut from the middle.
-        mean: For each channel, or for all, of values from 0 to 1. So is ``std``.
-        labels: A name for each class of the first output that has so many.
+        resize: The length that the image's shorter side is scaled to.
+        crop: The side of the centre crop that is taken after resizing.
+        mean: Subtracted from pixels scaled to 0..1: one value, or one for each channel. ``std``
+            then divides them likewise.
+        labels: Class names, for the first output that has that many classes.
         store_example: As for :func:`jitney.save`. By default the file holds only generated data.
     """
     libraries, steps = paths(op_libraries), (resize, crop, mean, std)
@@ -87,6 +88,6 @@ def _with_labels(signature: Signature, labels: Sequence[str]) -> Signature:
             outputs[index] = replace(spec, labels=tuple(labels))
             return replace(signature, outputs=tuple(outputs))
     raise Error(
-        f"there are {len(labels)} labels, and no output has so many classes: "
+        f"there are {len(labels)} labels, and no output has that many classes: "
         f"{', '.join(map(str, outputs))}"
     )

@@ -1,4 +1,4 @@
-"""Wraps a classifier of pictures in the steps that turn pixels into its input."""
+"""Wraps an image model in resizing, cropping and normalisation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,16 +36,16 @@ class Preprocessed(nn.Module):
         self.model, self.resize, self.crop = model, resize, crop
         self.mean, self.std = (nn.Buffer(x.view(-1, 1, 1).to(dtype)) for x in (mean, std))
 
-    @no_type_check  # Its result's type is the model's, which TorchScript works out.
+    @no_type_check  # TorchScript infers the return type from the wrapped model.
     def forward(self, image: Tensor):
         x, height, width = image.float(), image.size(2), image.size(3)
         if self.resize > 0:
             short = min(height, width)
-            assert max(height, width) <= 50 * short, "the picture is over 50 times as long as wide"
+            assert max(height, width) <= 50 * short, "the image is over 50 times as long as wide"
             height, width = self.resize * height // short, self.resize * width // short
             x = F.interpolate(x, [height, width], mode="bilinear", antialias=True)
         if self.crop > 0:
-            assert min(height, width) >= self.crop, "the picture is smaller than the crop"
+            assert min(height, width) >= self.crop, "the image is smaller than the crop"
             top, left = int(round((height - self.crop) / 2)), int(round((width - self.crop) / 2))  # noqa: RUF046
             x = x.narrow(2, top, self.crop).narrow(3, left, self.crop)
         return self.model((((x / 255).type_as(self.mean) - self.mean) / self.std).contiguous())
@@ -71,14 +71,16 @@ def with_preprocessing(
             f"preprocessing needs a forward() that takes one tensor, not {original.signature}"
         )
     if needed[0].dtype not in (None, "float16", "bfloat16", "float32", "float64"):
-        raise Error(f"preprocessing gives floats, and the model takes {needed[0]}")
+        raise Error(f"preprocessing produces floats, and the model takes {needed[0]}")
     shift, scale = torch.tensor(mean or [0.0]).double(), torch.tensor(std or [1.0]).double()
     if {len(shift), len(scale)} - {1, 3} or not (
         (scale > 0).all() and (shift + scale).isfinite().all()
     ):
         raise Error("mean and std take one number or three, and those of std must be positive")
     if min(resize or 1, crop or 1) < 1 or (crop or 0) > (resize or crop or 0):
-        raise Error(f"the crop is {crop} and the size before it {resize}; the crop must fit")
+        raise Error(
+            f"crop is {crop} and resize is {resize}; both must be positive, and crop must fit"
+        )
     dtype = getattr(torch, needed[0].dtype or "float32")
     module = torch.jit.load(str(source), map_location="cpu").eval()
     wrapped = torch.jit.script(

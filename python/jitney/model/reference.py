@@ -1,4 +1,4 @@
-"""The original's answers, which whatever is made from it must give."""
+"""Records the original's answers, to check the files that are derived from it."""
 
 import itertools
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ def subject_of(model: Model) -> Subject:
 @dataclass(frozen=True)
 class Reference:
     answers: list[tuple[Probe, list[Any]]]
-    #: Whether the original rounds to integers inside.
+    #: Whether the original rounds to integers internally.
     rounds: bool
 
     @classmethod
     def of(cls, original: Model) -> "Reference":
-        """Takes the file as torch runs it: loaded with ``optimize=False``."""
+        """Records the answers of ``original``, which must be loaded with ``optimize=False``."""
         free = {
             (spec.name, axis): label
             for spec in original.signature.inputs
@@ -45,10 +45,11 @@ class Reference:
         return cls(answers, any(map(native.rounds_to_integers, original.info.operators)))
 
     def check(self, model: Model, lossy: bool, original: Model | None = None) -> Loss:
-        """Gives the loss on the example, and raises if an answer is missing or wrong.
+        """Returns the loss of ``model`` on the example. Raises if it rejects a probe or, unless it
+        is ``lossy``, gives a wrong answer.
 
         Args:
-            original: Shows how much rounding noise values near zero may carry.
+            original: Used to measure the rounding noise that is allowed in values near zero.
         """
         shaken = None if original is None else subject_of(original)
         for probe, expected in self.answers:

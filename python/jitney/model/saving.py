@@ -15,7 +15,7 @@ from jitney.common.modules import copy_module, quiet_torchscript
 from jitney.common.nested import leaves, map_leaves
 from jitney.errors import Error, ExportError, InputError, ModelWarning
 from jitney.model.data_reads import first_data_read
-from jitney.model.eager import Call, SavedPair, fresh
+from jitney.model.eager import Call, SavedPair, clone_call
 from jitney.model.formats.archives import save_module
 from jitney.model.formats.examples import example_to_store
 from jitney.model.learning import learn_signature
@@ -47,10 +47,11 @@ def save(
         example_inputs: A tuple of ``forward``'s arguments, or the only one. Without an example
             the module must be scriptable, and the file has no dtypes or shapes.
         example_kwargs: Arguments by name.
-        dynamic: ``True`` frees each dimension that still gives the module's answer at other
-            sizes. ``False`` fixes all. ``{"x": {0: "batch"}}`` or ``{"x": [0]}`` frees just these.
+        dynamic: ``True`` frees each dimension that still gives the module's answer at other sizes.
+            ``False`` fixes all. ``{"x": {0: "batch"}}`` or ``{"x": [0]}`` frees only those.
         store_example: The file keeps an example, for warm-up and the command line. By default that
-            is generated data of the same form. ``True`` keeps the real one, and ``False`` none.
+            is generated data of the same dtypes and shapes. ``True`` keeps the real example, and
+            ``False`` keeps none.
         trust_trace: Accepts a trace of a module whose Python code reads its inputs' values. The
             file then takes the example's path through that code, whatever it is given.
 
@@ -59,7 +60,7 @@ def save(
     """
     if not isinstance(module, torch.nn.Module):
         raise ExportError(f"cannot save a {type(module).__name__}; pass a torch.nn.Module")
-    call = own_example(example_inputs, example_kwargs)
+    call = _copy_example(example_inputs, example_kwargs)
     with (
         quiet_torchscript(),
         torch.no_grad(),
@@ -92,8 +93,8 @@ def save(
     return signature
 
 
-def own_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
-    """A copy in which every tensor is a separate object, and every array a tensor."""
+def _copy_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
+    """Copies an example, so that every tensor is a separate object and every array is a tensor."""
     if args is None and kwargs is None:
         return None
     args = () if args is None else args if type(args) is tuple else (args,)
@@ -107,8 +108,8 @@ def own_example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
 
 
 def flat_example(model: Model, args: Any, kwargs: Mapping[str, Any] | None = None) -> Values:
-    """Under the signature's names. Empty if none is given."""
-    call = own_example(args, kwargs)
+    """Converts example arguments to the signature's flat names. Empty if there are none."""
+    call = _copy_example(args, kwargs)
     try:
         return {} if call is None else model.name_inputs(*call[0], **call[1])
     except InputError as error:
@@ -123,7 +124,7 @@ def _write(compiled: Any, path: Path, extra_files: Mapping[str, bytes]) -> None:
 
 
 def _compile(module: torch.nn.Module, call: Call | None) -> tuple[Any, Exception | None]:
-    """The compiled module and, if it had to be traced, why."""
+    """Returns the compiled module and, if it had to be traced, the error from scripting it."""
     try:
         scripted = torch.jit.script(copy_module(module).eval())
         scripted.save_to_buffer()  # A call into Python compiles, and fails only here.
@@ -139,13 +140,13 @@ def _compile(module: torch.nn.Module, call: Call | None) -> tuple[Any, Exception
             "or wrap it in a module that takes only tensors."
         )
     try:
-        return _trace(copy_module(module).eval(), fresh(call)), script_error
+        return _trace(copy_module(module).eval(), clone_call(call)), script_error
     except Exception as error:
         raise ExportError(f"{reason}Nor can it be traced:\n{str(error).strip()}") from error
 
 
 def _trace(copy: torch.nn.Module, call: Call) -> Any:
-    """Takes a module and a call that it may write to."""
+    """The module and the call must both be copies, since tracing may write to them."""
     before = {name: buffer.clone() for name, buffer in copy.named_buffers()}
     args, kwargs = call
     if kwargs:
@@ -157,15 +158,15 @@ def _trace(copy: torch.nn.Module, call: Call) -> Any:
         check_trace=False,
         strict=False,
     )
-    for name, buffer in traced.named_buffers():  # Tracing ran it once, which may have moved state.
+    for name, buffer in traced.named_buffers():  # Undo what the tracing run wrote to the state.
         buffer.copy_(before[name])
     return traced
 
 
 def _check(pair: SavedPair, traced: bool) -> None:
-    """Raises :class:`Mismatch` unless the two agree at the example's sizes."""
+    """Raises :class:`Mismatch` unless module and file agree at the example's sizes."""
     try:
-        pair.run(pair.example, repeats=3)  # Repeats show state that was lost.
+        pair.run(pair.example, repeats=3)  # Repeated calls reveal lost state.
     except InputError as error:
         raise ExportError(f"the module fails on the example: {error}") from error
     for probe in Probes(pair.example).all({})[1:] if traced else ():
@@ -180,8 +181,9 @@ def _check(pair: SavedPair, traced: bool) -> None:
 def _refuse_data_reads(
     module: torch.nn.Module, call: Call, state: Sequence[str], script_error: Exception
 ) -> None:
-    """No probe need reach the other side of a branch on data, so the read itself counts."""
-    copy, own = copy_module(module).eval(), fresh(call)
+    """Refuses a trace of code that reads tensor values. Probes cannot be relied on to reach the
+    other side of a data-dependent branch, so the read itself is the error."""
+    copy, own = copy_module(module).eval(), clone_call(call)
     written = [buffer for name, buffer in copy.named_buffers() if name in state]
     if read := first_data_read(lambda: _trace(copy, own), [*leaves(own), *written]):
         raise ExportError(

@@ -5,21 +5,21 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class ValueSpec:
-    """One input or output. What is ``None`` is not known, and goes unchecked."""
+    """One input or output. A field that is ``None`` is unknown, and is not checked."""
 
     name: str
-    #: As TorchScript writes it: ``Tensor``, ``int``, ``List[str]``.
+    #: The TorchScript type, such as ``Tensor``, ``int`` or ``List[str]``.
     type: str = "Tensor"
-    #: As NumPy and torch write it: ``float32``.
+    #: The element type, such as ``float32``.
     dtype: str | None = None
-    #: A string is a free dimension. Those of one name have one size in a call.
+    #: A string names a free dimension. Dimensions with the same name must be equal in a call.
     shape: tuple[int | str, ...] | None = None
     optional: bool = False
     #: For an output of scores, the name of each class.
     labels: tuple[str, ...] = field(default=(), repr=False)
 
     def describe(self) -> str:
-        """``float32[batch, 3]``"""
+        """The type as text, such as ``float32[batch, 3]``."""
         if self.type != "Tensor":
             return self.type
         dims = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"

@@ -1,4 +1,4 @@
-"""Layers over jitney's operators. All of them can be scripted."""
+"""Layers built on jitney's operators. All of them can be scripted."""
 
 from jitney import _native  # noqa: F401  Registers the operators.
 from jitney.nn.lltm import LLTM, LLTMCell

@@ -5,7 +5,8 @@ from torch import Tensor
 
 
 def perspective_matrix(source: Tensor, target: Tensor) -> Tensor:
-    """The matrices that take four ``(x, y)`` points to four others. Scriptable and differentiable.
+    """The homographies that map four ``(x, y)`` points to four others. Scriptable and
+    differentiable.
 
     Args:
         source: ``[..., 4, 2]``. Leading dimensions broadcast against those of ``target``.
@@ -18,23 +19,24 @@ def perspective_matrix(source: Tensor, target: Tensor) -> Tensor:
     """
     if not torch.jit.is_scripting() and not torch.jit.is_tracing():
         source, target = torch.as_tensor(source), torch.as_tensor(target)
-    from_lines, _, from_weights, from_sound = _basis(source)
-    _, to_points, to_weights, to_sound = _basis(target)
+    from_lines, _, from_weights, from_valid = _basis(source)
+    _, to_points, to_weights, to_valid = _basis(target)
     # Each of the first three source points is sent to its target, weighted so that the fourth
     # lands right too. That needs no solver, so one bad set of points cannot fail a batch.
     matrix = (to_points * (to_weights / from_weights).unsqueeze(-1)).transpose(-1, -2) @ from_lines
     last = matrix[..., 2:, 2:]
     largest = matrix.abs().amax(dim=(-2, -1), keepdim=True)
-    sound = (from_sound & to_sound).unsqueeze(-1).unsqueeze(-1)
+    valid = (from_valid & to_valid).unsqueeze(-1).unsqueeze(-1)
     scale = torch.where(last.abs() > 1e-14 * largest, last, largest)
-    matrix = torch.where(sound, matrix / torch.where(sound, scale, 1.0), 0.0)
+    matrix = torch.where(valid, matrix / torch.where(valid, scale, 1.0), 0.0)
     wide = source.dtype == torch.float64 or target.dtype == torch.float64
     return matrix if wide else matrix.float()
 
 
 def _basis(points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The first three points in homogeneous form, after the lines opposite them; the fourth
-    point's weights in that triangle; and whether no three points lie on one line."""
+    """Returns four values: the lines opposite the first three points, those points in homogeneous
+    coordinates, the fourth point's barycentric weights in their triangle, and whether no three
+    points are collinear."""
     if not torch.jit.is_tracing() and (
         points.dim() < 2 or points.size(-2) != 4 or points.size(-1) != 2
     ):
@@ -49,5 +51,5 @@ def _basis(points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     weights = (lines * homogeneous[..., 3:, :]).sum(-1)
     areas = torch.cat([weights, weights.sum(-1, keepdim=True)], dim=-1)
     extent = (points.amax(dim=-2) - points.amin(dim=-2)).amax(dim=-1)
-    sound = areas.abs().amin(dim=-1) > precision * extent * points.abs().amax(dim=(-2, -1))
-    return lines, triangle, torch.where(sound.unsqueeze(-1), weights, 1.0), sound
+    valid = areas.abs().amin(dim=-1) > precision * extent * points.abs().amax(dim=(-2, -1))
+    return lines, triangle, torch.where(valid.unsqueeze(-1), weights, 1.0), valid

@@ -11,7 +11,7 @@ State = tuple[Tensor, Tensor]
 
 
 class LLTMCell(nn.Module):
-    """One step. Loads checkpoints of PyTorch's C++ extension tutorial, with either bias shape."""
+    """One LLTM step. Loads the checkpoints of PyTorch's C++ extension tutorial."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class LLTMCell(nn.Module):
 
 
 class LLTM(nn.Module):
-    """Whole sequences, with the arguments and results of ``torch.nn.LSTM``.
+    """An LLTM over whole sequences, with the arguments and results of ``torch.nn.LSTM``.
 
     ``cells[layer * directions + direction]`` holds the weights, in the order of the state.
     """
@@ -108,9 +108,9 @@ class LLTM(nn.Module):
         Args:
             input: ``[steps, batch, features]``, ``[batch, steps, features]`` if ``batch_first``,
                 or ``[steps, features]``.
-            hx: The first ``(h, c)``, each ``[cells, batch, hidden_size]``. By default zeros.
-            lengths: The steps that count in each sample, from 0 to all. Later steps give zeros
-                and leave the state alone, as with a packed sequence.
+            hx: The initial ``(h, c)``, each ``[cells, batch, hidden_size]``. By default zeros.
+            lengths: The number of valid steps in each sample, which may be 0. Later steps output
+                zeros and leave the state unchanged, as with a packed sequence.
         """
         if not torch.jit.is_scripting() and not isinstance(input, Tensor):
             raise TypeError(
@@ -192,12 +192,12 @@ def _run(
     if lengths is None:
         hs, h, c = torch.ops.jitney.lltm_sequence(x, weights, bias, h, c)
         return hs, h, c
-    # One more feature marks the padding and shuts the gates there. With the input gate shut c
-    # stays as it is, and with the output gate shut h is zero. So nothing here branches on the
-    # lengths, and a trace, a compiled graph or an export holds for any of them.
+    # An extra input feature marks the padding, and its large negative weight closes the gates
+    # there: a closed input gate keeps c, and a closed output gate makes h zero. No code branches on
+    # the lengths, so a trace, a compiled graph or an export is valid for any lengths.
     padding = (torch.arange(x.size(0), device=x.device).unsqueeze(1) >= lengths).unsqueeze(2)
     marked = torch.cat([x.masked_fill(padding, 0.0), padding.to(x.dtype)], dim=2)
-    shutting = F.pad(weights, (0, 1), value=-60000.0)  # Still finite in float16.
-    hs, _, c = torch.ops.jitney.lltm_sequence(marked, shutting, bias, h, c)
+    closing = F.pad(weights, (0, 1), value=-60000.0)  # Still finite in float16.
+    hs, _, c = torch.ops.jitney.lltm_sequence(marked, closing, bias, h, c)
     last = lengths.view(1, -1, 1).expand(1, -1, h.size(1))
     return hs, torch.cat([h.unsqueeze(0), hs]).gather(0, last).squeeze(0), c

@@ -1,7 +1,8 @@
-"""Layers that train with their weights on a coarse grid. Activations and biases stay float.
+"""Layers for quantization-aware training. Weights are rounded to a grid of evenly spaced levels,
+and activations and biases stay float.
 
-Each computes with exactly ``scale * codes``, which is what :func:`jitney.quantize` then packs.
-Gradients pass straight through the rounding.
+Each layer computes with exactly ``scale * codes``, which is what :func:`jitney.quantize` then
+packs. Gradients use the straight-through estimator.
 """
 
 import math
@@ -16,17 +17,17 @@ from jitney.nn.thresholds import guard
 
 
 class TrainableGrid(nn.Module):
-    """What the four layers share."""
+    """The base class of the four layers."""
 
     weight: Tensor
     bits: int
 
     def codes_and_scale(self, adapt: bool = False) -> tuple[Tensor, Tensor]:
-        """Whole numbers in the weight's shape, and one scale. ``adapt`` may refit the grid."""
+        """Integer codes in the weight's shape, and one scale, which ``adapt`` refits."""
         raise NotImplementedError
 
     def reset_grid(self) -> None:
-        """Fits the grid to the weights afresh. Call it after setting them by hand."""
+        """Fits the grid to the current weights. Call it after you assign new weights."""
         raise NotImplementedError
 
     def effective_weight(self, adapt: bool = False) -> Tensor:
@@ -59,8 +60,8 @@ class _LimitGradient(torch.autograd.Function):
 
 
 class _Ternary(TrainableGrid):
-    """He and Fan's method (arXiv:1810.01018): a learned threshold about the weights' mean, and
-    as the scale the mean of a Gaussian's tail beyond it."""
+    """He and Fan's method (arXiv:1810.01018). The threshold around the weights' mean is learned,
+    and the scale is the mean of a Gaussian's tail beyond that threshold."""
 
     def _add_grid(self) -> None:
         self.bits = 2
@@ -82,7 +83,7 @@ class _Ternary(TrainableGrid):
         if not torch.jit.is_scripting() and not torch.jit.is_tracing():
             threshold = _LimitGradient.apply(threshold)  # type: ignore[no-untyped-call]
         mean = weight.mean()
-        # Equal weights have no spread. They all get the code 0.
+        # If all weights are equal, the variance is zero and every code is 0.
         variance = (weight - mean).square().sum() / max(weight.numel() - 1, 1)
         spread = variance.clamp(min=1e-24).sqrt()
         threshold = threshold.abs().clamp(max=3 * spread.detach()).squeeze(0)
@@ -103,9 +104,9 @@ class _Uniform(TrainableGrid):
         self.bits = bits
         self.highest = 2 ** (bits - 1) - 1
         self.register_buffer("step_size", self.weight.new_ones(1))
-        # Unused here, but part of the checkpoints: each bit's worth in two's complement.
-        worth = [-(2 ** (bits - 1))] + [2**i for i in reversed(range(bits - 1))]
-        self.register_buffer("b_w", self.weight.new_tensor(worth).unsqueeze(1))
+        # Unused here, but checkpoints contain it: the value of each bit in two's complement.
+        bit_values = [-(2 ** (bits - 1))] + [2**i for i in reversed(range(bits - 1))]
+        self.register_buffer("b_w", self.weight.new_tensor(bit_values).unsqueeze(1))
         self.reset_grid()
 
     def reset_grid(self) -> None:
@@ -119,9 +120,10 @@ class _Uniform(TrainableGrid):
 
     def codes_and_scale(self, adapt: bool = False) -> tuple[Tensor, Tensor]:
         weight = self.weight.detach()
-        # One step of the fit for each step of training keeps up with the weights.
+        # One least-squares iteration for each training step is enough to track the weights.
         step = self._refit(weight, self.step_size) if adapt else self.step_size
-        # Other programs' checkpoints may hold a stale step, since they always use this one.
+        # A checkpoint from another program may hold a stale step, because such programs compute
+        # with the widest step. Use whichever step has the smaller error.
         widest = weight.abs().max() / self.highest
         step = torch.where(self._error(weight, step) <= self._error(weight, widest), step, widest)
         if adapt:
@@ -145,8 +147,9 @@ class _Uniform(TrainableGrid):
         weight, step = state_dict.get(prefix + "weight"), state_dict.get(prefix + "step_size")
         if weight is not None and step is not None:
             state_dict[prefix + "step_size"] = step.reshape(-1)
-            # A frozen checkpoint holds the codes in place of the weights, and no key says so.
-            # Float weights that happen to be whole, such as an identity, span the grid already.
+            # A frozen checkpoint holds the codes in place of the weights, and no key marks it.
+            # Float weights that happen to be integers, such as an identity matrix, can be told
+            # apart because their range already matches the grid's.
             largest = weight.abs().max()
             spans = 0.5 <= largest / (step.abs().max() * self.highest) <= 2
             if (weight == weight.round()).all() and not spans:

@@ -1,8 +1,9 @@
 """Keeps optimisers from pushing a ternary layer's threshold past nearly all its weights.
 
-The threshold's gradient sees only that raising it raises the scale, not the weights that it
-zeroes. Plain SGD barely moves it, as that gradient is clamped. Adam and its kin undo the clamp,
-and would soon leave the layer empty. So no step may raise it above the weights' deviation.
+The threshold's gradient reflects only that a higher threshold raises the scale, and ignores the
+weights that it zeroes. Plain SGD barely moves the threshold, because that gradient is clamped.
+Adaptive optimisers such as Adam undo the clamp, and would soon zero the whole layer. So no step may
+raise the threshold above the weights' standard deviation.
 """
 
 import functools
@@ -21,7 +22,7 @@ _ceilings: weakref.WeakKeyDictionary[Any, list[tuple[Tensor, Tensor]]] = weakref
 
 
 def guard(layer: Any) -> None:
-    """Watches ``layer.delta_th`` in every optimiser, for as long as the layer lives."""
+    """Bounds ``layer.delta_th`` after every optimiser step, for as long as the layer lives."""
     _install_hooks()
     _layers.add(layer)
 

@@ -1,4 +1,4 @@
-"""Makes Ray Serve applications of repositories."""
+"""Builds a Ray Serve application from a model repository."""
 
 import math
 import re
@@ -18,13 +18,13 @@ from jitney.common.folders import SPLIT
 from jitney.errors import Error, LoadError
 from jitney.model.backends.pipeline import read_split
 from jitney.model.signature import Signature
+from jitney.ray.config import LIBRARIES, ReplicaConfig
 from jitney.ray.gateway import Gateway, screening_service
 from jitney.ray.loopback import keep_replica_on_loopback
-from jitney.ray.plan import LIBRARIES, Plan
 from jitney.ray.replica import Replica
 from jitney.ray.routing import PinningRouter
 from jitney.ray.stage import Stage
-from jitney.ray.store import ON_THE_HEAD, Files
+from jitney.ray.store import ON_THE_HEAD, FileStore
 from jitney.serving import layout
 from jitney.serving.options import Options
 from jitney.verify.probes import Values
@@ -36,28 +36,28 @@ _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
 }
-# The gateway never blocks, and Ray's threads around it would only hand each request to and fro.
+# The gateway never blocks, so Ray's extra threads would only add handoffs to each request.
 _ONE_THREAD = {
     "env_vars": {
         "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
         "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     }
 }
-# Calls under way for each replica, above which there come more.
+# The autoscaler adds replicas when each has more than this many calls in flight.
 _TARGET_LOAD = 4
 
 
 def replica_range(replicas: Replicas) -> tuple[int, int]:
     text = str(replicas) if isinstance(replicas, int | str) else ":".join(map(str, replicas))
     match = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", text)
-    least, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not 1 <= least <= most:
+    minimum, maximum = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 1 <= minimum <= maximum:
         raise Error(f"replicas is {replicas!r}; give N or MIN:MAX, from 1 up")
-    return least, most
+    return minimum, maximum
 
 
 def pipelines_in(paths: Sequence[Path]) -> dict[str, tuple[Path, int]]:
-    """Each one's folder, and its number of stages."""
+    """Maps the name of each split model to its folder and its number of stages."""
     folders = {name: path for name, path in layout.find_models(paths) if (path / SPLIT).is_file()}
     return {name: (path, len(read_split(path)["files"])) for name, path in folders.items()}
 
@@ -90,7 +90,7 @@ class Deployment:
             raise LoadError(f"cannot load '{missing[0]}': there is no such file or folder")
         self._pipelines = pipelines_in(self.paths)
 
-        self.files = Files(":".join(map(str, self.paths)))
+        self.files = FileStore(":".join(map(str, self.paths)))
         self.release = self.files.upload_models(self.paths)
         self._only_pipelines = self.release.keys() == self._pipelines.keys()
         if not self.release:
@@ -103,9 +103,10 @@ class Deployment:
         }
         self.files.publish(self.release)
         settings = asdict(self.options) | {"allow_native_code": allow_native_code}
-        if self._pipelines and not self.options.workers:  # They only wait for the stages.
+        # A pipeline's workers only wait for its stages.
+        if self._pipelines and not self.options.workers:
             settings["workers"] = 1 + self._range[1] * max(n for _, n in self._pipelines.values())
-        self._plan = Plan(
+        self._config = ReplicaConfig(
             self.files,
             [path.name for path in self.paths],
             max(1, math.floor(cpus)),
@@ -117,14 +118,14 @@ class Deployment:
         )
 
     def replicas(self) -> serve.Application:
-        """It has no route of its own."""
-        least, most = self._range
-        scaling: dict[str, Any] = {"num_replicas": least}
-        if least < most:
-            bounds = {"min_replicas": least, "max_replicas": most}
-            pace = {"upscale_delay_s": 5, "look_back_period_s": 10, "metrics_interval_s": 2}
+        """The application of the replicas and stages. It has no HTTP route: a gateway calls it."""
+        minimum, maximum = self._range
+        scaling: dict[str, Any] = {"num_replicas": minimum}
+        if minimum < maximum:
+            bounds = {"min_replicas": minimum, "max_replicas": maximum}
+            delays = {"upscale_delay_s": 5, "look_back_period_s": 10, "metrics_interval_s": 2}
             scaling = {
-                "autoscaling_config": bounds | pace | {"target_ongoing_requests": _TARGET_LOAD}
+                "autoscaling_config": bounds | delays | {"target_ongoing_requests": _TARGET_LOAD}
             }
         scaling |= _COMMON | {"graceful_shutdown_timeout_s": self.options.shutdown_timeout}
         stages = {}
@@ -134,7 +135,7 @@ class Deployment:
                 ray_actor_options=self._resources, max_ongoing_requests=2 * _TARGET_LOAD, **scaling
             )
             stages[manifest] = [
-                deployment.options(name=f"Stage_{number}_{index}").bind(self._plan, name, index)
+                deployment.options(name=f"Stage_{number}_{index}").bind(self._config, name, index)
                 for index in range(count)
             ]
         router: Any = f"{PinningRouter.__module__}:{PinningRouter.__name__}"
@@ -146,7 +147,7 @@ class Deployment:
                 request_router_config=RequestRouterConfig(request_router_class=router),
                 **scaling,
             )
-            .bind(self._plan, stages)
+            .bind(self._config, stages)
         )
 
 
@@ -179,12 +180,13 @@ def application(
     gpus: float = 0,
     **options: Any,
 ) -> serve.Application:
-    """For ``serve.run`` and ``serve deploy``. It uploads the files, so it connects to Ray.
+    """Builds an application for ``serve.run`` or ``serve deploy``. It connects to Ray to upload the
+    files.
 
     Args:
         paths: As for ``jitney serve``.
-        replicas: A number, or ``"MIN:MAX"`` to follow the load. So many for each stage.
-        cpus: For each replica, as is ``gpus``. With any of those, models run on ``cuda``.
+        replicas: A number, or ``"MIN:MAX"`` to autoscale. Each stage of a pipeline gets that many.
+        cpus: The CPUs of each replica. ``gpus`` is its GPUs; with any, models run on ``cuda``.
         options: ``op_libraries``, ``method``, ``optimize``, ``allow_native_code``, and the fields
             of :class:`jitney.serving.Options`. ``host`` is for gRPC only: HTTP is Ray's.
     """
@@ -192,7 +194,7 @@ def application(
     return (
         serve.deployment(Ingress)
         .options(
-            # Losing the head ends the cluster anyway.
+            # The gateway runs on the head node, whose loss ends the cluster anyway.
             ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_THREAD},
             max_ongoing_requests=deployment.options.max_connections,
             **_COMMON,

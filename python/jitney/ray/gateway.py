@@ -1,4 +1,7 @@
-"""Stands before the replicas. It retries what a lost one had, and keeps a sequence on its own."""
+"""Routes requests to replicas.
+
+The gateway retries a dead replica's requests, and pins each sequence to one replica.
+"""
 
 import asyncio
 import contextvars
@@ -18,10 +21,11 @@ from jitney.serving import asgi
 from jitney.serving.options import Options
 from jitney.serving.service import Response, Service
 
-# A call through Ray costs milliseconds, so requests that come together travel together: as many as
-# a replica answers within this time.
+# A call through Ray costs milliseconds, so requests that arrive together are sent as one bundle. A
+# bundle holds as many requests as a replica can answer in this time.
 _BUNDLE_SECONDS, _MAX_BUNDLE = 0.02, 32
-# Where so many fit, the call is most of the cost, and a bundle fills while another is under way.
+# If this many requests fit in a bundle, Ray's overhead dominates. A partial bundle is then held,
+# for a limited time, so that it fills while the previous one is in flight.
 _CHEAP_BUNDLE, _MAX_HOLD_SECONDS = 16, 0.1
 _READY_SECONDS = 2.0
 _MAX_SEQUENCES = 1 << 18
@@ -37,10 +41,10 @@ def screening_service(options: Options) -> Service:
 
 
 class Gateway:
-    """Has the face of a :class:`jitney.Service`. Make it on the event loop that it is to use.
+    """Has the interface of a :class:`jitney.Service`. Create it on the event loop that it will use.
 
     Args:
-        public: It is known to listen on more than loopback, so it accepts any ``Host``.
+        public: The gateway listens on more than loopback, so it accepts any ``Host``.
     """
 
     def __init__(self, replicas: Any, options: Options, public: bool = False) -> None:
@@ -53,9 +57,9 @@ class Gateway:
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: dict[str, list[_Waiting]] = {}
         self._bundle_sizes: dict[str, int] = {}
-        self._under_way: dict[str, asyncio.Task[None]] = {}
+        self._in_flight: dict[str, asyncio.Task[None]] = {}
         self._owners: OrderedDict[tuple[str, str], str] = OrderedDict()
-        self._turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
+        self._sequence_locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
             weakref.WeakValueDictionary()
         )
 
@@ -69,7 +73,7 @@ class Gateway:
     def handle(
         self, method: str, target: str, headers: Mapping[str, str | bytes], body: bytes = b""
     ) -> Future[Response]:
-        """From any thread."""
+        """Submits a request from any thread."""
 
         async def submit() -> Response:
             return await self._submit(method, target, headers, body)
@@ -100,19 +104,20 @@ class Gateway:
         return reply
 
     def _admit(self, request: Request, reply: asyncio.Future[Response]) -> None:
-        def leave(_: object) -> None:
+        def release_capacity(_: object) -> None:
             self._count, self._bytes = self._count - 1, self._bytes - len(request.body)
 
         self._count, self._bytes = self._count + 1, self._bytes + len(request.body)
-        reply.add_done_callback(leave)
+        reply.add_done_callback(release_capacity)
         if step := Step.of(request, self.options.max_body_bytes):
-            self._start(self._settle([reply], lambda: self._step(request, step, reply)))
+            self._start(self._deliver([reply], lambda: self._step(request, step, reply)))
             return
         self._waiting.setdefault(request.target, []).append((request, reply))
         self._loop.call_soon(self._flush, request.target)
 
     def _start(self, work: Any) -> asyncio.Task[None]:
-        # In a request's context, Ray would give every call that request's id, and end them with it.
+        # Use a new context. In a request's context, Ray would give every call that request's id,
+        # and cancel the calls along with it.
         task = self._loop.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -123,7 +128,7 @@ class Gateway:
         entries = [entry for entry in entries if not entry[1].cancelled()]
         for first in range(0, len(entries), size):
             bundle = entries[first : first + size]
-            if target in self._under_way and len(bundle) < size >= _CHEAP_BUNDLE:
+            if target in self._in_flight and len(bundle) < size >= _CHEAP_BUNDLE:
                 self._waiting[target] = bundle
             else:
                 self._send(target, bundle)
@@ -136,25 +141,27 @@ class Gateway:
                 self._bundle_sizes[target] = max(1, min(int(fitting), _MAX_BUNDLE))
             return list(responses)
 
-        def let_go(*_: object) -> None:
-            if self._under_way.get(target) is task:
-                del self._under_way[target]
+        def release_held(*_: object) -> None:
+            if self._in_flight.get(target) is task:
+                del self._in_flight[target]
                 self._flush(target)
             timer.cancel()
 
-        task = self._under_way[target] = self._start(self._settle([r for _, r in bundle], call))
-        task.add_done_callback(let_go)
-        timer = self._loop.call_later(_MAX_HOLD_SECONDS, let_go)  # Its replica may be gone.
-        if len(bundle) == 1:  # Ray then drops it, if it has not begun.
+        task = self._in_flight[target] = self._start(self._deliver([r for _, r in bundle], call))
+        task.add_done_callback(release_held)
+        timer = self._loop.call_later(
+            _MAX_HOLD_SECONDS, release_held
+        )  # In case the replica has died.
+        if len(bundle) == 1:  # Ray drops a cancelled call that has not started.
             bundle[0][1].add_done_callback(lambda reply: reply.cancelled() and task.cancel())
 
-    async def _settle(
+    async def _deliver(
         self, replies: list[asyncio.Future[Response]], call: Callable[[], Awaitable[list[Response]]]
     ) -> None:
         seconds = self.options.queue_timeout + self.options.timeout
         try:
             async with asyncio.timeout(seconds):
-                responses = await self._persist(call)
+                responses = await self._retry(call)
         except TimeoutError:
             responses = [refusal(503, f"no replica answered in {seconds:g} s")] * len(replies)
         except Exception as error:
@@ -167,7 +174,7 @@ class Gateway:
                 reply.set_result(response)
 
     @staticmethod
-    async def _persist(call: Callable[[], Awaitable[T]]) -> T:
+    async def _retry(call: Callable[[], Awaitable[T]]) -> T:
         deaths = 0
         while True:
             try:
@@ -182,13 +189,13 @@ class Gateway:
         self, request: Request, step: Step, reply: asyncio.Future[Response]
     ) -> list[Response]:
         key = step.model, step.sequence
-        turn = self._turns.setdefault(key, asyncio.Lock())
-        async with turn:
+        lock = self._sequence_locks.setdefault(key, asyncio.Lock())
+        async with lock:
             if reply.cancelled():
                 return [refusal(499, "the client has gone")]
             owner = self._owners.pop(key, None)
             if owner or step.starts:
-                # Until it answers, there is no telling whether the step has changed the state.
+                # Until the replica answers, it is unknown whether this step has changed the state.
                 self._owners[key] = LOST_OWNER
             handle = self._replicas.options(method_name="step", session_id=owner or "")
             response, replica = await handle.remote(request, step, owner)
@@ -206,7 +213,7 @@ class Gateway:
         try:
             async with asyncio.timeout(_READY_SECONDS):
                 if self.ready:
-                    response = (await self._persist(lambda: self._answer.remote([request])))[0][0]
+                    response = (await self._retry(lambda: self._answer.remote([request])))[0][0]
         except (TimeoutError, *LOST):
             pass
         if not reply.done():

@@ -1,7 +1,8 @@
 """Keeps a cluster on one machine off the network.
 
-Ray has no settings for the two things that are changed here, so each replaces a private function
-of Ray's. Both read that function first, and so fail plainly if a later Ray has renamed it.
+Ray has no setting to skip its dashboard process or to choose a replica's gRPC address, so this
+module patches two private functions of Ray's. It reads each function before patching it, and
+therefore fails with a clear error if a later Ray renames one.
 """
 
 import os
@@ -22,7 +23,7 @@ def start_cluster(**options: Any) -> None:
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
     # Ray starts its dashboard's process even with include_dashboard=False. That process asks the
-    # cloud's metadata address for the provider, and calls home even when usage reports are off.
+    # cloud's metadata address for the provider, and sends telemetry even with usage reports off.
     start_dashboard = Node.start_api_server
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     try:
@@ -33,8 +34,8 @@ def start_cluster(**options: Any) -> None:
 
 
 def keep_replica_on_loopback() -> None:
-    """Call it from a deployment's constructor, after which Ray Serve opens a gRPC port on every
-    interface. If the node's own address is loopback, that port is bound to this address instead."""
+    """Binds a replica's gRPC port to loopback, if the node's own address is loopback. Call it from
+    a deployment's constructor, after which Ray Serve would open that port on every interface."""
     from ray.serve._private import replica
 
     node = ray.util.get_node_ip_address()

@@ -1,4 +1,4 @@
-"""What passes between the gateway and the replicas."""
+"""The messages between the gateway and the replicas."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from jitney.serving.service import Response
 
-#: In place of the name of a replica that has gone.
+#: The owner of a sequence whose replica has died.
 LOST_OWNER = "lost"
 _MODEL = re.compile(r"/*v2/+models/+([^/]+)/")
 
@@ -30,7 +30,8 @@ class Step(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, max_bytes: int) -> "Step | None":
-        """Nothing for a malformed request too, which the replica then refuses."""
+        """``None`` for a request outside a sequence, or a malformed one (the replica rejects
+        it)."""
         text, headers = request.body, request.headers
         try:
             if headers.get("content-encoding", b"identity") not in ("identity", b"identity"):

@@ -18,9 +18,9 @@ from jitney.errors import LoadError
 from jitney.model import Model, load
 from jitney.model.backends.pipeline import Pipeline, read_split
 from jitney.model.signature import Signature
+from jitney.ray.config import LIBRARIES, ReplicaConfig
 from jitney.ray.messages import LOST_OWNER, Request, Step, refusal
-from jitney.ray.plan import LIBRARIES, Plan
-from jitney.ray.stage import through_stages
+from jitney.ray.stage import run_stages
 from jitney.ray.store import Release
 from jitney.serving import Repository
 from jitney.serving.service import Deployed, Response
@@ -33,61 +33,64 @@ Description = tuple[str, int, Signature, Values, Deployed]
 
 
 class Replica:
-    """``stages`` has the handles of each pipeline's deployments, by the path of its manifest."""
+    """Serves the models. ``stages`` maps each pipeline's manifest path to its stages' handles."""
 
-    async def __init__(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ReplicaConfig, stages: Mapping[str, Sequence[Any]]) -> None:  # type: ignore[misc]
         # Warming a pipeline up waits for its stages, which Ray forbids on the event loop.
-        await asyncio.to_thread(self._start, plan, stages)
+        await asyncio.to_thread(self._start, config, stages)
 
-    def _start(self, plan: Plan, stages: Mapping[str, Sequence[Any]]) -> None:
+    def _start(self, config: ReplicaConfig, stages: Mapping[str, Sequence[Any]]) -> None:
         # Pillow warns about malformed metadata, with which clients could flood the log.
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        self._plan, self._stages = plan, stages
+        self._config, self._stages = config, stages
         self._id = serve.get_replica_context().replica_id.unique_id
-        self._folder, self._libraries = plan.settle(self)
-        if stages:  # A worker that waits for them uses no core.
-            set_thread_budget(max(plan.threads, plan.options["workers"]))
-        self._lock, self._under_way = threading.Lock(), 0
+        self._folder, self._libraries = config.set_up(self)
+        if stages:  # A worker that waits for a stage uses no core.
+            set_thread_budget(max(config.threads, config.options["workers"]))
+        self._lock, self._in_flight = threading.Lock(), 0
         self._present: dict[str, str] = {}
         self._served: dict[str, tuple[int, Model, Deployed]] = {}
-        self._release = plan.files.release() or {}
+        self._release = config.files.release() or {}
         self._mirror(self._release)
         try:
             self._repository = Repository(
-                [self._folder / str(index) / top for index, top in enumerate(plan.tops)],
+                [
+                    self._folder / str(index) / path_name
+                    for index, path_name in enumerate(config.path_names)
+                ],
                 announce=self._announce,
                 load=self._load,
-                **plan.options,
+                **config.options,
             )
         except LoadError as error:
             raise LoadError(self._with_users_paths(str(error))) from None
-        threading.Thread(target=self._follow, name="jitney-releases", daemon=True).start()
+        threading.Thread(target=self._poll_releases, name="jitney-releases", daemon=True).start()
 
     async def answer(self, requests: list[Request]) -> tuple[list[Response], float]:
-        """Also gives the seconds that each took, without its wait for others."""
+        """Returns the responses, and the time for one request, without its wait in the queue."""
         start, service = time.perf_counter(), self._repository.service
-        crowd = self._under_way = self._under_way + len(requests)
+        concurrent = self._in_flight = self._in_flight + len(requests)
         try:
             responses = await asyncio.gather(
                 *(asyncio.wrap_future(service.handle(*request)) for request in requests)
             )
         finally:
-            self._under_way -= len(requests)
-        return responses, (time.perf_counter() - start) / crowd
+            self._in_flight -= len(requests)
+        return responses, (time.perf_counter() - start) / concurrent
 
     async def step(self, request: Request, step: Step, owner: str | None) -> tuple[Response, str]:
-        """A request of a sequence that ``owner`` has served so far. Also gives this one's name."""
+        """Answers a step of a sequence that ``owner`` holds. Also returns this replica's id."""
         stateful = step.model in self._served and self._served[step.model][1].stateful
         if stateful and not step.starts and owner != self._id:
-            # What any state of that name here belongs to cannot be known.
+            # This replica does not own the sequence, so any state under that id here is stale.
             what = "was lost with the replica that held its state"
             status, what = (410, what) if owner else (400, f"has not begun, has ended, or {what}")
             message = f"the sequence '{step.sequence}' {what}; begin it with sequence_start"
             return refusal(status, message), LOST_OWNER
         return (await self.answer([request]))[0][0], self._id
 
-    async def try_out(self, release: Release) -> dict[str, str]:
-        """Serves it here. Gives the problem of each model that did not load."""
+    async def try_release(self, release: Release) -> dict[str, str]:
+        """Serves ``release`` here, and returns the error of each model that failed to load."""
         return await asyncio.to_thread(self._switch, release)
 
     async def describe(self) -> list[Description]:
@@ -96,11 +99,11 @@ class Replica:
             for name, (version, model, deployed) in self._served.items()
         ]
 
-    def _follow(self) -> None:
+    def _poll_releases(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
             try:
-                if (release := self._plan.files.release()) and release != self._release:
+                if (release := self._config.files.release()) and release != self._release:
                     self._switch(release)
                     self._release = release
             except Exception as error:  # The head may be restarting.
@@ -124,36 +127,36 @@ class Replica:
             wanted |= {} if name == LIBRARIES else manifests or files
         for file, digest in wanted.items():
             if self._present.get(file) != digest:
-                self._plan.files.download(digest, self._folder / file)
+                self._config.files.download(digest, self._folder / file)
         for file in self._present.keys() - wanted.keys():
             (self._folder / file).unlink()
-            for parent in Path(file).parents[:-3]:  # An empty folder would pass for a version.
+            for parent in Path(file).parents[:-3]:  # An empty folder would look like a version.
                 if not any((self._folder / parent).iterdir()):
                     (self._folder / parent).rmdir()
         self._present = wanted
 
     def _load(self, path: Path, threads: int) -> Model:
-        plan = self._plan
+        config = self._config
         if not (path / SPLIT).is_file():
             model = load(
                 path,
-                plan.device,
+                config.device,
                 self._libraries,
-                plan.method,
+                config.method,
                 threads=threads,
-                optimize=plan.optimize,
+                optimize=config.optimize,
             )
-            return model.with_signature(*plan.interface) if plan.interface else model
+            return model.with_signature(*config.interface) if config.interface else model
         manifest = read_split(path)
         handles = self._stages.get(str(path.relative_to(self._folder) / SPLIT), ())
         if len(handles) < len(manifest["files"]):
             raise LoadError("it has more stages than there are deployments; restart the server")
-        seconds = self._plan.options["queue_timeout"] + self._plan.options["timeout"]
-        through = functools.partial(through_stages, handles, manifest["sha256"], seconds)
-        self._latest = Pipeline(manifest, through)
-        return Model(native.Model(path, "cpu", [], "", lambda *_: self._latest, True))
+        seconds = self._config.options["queue_timeout"] + self._config.options["timeout"]
+        run = functools.partial(run_stages, handles, manifest["sha256"], seconds)
+        self._latest_pipeline = Pipeline(manifest, run)
+        return Model(native.Model(path, "cpu", [], "", lambda *_: self._latest_pipeline, True))
 
     def _announce(self, name: str, version: int, model: Model, deployed: Deployed) -> None:
         self._served[name] = version, model, deployed
         if model.info.format == "pipeline" and deployed.batches:
-            self._latest.has_rows = [bool(spec.shape) for spec in model.signature.inputs]
+            self._latest_pipeline.has_rows = [bool(spec.shape) for spec in model.signature.inputs]

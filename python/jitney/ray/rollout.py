@@ -9,17 +9,17 @@ from jitney.serving.layout import Fingerprint
 
 
 class Rollout:
-    """One replica tries a new version first, and the others then fetch it. Each swaps it in as a
+    """Tries a new version on one replica before the others fetch it. Each replica swaps it in as a
     single server does, so no request fails and no sequence is lost."""
 
     def __init__(self, deployment: Deployment, replicas: Any, log: Callable[..., None]) -> None:
         self._deployment, self._replicas, self._log = deployment, replicas, log
         self._tried: dict[str, Fingerprint] = {}
-        self._tried = self._seen = self._look()
+        self._tried = self._seen = self._poll()
 
     def refresh(self) -> None:
-        """Acts on each model whose files have changed, and then stayed the same for one look."""
-        now, before, deployment = self._look(), self._seen, self._deployment
+        """Rolls out each model whose files changed and then stayed the same for one poll."""
+        now, before, deployment = self._poll(), self._seen, self._deployment
         self._seen = now
         names = now.keys() | self._tried.keys()
         changed = {
@@ -29,10 +29,10 @@ class Rollout:
             return
         kept = {name: files for name, files in deployment.release.items() if name not in changed}
         uploaded = deployment.files.upload_models(deployment.paths, changed)
-        problems = self._replicas.try_out.remote(kept | uploaded).result()
+        problems = self._replicas.try_release.remote(kept | uploaded).result()
         for name in changed:
             if name not in uploaded:
-                self._log("info", "no longer served: its files have gone", name)
+                self._log("info", "no longer served: its files were deleted", name)
             elif name not in problems:
                 self._log("info", "rolling the new version out", name)
                 kept[name] = uploaded[name]
@@ -44,8 +44,8 @@ class Rollout:
         self._tried = {n: f for n, f in self._tried.items() if n not in changed}
         self._tried |= {name: now[name] for name in uploaded}
 
-    def _look(self) -> dict[str, Fingerprint]:
-        """A file that is served by its own name stays served if it goes."""
+    def _poll(self) -> dict[str, Fingerprint]:
+        """Fingerprints the models. A file that was named directly stays served if it is deleted."""
         paths = self._deployment.paths
         found = {name: layout.fingerprint(path) for name, path in layout.find_models(paths)}
         return {name: files or self._tried.get(name, files) for name, files in found.items()}

@@ -7,8 +7,9 @@ from ray.serve.request_router import RequestRouter
 
 
 class PinningRouter(RequestRouter):
-    """Ray's choice between two, except that a session which names a replica goes to that one.
-    Ray's own affinity hashes sessions, and so moves some whenever a replica comes or goes."""
+    """Ray's power-of-two-choices routing, except that a session id which names a replica is sent to
+    that replica. Ray's own session affinity uses hashing, which moves some sessions whenever a
+    replica is added or removed."""
 
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None

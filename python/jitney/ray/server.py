@@ -54,22 +54,22 @@ def serve_until_signal(
     **options: Any,
 ) -> None:
     """Serves until SIGINT or SIGTERM. ``options`` are those of :class:`Deployment`."""
-    least, most = replica_range(replicas)
+    minimum, maximum = replica_range(replicas)
     found = len(list(layout.find_models(paths)))
     stages = [count for _, count in pipelines_in(paths).values()]
     groups = max(1, sum(stages) + (found > len(stages)))
     if cpus is None:
-        share = thread_budget() / (most * groups) if address == LOCAL else 1
+        share = thread_budget() / (maximum * groups) if address == LOCAL else 1
         cpus = share // 1 or share * 100 // 1 / 100
 
     with _listener(options["host"], options["port"]) as listener, _cluster(address, progress):
         for kind, each in {"CPU": cpus, "GPU": gpus}.items():
-            needed, present = each * least * groups, ray.cluster_resources().get(kind, 0)
+            needed, present = each * minimum * groups, ray.cluster_resources().get(kind, 0)
             if needed > present:
-                lack = f"the replicas need {needed:g} {kind}s, and the cluster has {present:g}"
+                shortage = f"the replicas need {needed:g} {kind}s, and the cluster has {present:g}"
                 if address == LOCAL:
-                    raise Error(f"{lack}; ask for fewer")
-                progress(f"Waiting for nodes: {lack}")
+                    raise Error(f"{shortage}; ask for fewer")
+                progress(f"Waiting for nodes: {shortage}")
         deployment = Deployment(paths, replicas, cpus, gpus, **options)
         name = f"jitney-{socket.gethostname()}-{listener.getsockname()[1]}"
         try:
@@ -86,7 +86,7 @@ def serve_until_signal(
 
 
 def _why_it_failed(name: str) -> str:
-    """Ray's own error names only the deployment, whose status has the traceback."""
+    """Finds a deployment's error in its status, since Ray's exception names only the deployment."""
     application = serve.status().applications.get(name)
     for deployment in application.deployments.values() if application else ():
         if found := re.findall(r"^[\w.]+Error: (.*(?:\n  \S.*)*)", deployment.message, re.M):
@@ -181,7 +181,7 @@ def _watch(
         while not done.wait(interval):
             try:
                 rollout.refresh()
-            except Exception as error:  # It is tried again at the next look.
+            except Exception as error:  # The next poll tries again.
                 log("warning", f"cannot roll the change out: {error}")
 
     threading.Thread(target=run, name="jitney-rollout", daemon=True).start()

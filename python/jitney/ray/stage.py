@@ -10,42 +10,43 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, ObjectLostErro
 from jitney.errors import Error, InputError
 from jitney.model import Model, load
 from jitney.model.backends.pipeline import Wire, from_wire, to_wire
-from jitney.ray.plan import Plan
+from jitney.ray.config import ReplicaConfig
 
-#: What a call raises when its replica, or that one's node, has gone.
+#: The errors that a call raises when its replica or that replica's node has died.
 LOST = (ActorDiedError, ActorUnavailableError, ObjectLostError)
-#: A request that has outlived this many replicas may be what ends them.
+#: A request is retried after this many replica deaths at most, since it may be their cause.
 MAX_DEATHS = 3
-# A version that has been replaced and unused for so long is freed.
+# A replaced version is freed once it has been unused for this long.
 _LINGER_SECONDS = 10
 
 
 class Stage:
-    """A call names its file by digest, so that it never meets stages of two versions."""
+    """Runs one stage. Each call names the stage's file by digest, so that a request never mixes
+    stages of two versions."""
 
-    def __init__(self, plan: Plan, model: str, index: int) -> None:
-        self._plan = plan
-        self._folder, self._libraries = plan.settle(self)
-        self._turn, self._loading = threading.Lock(), threading.Lock()
+    def __init__(self, config: ReplicaConfig, model: str, index: int) -> None:
+        self._config = config
+        self._folder, self._libraries = config.set_up(self)
+        self._running, self._loading = threading.Lock(), threading.Lock()
         self._models: dict[str, Model] = {}
         self._used: dict[str, float] = {}
-        for file, digest in (plan.files.release() or {}).get(model, {}).items():
+        for file, digest in (config.files.release() or {}).get(model, {}).items():
             if file.endswith(f"/stage_{index}.pt"):
                 self._model(digest)
 
     def run(self, digest: str, given: Wire | str) -> Wire | str:
-        """A string is the reason for a failure, which later stages hand on."""
+        """A string in place of values is an error message, which later stages pass along."""
         if isinstance(given, str):
             return given
         try:
             model, values = self._model(digest), from_wire(given)
-            with self._turn:
+            with self._running:
                 return to_wire(model(*values))
         except Error as error:
             return str(error).rpartition(" failed: ")[2]
 
     def check_health(self) -> None:
-        """Ray calls this every few seconds."""
+        """Frees old versions. Ray calls this method every few seconds."""
         for digest, used in sorted(self._used.items(), key=lambda item: item[1])[:-1]:
             if time.monotonic() - used > _LINGER_SECONDS:
                 self._models.pop(digest, None)
@@ -55,20 +56,20 @@ class Stage:
         if (model := self._models.get(digest)) is None:
             with self._loading:
                 if (model := self._models.get(digest)) is None:
-                    plan = self._plan
-                    file = plan.files.download(digest, self._folder / "stage.pt")
-                    model = load(file, plan.device, self._libraries, optimize=plan.optimize)
+                    config = self._config
+                    file = config.files.download(digest, self._folder / "stage.pt")
+                    model = load(file, config.device, self._libraries, optimize=config.optimize)
                     self._models[digest] = model
                     file.unlink()
         self._used[digest] = time.monotonic()
         return model
 
 
-def through_stages(
+def run_stages(
     handles: Sequence[Any], digests: Sequence[str], seconds: float, batches: list[Wire]
 ) -> list[Wire]:
-    """Sends all the micro-batches at once, so that the stages work on different ones. Ray takes
-    each stage's result straight to the next."""
+    """Sends all the micro-batches at once, so that the stages work in parallel. Ray passes each
+    stage's result directly to the next stage."""
     deadline, deaths = time.monotonic() + seconds, 0
     while True:
         pending: list[Any] = batches
@@ -80,7 +81,7 @@ def through_stages(
         except LOST as error:
             deaths += isinstance(error, ActorDiedError)
             if deaths > MAX_DEATHS:
-                raise Error(f"a stage's replica ended {deaths} times on it") from None
+                raise Error(f"a stage's replica died {deaths} times on this request") from None
             time.sleep(0.1)
         except TimeoutError:
             for response in pending:

@@ -1,4 +1,4 @@
-"""Brings files to nodes that share no disk. The head node keeps them, named by their SHA-256."""
+"""Distributes files to nodes that share no disk. The head node stores them by their SHA-256."""
 
 import hashlib
 import json
@@ -14,19 +14,19 @@ from jitney.common.files import atomic_path
 from jitney.errors import Error, LoadError
 from jitney.serving import layout
 
-#: For each model, the digest of each of its files. A file's path begins with the index of the
-#: path that it was found under.
+#: One version of the repository: for each model, the digest of each of its files. A file's path
+#: begins with the index of the served path that contains it.
 Release = dict[str, dict[str, str]]
 
 ON_THE_HEAD = {"node:__internal_head__": 1e-3}
 _CHUNK = 8 << 20
-# Applications of one name whose files are kept, since Ray may still run or restore the older ones.
+# FileStore are kept for this many applications of one name, since Ray may restore older ones.
 _KEPT_APPLICATIONS = 3
 
 
 class _Store:
     def __init__(self) -> None:
-        self._folder = scratch_folder() / "store"
+        self._folder = session_folder() / "store"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._index = self._folder / "index.json"
         #: Each application's release, and all the digests that it may still ask for.
@@ -35,7 +35,7 @@ class _Store:
         )
 
     def claim(self, key: str, digest: str) -> bool:
-        """Whether it has that file already."""
+        """Marks a file as in use by an application, and returns whether it is already stored."""
         self._entry(key)["held"].append(digest)
         return (self._folder / digest).exists()
 
@@ -56,7 +56,7 @@ class _Store:
         return self._applications.get(key, {}).get("release")
 
     def publish(self, key: str, release: Release | None) -> None:
-        """``None`` ends the application."""
+        """Sets an application's release, or removes it for ``None``. Deletes unused files."""
         entry = self._entry(key)
         before = set().union(*(entry["held"] for entry in self._applications.values()))
         recent = [entry["release"] or {}, release or {}]
@@ -75,14 +75,14 @@ class _Store:
         return self._applications.setdefault(key, {"release": None, "held": []})
 
 
-def scratch_folder() -> Path:
-    """On this node, in Ray's own folder for the cluster."""
+def session_folder() -> Path:
+    """jitney's folder inside Ray's session directory on this node."""
     node = ray._private.worker.global_worker.node
     return Path(node.get_session_dir_path() if node else tempfile.gettempdir()) / "jitney"
 
 
-class Files:
-    """One application's end of the store. It pickles."""
+class FileStore:
+    """One application's client for the store on the head node. It can be pickled."""
 
     def __init__(self, name: str) -> None:
         self._key = f"{name}#{secrets.token_hex(8)}"
@@ -137,7 +137,7 @@ class Files:
                     offset += len(chunk) or 1
         except OSError as error:
             raise LoadError(f"cannot read '{path}': {error.strerror}") from None
-        # It may have changed since it was first read.
+        # The file may have changed between hashing and sending.
         ray.get(self._store.claim.remote(self._key, sent.hexdigest()))
         ray.get(self._store.finish.remote(upload, sent.hexdigest()))
         return sent.hexdigest()

@@ -1,5 +1,5 @@
-"""Finds the fastest faithful way to run a model on this machine."""
+"""``jitney optimize``: finds the fastest way to run a model here that keeps its answers."""
 
-from jitney.tuning.optimizer import optimize
+from jitney.tuning.search import optimize
 
 __all__ = ["optimize"]

@@ -1,4 +1,4 @@
-"""The ways to run a model. Each is built in a process of its own."""
+"""The candidates that ``jitney optimize`` tries, and how each is built."""
 
 import os
 import re
@@ -18,21 +18,21 @@ from jitney.verify.comparison import Loss
 from jitney.verify.probes import Values
 
 ORIGINAL = "Original"
-# The features that a compiler may use. A CPU's other flags differ between clouds for one chip.
+# The CPU flags that a compiler may use. The others vary between clouds for the same chip.
 _INSTRUCTIONS = re.compile(r"(sse|ssse|avx|amx|fma|f16c|bmi|movbe|popcnt|asimd|sve|i8mm|bf16).*")
 
 
 @dataclass(frozen=True)
 class Job:
-    #: TorchScript, with a signature and the example that may be stored.
+    #: A TorchScript file with a signature, and with an example that is safe to store.
     source: Path
     method: str
     op_libraries: tuple[str, ...]
     device: str
-    #: What candidates are checked and timed on. It may be the user's data, which only
-    #: ``store_example`` lets them keep.
+    #: The inputs on which candidates are checked and timed. They may be the user's data, so a
+    #: candidate keeps them only if ``store_example`` is true.
     example: Values
-    #: Whether the example is real data, which can calibrate.
+    #: Whether the example is real data, which can calibrate quantization.
     real: bool
     store_example: bool | None = None
 
@@ -44,35 +44,37 @@ class Job:
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    #: Writes the file at the path that it is given, and may give a loss that it measured.
-    #: Without it the source is the file.
+    #: Writes the candidate's file to the given path, and may return a loss that it measured. If
+    #: ``None``, the candidate runs the source file.
     build: Callable[[Job, Path], Loss | None] | None = None
     suffix: str = ".pt"
     optimize: bool = True
     lossy: bool = False
-    #: The candidate whose file it starts from, in place of the source.
+    #: The name of another candidate whose file this one is built from, in place of the source.
     base: str | None = None
-    #: What another machine must have to run it.
+    #: The torch version and CPU flags that a machine needs to run the candidate.
     needs: dict[str, Any] = field(default_factory=dict)
-    #: Why it is not tried.
-    objection: str | None = None
+    #: Why the candidate is not tried, if it is not.
+    skip_reason: str | None = None
 
 
 def recipes(model: Model, on_cpu: bool, lossy: bool, one_method: bool) -> Iterator[Recipe]:
-    """The original comes first."""
+    """Yields a recipe for each candidate, the original first."""
     others = [name for name in model.info.methods if name != model.method_name]
-    loses = None
+    loses_methods = None
     if others and not one_method:
-        loses = f"it would lose the method {others[0]}; choose one with --method"
+        loses_methods = f"it would lose the method {others[0]}; choose one with --method"
     no_runtime = None if find_spec("onnxruntime") else "onnxruntime is not installed"
     compiler = os.environ.get("CXX") or "g++"
     no_compiler = None if shutil.which(compiler) else f"there is no compiler {compiler}; set CXX"
 
     yield Recipe(ORIGINAL, optimize=False)
     yield Recipe("TorchScript")
-    yield Recipe("ONNX Runtime", _export, ".onnx", objection=loses or no_runtime)
+    yield Recipe("ONNX Runtime", _export, ".onnx", skip_reason=loses_methods or no_runtime)
     needs = {"torch": torch.__version__.partition("+")[0], "cpu": _cpu_features()}
-    yield Recipe("AOTInductor", _compile, ".pt2", needs=needs, objection=loses or no_compiler)
+    yield Recipe(
+        "AOTInductor", _compile, ".pt2", needs=needs, skip_reason=loses_methods or no_compiler
+    )
     for bits in (8, 4) if lossy else ():
         yield Recipe(f"TorchScript, {bits} bits", partial(_quantize, bits), lossy=True)
     for bits in (8, 4) if lossy and on_cpu else ():
@@ -82,7 +84,7 @@ def recipes(model: Model, on_cpu: bool, lossy: bool, one_method: bool) -> Iterat
             ".onnx",
             lossy=True,
             base=f"TorchScript, {bits} bits",
-            objection=loses or no_runtime,
+            skip_reason=loses_methods or no_runtime,
         )
 
 

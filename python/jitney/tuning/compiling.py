@@ -1,4 +1,4 @@
-"""Compiles a TorchScript file with AOTInductor, into a package that is called as it was."""
+"""Compiles a TorchScript file into an AOTInductor package with the same arguments and result."""
 
 import json
 import re
@@ -21,7 +21,7 @@ from jitney.quantization.freezing import freeze_method
 from jitney.tuning.replay import Replay
 from jitney.verify.probes import Values, resized
 
-#: A JSON object with the entries that an ONNX file has as metadata.
+#: A JSON object with the same entries as an exported ONNX file's metadata.
 _RECORD = "extra/jitney_metadata.json"
 
 
@@ -31,8 +31,9 @@ class _Flat(Replay):
 
 
 def _any_batch_in_convolutions() -> AbstractContextManager[object]:
-    """torch picks a convolution's kernel by whether the batch is under 16, and would make a limit
-    of the answer. Every kernel takes any batch."""
+    """Stops the choice of a convolution kernel from limiting the batch size. torch chooses by
+    whether the batch is under 16, and ``torch.export`` would record that test as a guard, although
+    every kernel handles any batch."""
     select = torch._C._select_conv_backend
 
     def unguarded(input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +47,7 @@ def _any_batch_in_convolutions() -> AbstractContextManager[object]:
 def compile_package(
     source: Path, path: Path, example: Values, method: str, op_libraries: Sequence[str], device: str
 ) -> None:
-    """The package takes only its sizes from ``example``, and stores the example of ``source``."""
+    """The package uses only the sizes of ``example``, and stores the source's example."""
     model = load(source, op_libraries=op_libraries, method=method, optimize=False)
     signature, stored = model.signature, model.example
     example = example or stored
@@ -56,7 +57,7 @@ def compile_package(
     if custom := [name for name in model.info.operators if not name.startswith("aten::")]:
         raise ExportError(f"a package cannot hold {custom[0]}")
     if any(spec.type != "Tensor" or spec.optional or "." in spec.name for spec in signature.inputs):
-        raise ExportError("the model takes more than plain tensors")
+        raise ExportError("the model has inputs that are not plain, required tensors")
 
     free = {
         (spec.name, axis): label
@@ -64,7 +65,7 @@ def compile_package(
         for axis, label in enumerate(spec.shape or ())
         if isinstance(label, str)
     }
-    # torch.export takes a size of 1 for fixed.
+    # torch.export treats a size of 1 as fixed.
     sample = resized(example, [axis for axis in free if example[axis[0]].shape[axis[1]] == 1], 2)
     names = [spec.name for spec in signature.inputs]
     dynamic = [{axis: torch.export.Dim.AUTO for of, axis in free if of == name} for name in names]

@@ -1,4 +1,4 @@
-"""Runs a frozen TorchScript graph node by node in Python, where ``torch.export`` can follow."""
+"""Interprets a frozen TorchScript graph in Python, so that ``torch.export`` can trace it."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -12,8 +12,9 @@ from jitney.errors import ExportError
 
 _MAX_STEPS = 256
 
-#: What the operators of these names do to numbers and lists, which torch would make constants of.
-_PLAIN: dict[str, Callable[..., Any]] = {
+#: Python's versions of operators on numbers and lists. torch's would turn symbolic sizes into
+#: constants.
+_SCALAR_OPERATORS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "floordiv")
@@ -36,8 +37,8 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "__or__": operator.or_,
     "__contains__": operator.contains,
 }
-#: These have one meaning for all types.
-_ALWAYS: dict[str, Callable[..., Any]] = {
+#: Operators that Python implements for every type of argument.
+_PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
     "prim::ListConstruct": lambda *items: list(items),
     "prim::TupleConstruct": lambda *items: items,
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
@@ -101,13 +102,13 @@ class Replay(torch.nn.Module):
         if kind == "prim::If":
             return self._run(_branch(node, inputs[0]), [], values)
         if kind == "prim::Loop":
-            steps, go_on, *carried = inputs
+            steps, keep_going, *carried = inputs
             for step in range(_known(steps)):
-                if not _known(go_on):
+                if not _known(keep_going):
                     break
                 if step == _MAX_STEPS:
                     raise ExportError(f"a loop has over {_MAX_STEPS} steps")
-                go_on, *carried = self._run(next(node.blocks()), [step, *carried], values)
+                keep_going, *carried = self._run(next(node.blocks()), [step, *carried], values)
             return carried
         if kind == "aten::warn":
             return []
@@ -126,7 +127,7 @@ def _known(value: Any) -> Any:
 
 
 def _branch(node: Any, condition: Any) -> Any:
-    """A check of the inputs is no real branch, and the example passes it."""
+    """Chooses the block of an ``If``. For an assertion, it follows the example, which passes it."""
     yes, no = node.blocks()
     checks = any(n.kind() == "prim::RaiseException" for b in (yes, no) for n in b.nodes())
     return yes if (condition if checks else _known(condition)) else no
@@ -134,23 +135,23 @@ def _branch(node: Any, condition: Any) -> Any:
 
 def _call(node: Any, inputs: list[Any]) -> Any:
     library, name = node.kind().split("::")
-    if name in _PLAIN and not any(isinstance(value, Tensor) for value in inputs):
+    if name in _SCALAR_OPERATORS and not any(isinstance(value, Tensor) for value in inputs):
         if not any(isinstance(value, _Size) for value in inputs):
-            return _PLAIN[name](*inputs)
+            return _SCALAR_OPERATORS[name](*inputs)
         plain = [value.value if isinstance(value, _Size) else value for value in inputs]
         if name in ("add", "add_", "sub"):
             plain = [plain[0], plain[1] * plain[2]]
         if name != "div":
-            result = _PLAIN[name](*plain)
+            result = _SCALAR_OPERATORS[name](*plain)
             return _Size(result) if node.output().type().kind() == "TensorType" else result
     inputs = [_as_tensor(value) for value in inputs]
-    if node.kind() in _ALWAYS:
-        return _ALWAYS[node.kind()](*inputs)
+    if node.kind() in _PYTHON_OPERATORS:
+        return _PYTHON_OPERATORS[node.kind()](*inputs)
     if library == "prim" or node.schema() == "(no schema)":
         raise ExportError(f"torch.export has no counterpart of {node.kind()}")
     schema = torch._C.parse_schema(node.schema())
     call = getattr(getattr(getattr(torch.ops, library), name), schema.overload_name or "default")
-    # TorchScript has integers where Python has dtypes and formats, and torch takes both.
+    # TorchScript encodes dtypes and memory formats as integers, which torch's operators accept.
     named = dict(zip(schema.arguments, inputs, strict=True))
     return call(
         *(value for argument, value in named.items() if not argument.kwarg_only),

@@ -7,31 +7,31 @@ from jitney.quantization.report import Data
 
 @dataclass(frozen=True)
 class Setting:
-    #: Calls that run at once, and the threads of each.
+    #: How many calls run at once, and how many threads each uses.
     workers: int
     threads: int
-    #: The rows of a call. ``None`` for the example as it is.
+    #: The batch size of a call, or ``None`` for the example's own.
     batch_size: int | None
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    #: Why it is out. Then the rest may be unknown.
+    #: Why the candidate was dropped, if it was. The other fields may then be ``None``.
     dropped: str | None = None
-    #: Of its written file against the original, as :attr:`jitney.verify.comparison.Loss.error`.
+    #: The relative error of the candidate's file against the original.
     error: float | None = None
     bytes: int | None = None
-    #: Its best setting, at which the next four were measured.
+    #: The candidate's best setting, at which the next four fields were measured.
     setting: Setting | None = None
-    #: Seconds for a call.
+    #: The latency of a call, in seconds.
     median: float | None = None
     p99: float | None = None
     #: Rows a second.
     throughput: float | None = None
-    #: Over the original at its own best setting.
+    #: The speed-up over the original, which also runs at its best setting.
     speedup: float | None = None
-    #: For an output of scores: the rows measured, and those whose largest value has moved.
+    #: For an output of class scores: the rows measured, and how many changed their top class.
     choices: int = 0
     changed_choices: int = 0
 

@@ -9,8 +9,8 @@ from jitney.errors import InputError
 from jitney.verify.comparison import Answer, flatten_answer
 from jitney.verify.probes import Probe, Values
 
-#: Starts a model from its saved state, and gives what calls it. A call that the model refuses
-#: raises :class:`InputError`.
+#: A model under test: a factory that returns a function to call the model from its saved state.
+#: That function raises :class:`InputError` if the model rejects its inputs.
 Subject = Callable[[], Callable[[Values], Any]]
 
 
@@ -20,18 +20,18 @@ class Verdict:
     outcome: Literal["same", "refused", "wrong"]
     #: The number of calls that agreed.
     agreed: int
-    #: The largest absolute error among them.
+    #: The largest absolute error among those calls.
     error: float
     problem: str = ""
 
     @property
     def calls(self) -> Sequence[Values]:
-        """Up to the one that did not agree."""
+        """The probe's calls, up to and including the first that did not agree."""
         return self.probe.calls[: self.agreed + 1]
 
 
 def answers_to(model: Subject, calls: Sequence[Values]) -> list[Any]:
-    """The results of the calls that the model takes, up to the first that it refuses."""
+    """The model's results for ``calls``, which stop at the first call that it rejects."""
     call, answers = model(), []
     for inputs in calls:
         try:
@@ -51,16 +51,16 @@ def check(
     rounds: bool = False,
     nan_spreads: bool = False,
 ) -> Verdict:
-    """Makes as many of the probe's calls as there are ``expected`` results.
+    """Runs the probe's calls on ``candidate``, one for each ``expected`` result, and compares them.
 
-    Values near zero pass only within the original's own rounding noise. ``original`` and ``shake``
-    measure that noise, and are called only where it can decide.
+    Values near zero may differ by the original's own rounding noise. ``original`` and ``shake``
+    measure that noise, and are called only if the plain comparison fails.
 
     Args:
-        original: Is run on inputs whose last bits are changed.
-        shake: Gives other rightful results for the last of some calls.
+        original: Run on inputs whose last bits are perturbed.
+        shake: Returns other equally valid results for the last of the given calls.
         rounds: As for :func:`jitney.verify.comparison.difference`.
-        nan_spreads: Likewise, once an input has held a NaN.
+        nan_spreads: As for ``difference``, but it applies only after an input has held a NaN.
     """
     found = native.check(
         _flattened(candidate),

@@ -1,5 +1,5 @@
-"""What "the same answer" means, and how far a lossy one is from it. The rules are those of
-runtime/verify, and docs/verification.md states them."""
+"""Compares two results, and measures the error of a lossy one. runtime/verify implements the rules,
+and docs/verification.md states them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ import torch
 from jitney._native import native
 from jitney.common.nested import leaves
 
-#: A result's values in order, each with its key or with no name.
+#: A result's values in order. Each is paired with its dict key, or with an empty name.
 Answer = list[tuple[str, Any]]
 
 
 def flatten_answer(result: Any) -> Answer:
-    """Takes a result of any structure."""
+    """Flattens a result of any structure into the list that the C++ verifier takes."""
     members = result.items() if isinstance(result, Mapping) else [("", result)]
     comparable = torch.Tensor | np.ndarray | np.generic | int | float | str
     return [
@@ -34,12 +34,13 @@ def difference(
     rounds: bool = False,
     nan_spreads: bool = False,
 ) -> str | None:
-    """How two results differ, or ``None`` if they are the same.
+    """Describes how two results differ, or returns ``None`` if they are the same.
 
     Args:
-        shaken: Other results that the original has an equal right to, such as one computed in
-            float64. They show its rounding noise, and are read only if that can decide.
-        rounds: The model rounds inside, so a relative error of 3% passes. Indices must be equal.
+        shaken: Other equally valid results of the original, such as one computed in float64. They
+            measure its rounding noise, and are evaluated only if the plain comparison fails.
+        rounds: The model rounds internally, so a relative error of 3% passes. Indices must still be
+            equal.
         nan_spreads: ``actual`` may have a NaN where ``expected`` has a number.
     """
     return native.difference(
@@ -53,18 +54,19 @@ def difference(
 
 @dataclass(frozen=True)
 class Loss:
-    #: The largest among the outputs. For floats it is the norm of the difference over that of the
-    #: expected values, with small channels measured by themselves. Otherwise it is the share of
-    #: values that differ.
+    #: The error of the worst output. For floats it is the norm of the difference over the norm of
+    #: the expected values, with small channels measured separately. For other types it is the
+    #: fraction of values that differ.
     error: float
-    #: The rows of the first output that may hold scores: floats, as [classes] or [rows, classes].
+    #: The number of rows in the first output that looks like class scores: floats, shaped [classes]
+    #: or [rows, classes].
     choices: int
-    #: How many of those rows have their largest value at another class.
+    #: How many of those rows have a different top class.
     changed_choices: int
 
 
 def measure_loss(actual: Sequence[Any], expected: Sequence[Any]) -> Loss:
-    """Takes one result for each sample."""
+    """Measures how far ``actual`` is from ``expected``. Both hold one result for each sample."""
     got, wanted = ([flatten_answer(result) for result in side] for side in (actual, expected))
     return Loss(*native.measure_loss(got, wanted))
 

@@ -11,8 +11,8 @@ from jitney.verify.probes import Axis, Values, resized
 
 Sizes = dict[Axis, int]
 
-#: Runs the model. Raises :class:`InputError` on inputs that it does not take, and
-#: :class:`Mismatch` where it takes them and a copy of it answers otherwise.
+#: Runs the model. Raises :class:`InputError` if the model rejects the inputs, and :class:`Mismatch`
+#: if it accepts them but its saved copy gives another answer.
 Run = Callable[[Values], Values]
 
 # Bounds the search for axes that can only change together.
@@ -24,20 +24,20 @@ class Mismatch(Exception):
 
 
 class DimensionSearch:
-    """A group is a list of axes that stand for one dimension, and so change together."""
+    """Runs a model at other sizes. A group is a list of axes that must change size together."""
 
     def __init__(self, run: Run, example: Values) -> None:
         self._run = run
         self._example = example
         self._sizes = _sizes(example)
         self.outputs = run(example)
-        # The sizes of the inputs and of the outputs, for each run that counts.
+        # The input and output sizes of each successful run.
         self._runs = [(self._sizes, _sizes(self.outputs))]
-        # For each group that was tried, the sizes above 1 that it took.
-        self._taken: dict[frozenset[Axis], list[int]] = {}
+        # For each group that was tried, the sizes above 1 that the model accepted.
+        self._accepted: dict[frozenset[Axis], list[int]] = {}
 
     def find_free(self) -> dict[Axis, str]:
-        """Each axis that can change, and the name of its dimension."""
+        """Maps each axis that can change size to the name of its dimension."""
         groups = []
         for size in dict.fromkeys(self._sizes.values()):
             alike = [axis for axis in self._sizes if self._sizes[axis] == size]
@@ -52,11 +52,11 @@ class DimensionSearch:
         }
 
     def can_change(self, group: Sequence[Axis]) -> bool:
-        return bool(self._sizes_taken(group))
+        return bool(self._accepted_sizes(group))
 
     def output_name(self, axis: Axis, free: Mapping[Axis, str]) -> str | None:
-        """The dimension of an output's axis, or ``None`` if its size is fixed."""
-        runs = [run for run in self._runs if _obeys(run[0], free)]
+        """The dimension name for an output's axis, or ``None`` if its size is fixed."""
+        runs = [run for run in self._runs if _is_consistent(run[0], free)]
         seen = [outputs.get(axis) for _, outputs in runs]
         if len(set(seen)) == 1:
             return None
@@ -65,12 +65,12 @@ class DimensionSearch:
                 return name
         return f"{axis[0]}_dim{axis[1]}"
 
-    def _sizes_taken(self, group: Sequence[Axis]) -> list[int]:
+    def _accepted_sizes(self, group: Sequence[Axis]) -> list[int]:
         key, size = frozenset(group), self._sizes[group[0]]
-        if key in self._taken:
-            return self._taken[key]
-        self._taken[key], runs = [], {}
-        # Some models take only multiples of a stride, or nothing longer than the example.
+        if key in self._accepted:
+            return self._accepted[key]
+        self._accepted[key], runs = [], {}
+        # Some models accept only multiples of a stride, or nothing longer than the example.
         for other in dict.fromkeys([size + 1, 2 * size, size // 2, 1] if size else []):
             if other in (0, size):
                 continue
@@ -82,9 +82,9 @@ class DimensionSearch:
             except Mismatch:
                 return []
         # Size 1 alone proves nothing, since it broadcasts against any other.
-        self._taken[key] = [other for other in runs if other > 1]
-        self._runs += runs.values() if self._taken[key] else []
-        return self._taken[key]
+        self._accepted[key] = [other for other in runs if other > 1]
+        self._runs += runs.values() if self._accepted[key] else []
+        return self._accepted[key]
 
     def _attempt(self, inputs: Values) -> Values | None:
         try:
@@ -100,7 +100,8 @@ class DimensionSearch:
             if set(group) <= set(left) and self.can_change(group):
                 groups.append(group)
                 left = [axis for axis in left if axis not in group]
-        # An axis may need others to grow with it that can also grow alone, as ids need their mask.
+        # An axis may be able to grow only together with axes that can also grow alone. For example,
+        # token ids need a mask that is at least as long.
         for group in [*_by_position(left), *([axis] for axis in left)]:
             if not set(group) <= set(left):
                 continue
@@ -113,8 +114,8 @@ class DimensionSearch:
         return groups
 
     def _merged(self, groups: list[list[Axis]]) -> list[list[Axis]]:
-        """Joins groups that each changed alone only because a size of 1 broadcasts, or because
-        the model ignores the surplus of one input."""
+        """Merges groups that seem independent only because a size of 1 broadcasts, or because the
+        model ignores the excess of the longer input."""
         merged: list[list[Axis]] = []
         for group in groups:
             twin = next((other for other in merged if self._are_tied(other, group)), None)
@@ -129,29 +130,33 @@ class DimensionSearch:
             return False
         size = self._sizes[first[0]]
         both_grow = all(
-            max(self._sizes_taken(group), default=0) > size for group in (first, second)
+            max(self._accepted_sizes(group), default=0) > size for group in (first, second)
         )
         if (size > 1 and both_grow) or not self.can_change(first + second):
             return False
-        other = self._sizes_taken(first + second)[0]
+        other = self._accepted_sizes(first + second)[0]
         sizes = (other, size) if size > 1 else (other, 2 * other)
         unequal = [
             self._attempt(resized(resized(self._example, first, a), second, b)) is not None
             for a, b in (sizes, sizes[::-1])
         ]
-        # Where only one may be the larger, axes at other positions are more likely a bound.
+        # If only one order of sizes works, axes at different positions are more likely an upper
+        # bound on each other than one dimension.
         same_position = {index for _, index in first} & {index for _, index in second}
         return not (all(unequal) if same_position else any(unequal))
 
     def _batch_among(self, groups: list[list[Axis]]) -> list[Axis] | None:
-        """A batch leads some input, is in the most inputs, and holds samples that stay apart."""
+        """Finds the batch dimension: it is the first axis of some input, appears in the most
+        inputs, and holds samples that do not affect each other."""
         leading = [group for group in groups if any(index == 0 for _, index in group)]
         most = max(map(len, leading), default=0)
-        return next((g for g in leading if len(g) == most and self._holds_samples(g)), None)
+        return next(
+            (g for g in leading if len(g) == most and self._samples_are_independent(g)), None
+        )
 
-    def _holds_samples(self, group: list[Axis]) -> bool:
-        """Whether what the model gives for the last slice ignores the slices before it."""
-        size = self._sizes_taken(group)[0]
+    def _samples_are_independent(self, group: list[Axis]) -> bool:
+        """Whether the output for the last slice is independent of the slices before it."""
+        size = self._accepted_sizes(group)[0]
         inputs = resized(self._example, group, size)
         before = self._run(inputs)
         usual = _sizes(self.outputs)
@@ -168,7 +173,7 @@ class DimensionSearch:
             slices = [outputs[name].select(index, -1) for name, index in following]
             return slices + [outputs[name] for name in sorted(whole)]
 
-        def moves_the_last(after: Values | None) -> bool:
+        def changes_last_sample(after: Values | None) -> bool:
             if after is None or _sizes(after) != _sizes(before):
                 return False
             return difference(last_sample(after), last_sample(before), rounds=True) is not None
@@ -180,12 +185,14 @@ class DimensionSearch:
             # Integers are only reordered, since other ids or lengths may be out of range.
             reordered = rest.flatten().flip(0).view_as(rest)
             rest.copy_(1 - rest if rest.is_floating_point() else reordered)
-        # A random model moves its answers by itself, which says nothing.
-        return not moves_the_last(self._attempt(changed)) or moves_the_last(self._attempt(inputs))
+        # A random model's output changes anyway, which is no evidence against a batch.
+        return not changes_last_sample(self._attempt(changed)) or changes_last_sample(
+            self._attempt(inputs)
+        )
 
 
 def _by_position(axes: list[Axis]) -> list[list[Axis]]:
-    """The likely groups: the same position in several inputs."""
+    """The most likely groups: axes at the same position in several inputs."""
     groups = ([axis for axis in axes if axis[1] == i] for i in sorted({i for _, i in axes}))
     return [group for group in groups if len(group) > 1]
 
@@ -200,8 +207,8 @@ def _candidate_groups(axes: list[Axis]) -> Iterator[list[Axis]]:
     yield from (group for group in others if len(group) > 1 and group not in first)
 
 
-def _obeys(sizes: Sizes, free: Mapping[Axis, str]) -> bool:
-    """Whether the axes of each dimension have one size."""
+def _is_consistent(sizes: Sizes, free: Mapping[Axis, str]) -> bool:
+    """Whether all the axes of each named dimension have the same size."""
     return len({(name, sizes[axis]) for axis, name in free.items()}) == len(set(free.values()))
 
 

@@ -9,7 +9,7 @@ import torch
 from jitney._native import native
 
 Values = dict[str, Any]
-Axis = tuple[str, int]  # An input's name, and one of its dimensions.
+Axis = tuple[str, int]  # An input's name, and the index of one of its dimensions.
 
 
 def random_tensor(dtype: torch.dtype, shape: Sequence[int], seed: int = 0) -> torch.Tensor:
@@ -19,25 +19,26 @@ def random_tensor(dtype: torch.dtype, shape: Sequence[int], seed: int = 0) -> to
 
 
 def resized(example: Values, axes: Sequence[Axis], size: int) -> Values:
-    """Repeats or drops slices, so that values such as token ids stay valid."""
+    """Resizes ``axes`` by repeating or dropping slices, which keeps token ids valid."""
     changed = {name: example[name] for name, _ in axes}
     return example | native.resized(changed, list(axes), size)
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """Calls that follow one another, from the saved state."""
+    """A sequence of calls, which starts from the model's saved state."""
 
     label: str
     calls: tuple[Values, ...]
     #: The free dimensions that have another size than in the example.
     resizes: frozenset[str] = frozenset()
-    #: Whether it differs from the example in its tensors' values alone.
+    #: Whether the probe differs from the example only in its tensors' values.
     same_form: bool = False
 
 
 class Probes:
-    """Those of one example. A label always gives the same object, which can serve as a key.
+    """Generates probes from one example. Equal labels give the same object, so a probe can be a
+    dict key.
 
     Args:
         nan: Whether some probes hold a NaN.
@@ -59,7 +60,7 @@ class Probes:
         return [self._made.setdefault(probe.label, probe) for probe in map(_probe, made)]
 
     def proportional(self, free: Mapping[Axis, str]) -> list[Probe]:
-        """Single calls that double or halve an integer input, and one dimension with it."""
+        """Probes that double or halve an integer input together with one free dimension."""
         return list(map(_probe, native.proportional_probes(self._example, list(free.items()))))
 
 

@@ -1,4 +1,4 @@
-"""torch.export programs. Loading one unpickles."""
+"""Runs ``torch.export`` programs. Loading such a file unpickles it."""
 
 import inspect
 import logging
@@ -22,7 +22,7 @@ _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class _Leaf:
-    """Stands for one of a tree's values, by its position."""
+    """A placeholder for one value of a pytree, identified by its flat index."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -55,8 +55,8 @@ class ExportedProgram:
         self._dimensions: dict[str, str] = {}
         self._interface = Interface("forward")
         self._leaves = [node.meta.get("val") for node in user]
-        self._fed: list[int] = []
-        self._returned: list[int] = []
+        self._input_leaves: list[int] = []
+        self._output_leaves: list[int] = []
         self._describe_arguments(program)
         results = [
             node.meta.get("val") if isinstance(node, torch.fx.Node) else node
@@ -70,7 +70,9 @@ class ExportedProgram:
 
         declared = Signature(tuple(self.inputs), tuple(self.outputs))
         given = pytree.tree_leaves(program.example_inputs or ())
-        example = {s.name: given[i] for s, i in zip(self.inputs, self._fed, strict=True) if given}
+        example = {
+            s.name: given[i] for s, i in zip(self.inputs, self._input_leaves, strict=True) if given
+        }
         for name, tensor in self._state.items():
             port = ValueSpec(f"state.{name}")
             self.inputs.append(port)
@@ -79,11 +81,18 @@ class ExportedProgram:
         self.metadata = self._interface.metadata(declared, example | self._interface.fixed)
         calls = [node for node in program.graph.nodes if hasattr(node.target, "_schema")]
         self.operators = sorted({node.target._schema.name for node in calls})
-        steering = ("cond", "while_loop", "item", "_local_scalar_dense", "nonzero", "masked_select")
+        data_dependent = (
+            "cond",
+            "while_loop",
+            "item",
+            "_local_scalar_dense",
+            "nonzero",
+            "masked_select",
+        )
         names = (
             getattr(node.target, "__name__", "").partition(".")[0] for node in program.graph.nodes
         )
-        self.data_branch = next((name for name in names if name in steering), "")
+        self.data_branch = next((name for name in names if name in data_dependent), "")
         self.warnings = sorted(
             {
                 f"{node.target._schema.name} is fixed in training mode in the graph; call eval() "
@@ -100,7 +109,7 @@ class ExportedProgram:
 
     def run(self, values: list[Any]) -> list[Any]:
         given = list(self._leaves)
-        for index, spec, value in zip(self._fed, self.inputs, values, strict=False):
+        for index, spec, value in zip(self._input_leaves, self.inputs, values, strict=False):
             tensor = spec.type == "Tensor"
             given[index] = (
                 value.to(self._device, copy=self._copy_inputs) if tensor else value.item()
@@ -109,9 +118,9 @@ class ExportedProgram:
         with torch.no_grad():
             if not self._state:
                 return self._flatten(self._module(*args, **kwargs))
-            with self._lock:  # The module has one place for its state, which streams take turns in.
+            with self._lock:  # The module holds one copy of the state, so calls swap theirs in.
                 for tensor, value in zip(
-                    self._state.values(), values[len(self._fed) :], strict=True
+                    self._state.values(), values[len(self._input_leaves) :], strict=True
                 ):
                     tensor.copy_(value)
                 outputs = self._flatten(self._module(*args, **kwargs))
@@ -119,7 +128,7 @@ class ExportedProgram:
 
     def _flatten(self, result: Any) -> list[Any]:
         flat = pytree.tree_leaves(result)
-        tensors = (_as_tensor(flat[index]) for index in self._returned)
+        tensors = (_as_tensor(flat[index]) for index in self._output_leaves)
         return [
             x.clone() if x.untyped_storage().data_ptr() in self._weights else x for x in tensors
         ]
@@ -129,12 +138,12 @@ class ExportedProgram:
         names = list(inspect.signature(self._module.forward).parameters)
         for name, tree in [*zip(names, args, strict=False), *kwargs.items()]:
             argument = {"name": name, "type": self._describe_input(tree, name)}
-            if isinstance(tree, _Leaf) and tree.index not in self._fed:
+            if isinstance(tree, _Leaf) and tree.index not in self._input_leaves:
                 argument["default"] = self._leaves[tree.index]
             self._interface.arguments.append(argument)
 
     def _describe_input(self, tree: Any, name: str) -> Any:
-        """Its type."""
+        """Adds the flat inputs of one argument, and returns its type for the metadata."""
         if not isinstance(tree, _Leaf):
             members = [self._describe_input(item, f"{name}.{key}") for key, item in _items(tree)]
             if isinstance(tree, tuple):
@@ -148,7 +157,7 @@ class ExportedProgram:
         if isinstance(value, (torch.Tensor, *_SYMBOLIC)):
             self.inputs.append(self._spec(name, value))
             self._interface.inputs[name] = name
-            self._fed.append(tree.index)
+            self._input_leaves.append(tree.index)
             return self.inputs[-1].type
         if value is None:
             return "None"
@@ -156,13 +165,13 @@ class ExportedProgram:
         return type(value).__name__
 
     def _describe_result(self, tree: Any, name: str | None, results: list[Any]) -> Any:
-        """Its template."""
+        """Adds the flat outputs of a result, and returns its structure for the metadata."""
         if isinstance(tree, _Leaf):
             value = results[tree.index]
             if value is None or isinstance(value, str):
                 return value
             self.outputs.append(self._spec(name or "output", value))
-            self._returned.append(tree.index)
+            self._output_leaves.append(tree.index)
             return {"output": self.outputs[-1].name, "type": self.outputs[-1].type}
         named = isinstance(tree, Mapping) or hasattr(tree, "_fields")
         members = {
@@ -261,7 +270,7 @@ def _written(graph: torch.fx.Graph) -> set[Any]:
         if schema is None and node.op == "call_function":
             reached = set().union(*(sources[source] for source in node.all_input_nodes))
             sources[node] |= reached
-            # Subgraphs, such as a `with torch.no_grad()` block, are not followed.
+            # If a subgraph, such as a `no_grad` block, writes anything, count all its inputs.
             for inner in node.all_input_nodes:
                 body: Any = getattr(graph.owning_module, str(inner.target), None)
                 if inner.op == "get_attr" and hasattr(body, "graph") and _written(body.graph):

@@ -1,4 +1,4 @@
-"""A folder of stages from ``jitney split``, run here or on other machines."""
+"""Runs a folder of stages from ``jitney split``, in this process or on other machines."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -19,11 +19,12 @@ from jitney.model.signature import ValueSpec
 
 @dataclass(frozen=True)
 class _Array:
-    """A tensor as bytes that pickle without a copy. Later steps may rely on its strides."""
+    """A tensor as bytes that pickle without a copy. The memory layout is kept, since later stages
+    may depend on the strides."""
 
     data: np.ndarray
     dtype: torch.dtype
-    #: Its dimensions from the outermost in memory, and their sizes.
+    #: The tensor's dimensions in memory order, outermost first, and their sizes.
     order: list[int]
     sizes: torch.Size
 
@@ -43,7 +44,7 @@ class _Array:
 
 @dataclass(frozen=True)
 class Wire:
-    """What one stage hands to the next."""
+    """The values that one stage passes to the next, in a form that can be pickled."""
 
     values: Any
 
@@ -79,12 +80,12 @@ def read_split(folder: Path) -> dict[str, Any]:
 
 
 class Pipeline:
-    """``through`` takes micro-batches through all the stages, and gives each one's result."""
+    """A split model. ``run_stages`` maps a list of micro-batches to their final results."""
 
     def __init__(
-        self, manifest: dict[str, Any], through: Callable[[list[Wire]], list[Wire]]
+        self, manifest: dict[str, Any], run_stages: Callable[[list[Wire]], list[Wire]]
     ) -> None:
-        self._through, self._stages = through, len(manifest["files"])
+        self._run_stages, self._stages = run_stages, len(manifest["files"])
         self.inputs = [ValueSpec(name) for name in manifest["inputs"]]
         self.outputs = [ValueSpec(f"output_{index}") for index in range(manifest["outputs"])]
         self.metadata: dict[str, str] = manifest["metadata"]
@@ -93,7 +94,7 @@ class Pipeline:
         self.weight_bytes: int = manifest["weight_bytes"]
         self.data_branch: str = manifest["data_branch"]
         self._types = [entry["type"] for entry in json.loads(self.metadata[KEY])["arguments"]]
-        #: Whether each input has rows. Set it only for a model whose rows are independent.
+        #: Whether each input has a batch dimension. Set it only if the samples are independent.
         self.has_rows: list[bool] = []
 
     def run(self, values: list[Any]) -> list[Any]:
@@ -103,27 +104,27 @@ class Pipeline:
         sizes = {len(x) for x, rows in zip(values, self.has_rows, strict=False) if rows}
         count = min(*sizes, self._stages) if len(sizes) == 1 else 1
         if count <= 1:
-            return list(leaves(from_wire(self._through([to_wire(values)])[0])))
+            return list(leaves(from_wire(self._run_stages([to_wire(values)])[0])))
         parts = [
             x.tensor_split(count) if rows else [x] * count
             for x, rows in zip(values, self.has_rows, strict=True)
         ]
-        results = self._through([to_wire(batch) for batch in zip(*parts, strict=True)])
+        results = self._run_stages([to_wire(batch) for batch in zip(*parts, strict=True)])
         outputs = zip(*(leaves(from_wire(result)) for result in results), strict=True)
         return [torch.cat(output) for output in outputs]
 
 
 def open_here(folder: Path, device: str, load_stage: Callable[[Path, str], Model]) -> Pipeline:
-    """With every stage in this process."""
+    """Loads every stage into this process."""
     manifest, stages = read_split(folder), []
     for name, digest in zip(manifest["files"], manifest["sha256"], strict=True):
         stages.append(load_stage(folder / name, device))
         if digest_of(folder / name) != digest:
             raise LoadError(f"'{name}' does not belong with the other stages; split it again")
 
-    def through(batches: list[Wire]) -> list[Wire]:
+    def run_stages(batches: list[Wire]) -> list[Wire]:
         for stage in stages:
             batches = [to_wire(stage(*from_wire(batch))) for batch in batches]
         return batches
 
-    return Pipeline(manifest, through)
+    return Pipeline(manifest, run_stages)

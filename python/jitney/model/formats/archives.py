@@ -39,6 +39,6 @@ def copy_with_extra_files(source: StrPath, target: Path, files: Mapping[str, byt
 
 
 def _extra_name(record: str) -> str:
-    """Empty if the record is no extra file."""
+    """The name of the extra file that an archive record holds, or "" if it holds something else."""
     parts = record.split("/", 2)
     return parts[2] if len(parts) == 3 and parts[1] == "extra" else ""

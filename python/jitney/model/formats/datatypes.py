@@ -1,4 +1,4 @@
-"""Between NumPy's names for dtypes and the Open Inference Protocol's. ``None`` stands for text."""
+"""Converts NumPy's dtype names to and from the Open Inference Protocol's. ``None`` is text."""
 
 _FLOATS = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 

@@ -1,4 +1,5 @@
-"""The signatures and examples in a TorchScript file's extra files, which others may get to see."""
+"""Stores signatures and examples in a TorchScript file's extra files. Files get shared, so a user's
+own example is replaced by generated data unless they ask to keep it."""
 
 import json
 import shutil
@@ -20,12 +21,12 @@ Files = Mapping[str, bytes]
 
 
 def example_to_store(run: Run, example: Values, store_example: bool | None) -> Values:
-    """What a file that may be shared keeps of the user's example.
+    """Chooses the example that a written file keeps.
 
     Args:
         run: Calls the model from its saved state.
         store_example: ``True`` keeps the example itself, and ``False`` nothing. ``None`` keeps
-            generated inputs of its form, or nothing if the model takes none that were tried.
+            generated inputs of the same dtypes and shapes, or nothing if the model rejects them.
     """
     if store_example is not None or not example:
         return dict(example) if store_example else {}
@@ -33,12 +34,12 @@ def example_to_store(run: Run, example: Values, store_example: bool | None) -> V
 
 
 def shareable_example(model: Model, example: Values, store_example: bool | None) -> Values:
-    """As :func:`example_to_store`."""
+    """:func:`example_to_store` for a loaded model."""
     return example_to_store(lambda inputs: model.stream().infer(inputs), example, store_example)
 
 
 def with_method(files: Files, method: str, signature: Signature, example: Values) -> Files:
-    """``files`` with one method's signature and example replaced, and none of its old data."""
+    """Returns ``files`` with one method's signature and example replaced, old data included."""
     written = native.extra_files(method, signature, example)
     methods, index = _methods_in(files), json.loads(written[_INDEX])
     stale = {entry.get("file") for entry in methods.get(method, {}).get("example", ())}

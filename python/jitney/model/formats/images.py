@@ -1,4 +1,4 @@
-"""Decodes pictures."""
+"""Decodes image files."""
 
 import io
 import re
@@ -11,9 +11,9 @@ from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedI
 from jitney.errors import InputError
 from jitney.model.signature import ValueSpec
 
-# Pillow knows many more, some of which it hands to other programs.
+# Pillow supports many more formats, and runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,11 +26,11 @@ _CONVERT = "convert it to 8 or 16 unsigned bits, for example as a PNG"
 
 
 def decode(data: bytes, max_pixels: int | None = None, grey: bool = False) -> np.ndarray | None:
-    """``uint8`` ``[H, W, channels]``, turned as its EXIF tag says and without alpha. None if the
-    data is no picture. Raises :class:`InputError`."""
+    """Returns ``uint8`` ``[H, W, channels]``, with the EXIF orientation applied and alpha dropped,
+    or ``None`` if the data is not an image. Raises :class:`InputError`."""
     limit = max_pixels or 2 * (Image.MAX_IMAGE_PIXELS or 2**62)
     too_large = InputError(
-        f"the picture has more than {limit} pixels; make it smaller, or raise --max-image-pixels"
+        f"the image has more than {limit} pixels; make it smaller, or raise --max-image-pixels"
     )
     tiff = None
     try:
@@ -55,12 +55,12 @@ def decode(data: bytes, max_pixels: int | None = None, grey: bool = False) -> np
     except InputError:
         raise
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
-        raise InputError(f"the picture is damaged or incomplete ({error})") from None
+        raise InputError(f"the image is damaged or incomplete ({error})") from None
 
 
 class _Jpeg(JpegImagePlugin.JpegImageFile):
-    """Pillow reads a JPEG's resolution from EXIF as it opens the file, and gives up on the file if
-    that field is malformed. This class shows it no EXIF."""
+    """A JPEG whose EXIF data is hidden from Pillow. Pillow reads the resolution from EXIF as it
+    opens a file, and rejects the whole file if that field is malformed."""
 
     def getexif(self) -> Image.Exif:
         return Image.Exif()
@@ -79,27 +79,27 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """``ImageOps.exif_transpose`` writes all the EXIF fields back, and fails on a malformed one."""
+    """Applies the EXIF orientation. ``ImageOps.exif_transpose`` would fail on malformed fields."""
     try:
-        turn = _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers also show a picture as it is stored when its EXIF is unreadable.
+        turn = _ORIENTATIONS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers also show an image as it is stored when its EXIF is unreadable.
         return image
     return image if turn is None else image.transpose(turn)
 
 
 def _to_eight_bits(image: Image.Image, tiff: "_TiffMode | None") -> Image.Image:
-    """Scales deep grey pictures, which ``Image.convert`` would clip."""
+    """Scales greyscale images of more than 8 bits, which ``Image.convert`` would clip."""
     if image.mode == "F":
         pixels = np.rint(np.asarray(image).clip(-1, 2) * 255)
         if not np.all((pixels >= 0) & (pixels <= 255)):
             raise InputError(
-                f"the picture has float32 samples outside 0 to 1; scale them, or {_CONVERT}"
+                f"the image has float32 samples outside 0 to 1; scale them, or {_CONVERT}"
             )
     elif image.mode.startswith("I"):
         pixels = np.asarray(image) >> ((tiff.bits if tiff else 16) - 8)
     else:
         return image
-    # Pillow inverts only pictures of up to 8 bits.
+    # Pillow inverts only images of up to 8 bits.
     inverted = tiff is not None and tiff.colours == "WhiteIsZero"
     return Image.fromarray((255 - pixels if inverted else pixels).astype(np.uint8))
 
@@ -141,8 +141,8 @@ class _TiffMode(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        """Signed and 32-bit integers have no agreed black and white. Pillow opens the other modes
-        that are left out here, but gives wrong pixels."""
+        """Signed and 32-bit integers have no standard black and white levels. Pillow opens the
+        other unsupported modes, but decodes them wrongly."""
         if self.bits > 8 and self.planar and not self.compressed:
             return False
         if self.kind == "float":
@@ -160,7 +160,7 @@ class _TiffMode(NamedTuple):
 
 
 def image_layout(spec: ValueSpec) -> tuple[int, int] | None:
-    """The axis and the number of channels, if an input takes pictures as they are decoded."""
+    """The channel axis and the number of channels, if the input can take a decoded image."""
     shape = spec.shape or ()
     if spec.dtype != "uint8" or len(shape) not in (3, 4):
         return None
@@ -168,17 +168,15 @@ def image_layout(spec: ValueSpec) -> tuple[int, int] | None:
 
 
 def decode_for(data: bytes, spec: ValueSpec, max_pixels: int) -> torch.Tensor:
-    """A picture as a model's input."""
+    """Decodes an image into the layout of a model's input."""
     layout = image_layout(spec)
     if layout is None:
         raise InputError(
-            f"a picture needs an input of uint8 with 3 channels or 1, and this model takes {spec}; "
+            f"an image needs an input of uint8 with 3 channels or 1, and this model takes {spec}; "
             "put the preprocessing into it with `jitney prepare --resize --crop --mean --std`"
         )
     pixels = decode(data, max_pixels, grey=layout[1] == 1)
     if pixels is None:
-        raise InputError(
-            f"the picture is damaged or incomplete, or is none of {', '.join(_FORMATS)}"
-        )
+        raise InputError(f"the image is damaged or incomplete, or is none of {', '.join(_FORMATS)}")
     image = torch.from_numpy(pixels).movedim(-1, layout[0])
     return image[None] if len(spec.shape or ()) == 4 else image

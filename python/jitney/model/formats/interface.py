@@ -1,5 +1,5 @@
-"""Writes the metadata that lets a flat program be called as its original was.
-docs/export.md has the format, and the C++ runtime reads it."""
+"""Writes the metadata from which the runtime restores a flat program's nested arguments, results
+and state. docs/export.md specifies the format."""
 
 import base64
 import itertools
@@ -20,14 +20,14 @@ VERSION = 1
 
 
 def member_name(container: str | None, key: int | str, named: bool) -> str:
-    """The flat name of a member. A result has no name of its own."""
+    """The flat name of a container's member. ``container`` is ``None`` for the result itself."""
     if container is not None:
         return f"{container}.{key}"
     return str(key) if named else f"output_{key}"
 
 
 def literal(value: Any) -> Any:
-    """The template of a constant."""
+    """Encodes a constant as the metadata's JSON."""
     if isinstance(value, dict):
         return {"dict": [[key, literal(item)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
@@ -46,7 +46,7 @@ class StateSlot:
 @dataclass
 class Interface:
     method: str
-    #: Each has ``name``, ``type`` and perhaps ``default``.
+    #: Each argument has ``name``, ``type`` and optionally ``default``.
     arguments: list[dict[str, Any]] = field(default_factory=list)
     result: Any = None
     #: The program's input for each flat name.
@@ -75,8 +75,8 @@ class Interface:
 
 
 def plain_interface(model: Model) -> Interface:
-    """For a program that takes the model's inputs, and returns the tensors of its result in order
-    as ``output_0``, ``output_1`` and so on. The model must have an example."""
+    """The interface of a program that takes the model's inputs, and returns the tensors of its
+    result in order as ``output_0``, ``output_1`` and so on. The model must have an example."""
     specs = model.signature.inputs
     for spec in specs:
         if spec.type not in ("Tensor", "int", "float", "bool") or "." in spec.name:
@@ -101,5 +101,5 @@ def _template(value: Any, indices: Iterator[int]) -> Any:
         named = {"name": type(value).__name__, "fields": list(fields)} if fields else {}
         return {"tuple": [_template(item, indices) for item in value], **named}
     if value is not None:
-        raise ExportError("the model returns more than tensors")
+        raise ExportError("the model returns values that are not tensors")
     return None

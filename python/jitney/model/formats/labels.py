@@ -47,7 +47,7 @@ def read_labels(path: StrPath) -> list[str]:
     except UnicodeDecodeError:
         problem = _USE_UTF_8
     except (json.JSONDecodeError, RecursionError) as error:
-        problem = f"it is not valid JSON ({error}); mend it, or name it .txt for a label a line"
+        problem = f"it is not valid JSON ({error}); fix it, or name it .txt if it lists labels"
     except (ValueError, csv.Error) as error:
         problem = str(error)
     raise InputError(f"cannot read labels from '{path}': {problem}")
@@ -68,20 +68,20 @@ def _parse(text: str, suffix: str) -> list[str]:
 
 
 def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An ``object_pairs_hook``. Without it, ``json`` keeps a key's last value in silence."""
+    """An ``object_pairs_hook``. Without it, ``json`` silently keeps a repeated key's last value."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:
-            raise ValueError(f"the key '{key}' stands twice in one object; remove one")
+            raise ValueError(f"the key '{key}' appears twice in one object; remove one")
         members[key] = value
     return members
 
 
 def _only_column(lines: list[str]) -> list[str]:
-    """Spreadsheets may add empty columns, with the delimiter of their locale."""
+    """The first column. Spreadsheets may add empty columns, with their locale's delimiter."""
     tables = (list(csv.reader([f"{line}\n" for line in lines], delimiter=d)) for d in ",;\t")
     commas, *others = tables
-    # Another delimiter counts only if every row has it: a quoted name may hold one by itself.
+    # Accept another delimiter only if every row has it, since a single name may contain one.
     rows = next((table for table in others if all(len(row) > 1 for row in table)), commas)
     for number, row in enumerate(rows, 1):
         if any(cell.strip() for cell in row[1:]):

@@ -1,4 +1,4 @@
-"""``optimize``: from a file to a folder with the fastest candidate in it."""
+"""Builds, checks and times the candidates, and writes a folder with the fastest."""
 
 import json
 import pickle
@@ -24,9 +24,9 @@ from jitney.model.reference import Reference
 from jitney.model.saving import flat_example
 from jitney.quantization.report import Data
 from jitney.tuning.candidates import ORIGINAL, Job, Recipe, recipes
-from jitney.tuning.race import Entry, Race
 from jitney.tuning.report import Candidate, Report
-from jitney.tuning.trial import Dropped, Trial
+from jitney.tuning.subprocesses import CandidateProcess, Dropped
+from jitney.tuning.timing import Entry, SettingSearch
 from jitney.verify.probes import Axis
 
 GOALS = ("latency", "throughput")
@@ -57,8 +57,8 @@ def optimize(
     Args:
         example_inputs: A tuple of the method's arguments, or the only one. By default, the example
             that the file stores.
-        example: In its place, inputs under the signature's flat names.
-        free: Their free dimensions, as for :func:`jitney.prepare`.
+        example: Instead of ``example_inputs``, inputs under the signature's flat names.
+        free: The example's free dimensions, as for :func:`jitney.prepare`.
         goal: ``latency`` times the example alone; ``throughput`` fills every core with batches.
         p99: Seconds within which 99% of requests must be answered.
         max_error: Allows quantized candidates whose relative error on the example is within this.
@@ -67,7 +67,7 @@ def optimize(
             also in its copy of the original.
         time_limit: Seconds in which a candidate must be built and checked.
         skip: Candidates not to try, by the start of their names: ``aot``, ``onnx``.
-        progress: Is told of each step.
+        progress: Called with a description of each step.
     """
     if goal not in GOALS:
         raise Error(f"goal is {goal!r}; use {' or '.join(GOALS)}")
@@ -86,7 +86,7 @@ def optimize(
         target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED, path, libraries))
         scratch = stack.enter_context(scratch_folder(target))
         source = target / folders.ORIGINAL
-        # A folder's own original is the only copy, so it is kept exactly as it is.
+        # When a folder is optimized again, its original.pt is the only copy, so keep it as it is.
         own = folders.is_original_of(Path(folder), Path(path))
         copy_for_sharing(original, Path(path), source, True if own else store_example)
         if given:
@@ -107,60 +107,60 @@ def optimize(
         )
         (scratch / "reference").write_bytes(pickle.dumps((Reference.of(original), source)))
 
-        ways = {
+        by_name = {
             r.name: r for r in recipes(original, job.on_cpu, bool(max_error), method is not None)
         }
-        entrants = _Entrants(job, scratch, max_error or 0)
-        for name, recipe in ways.items():
+        candidates = _Candidates(job, scratch, max_error or 0)
+        for name, recipe in by_name.items():
             if name != ORIGINAL and name.lower().startswith(tuple(map(str.lower, skip))):
-                recipe = replace(recipe, objection="it was skipped")
-            if recipe.base and recipe.base not in entrants.trials and not recipe.objection:
-                recipe = replace(recipe, objection=f"it needs the dropped {recipe.base}")
-            if recipe.objection:
-                entrants.rows[name] = Candidate(name, recipe.objection)
+                recipe = replace(recipe, skip_reason="it was skipped")
+            if recipe.base and recipe.base not in candidates.processes and not recipe.skip_reason:
+                recipe = replace(recipe, skip_reason=f"it needs the dropped {recipe.base}")
+            if recipe.skip_reason:
+                candidates.rows[name] = Candidate(name, recipe.skip_reason)
                 continue
             progress(f"Building {name}")
-            entrants.build(recipe, stack.enter_context(closing(Trial(time_limit))))
+            candidates.build(recipe, stack.enter_context(closing(CandidateProcess(time_limit))))
 
-        rows = entrants.rows
-        race = Race(entrants.trials, goal, p99, job.on_cpu)
-        best = race.run(thread_budget(), rows_of(original.signature, job.example), progress)
-        for name, why in race.dropped.items():
+        rows = candidates.rows
+        search = SettingSearch(candidates.processes, goal, p99, job.on_cpu)
+        best = search.run(thread_budget(), rows_of(original.signature, job.example), progress)
+        for name, why in search.dropped.items():
             rows[name] = replace(rows[name], dropped=why)
         if ORIGINAL not in best:
             raise Error(f"the original cannot be timed: {rows[ORIGINAL].dropped}")
         for name, entry in best.items():
-            rows[name] = _timed(rows[name], entry, race.cost(best[ORIGINAL]) / race.cost(entry))
-        winner = race.best_of(list(best.values()))
-        if not race.meets_bound(winner):
+            rows[name] = _timed(rows[name], entry, search.cost(best[ORIGINAL]) / search.cost(entry))
+        winner = search.best_of(list(best.values()))
+        if not search.meets_bound(winner):
             warnings.warn(
                 f"no candidate meets the bound on p99; {winner.name} comes closest",
                 ModelWarning,
                 stacklevel=2,
             )
-        kept = [file.replace(target / file.name).name for file in entrants.files[winner.name]]
+        kept = [file.replace(target / file.name).name for file in candidates.files[winner.name]]
         identity = folders.identity(Path(folder), Path(path))
-        manifest = _manifest(identity, job, goal, ways[winner.name], winner, kept)
+        manifest = _manifest(identity, job, goal, by_name[winner.name], winner, kept)
         (target / folders.OPTIMIZED).write_text(json.dumps(manifest, indent=2) + "\n")
     return Report(fspath(folder), goal, rows[winner.name], tuple(rows.values()), data)
 
 
-class _Entrants:
-    """``trials`` has the candidates that were built and passed the check."""
+class _Candidates:
+    """Builds candidates. ``processes`` holds those that were built and passed the check."""
 
     def __init__(self, job: Job, scratch: Path, max_error: float) -> None:
         self._job, self._scratch, self._max_error = job, scratch, max_error
         self.rows: dict[str, Candidate] = {}
-        self.trials: dict[str, Trial] = {}
+        self.processes: dict[str, CandidateProcess] = {}
         self.files: dict[str, list[Path]] = {}
 
-    def build(self, recipe: Recipe, trial: Trial) -> None:
+    def build(self, recipe: Recipe, process: CandidateProcess) -> None:
         name, job, row = recipe.name, self._job, Candidate(recipe.name)
         if recipe.base:
             job, row = replace(job, source=self.files[recipe.base][0]), self.rows[recipe.base]
         place = Path(tempfile.mkdtemp(dir=self._scratch)) / f"model{recipe.suffix}"
         try:
-            loss, self.files[name] = trial.call(
+            loss, self.files[name] = process.call(
                 "build",
                 job,
                 recipe,
@@ -178,9 +178,9 @@ class _Entrants:
             )
             if recipe.lossy and not loss.error <= self._max_error:
                 raise Dropped(f"its error is over {self._max_error:g}")
-            self.trials[name] = trial
+            self.processes[name] = process
         except Dropped as reason:
-            trial.close()
+            process.close()
             self.rows[name] = replace(self.rows.get(name, Candidate(name)), dropped=str(reason))
 
 
@@ -213,7 +213,7 @@ def _manifest(
         "goal": goal,
         "cores": cores,
         "workers": cores // setting.threads if job.on_cpu else None,
-        # A lone call may use every core, unless that was found to be slower.
+        # ``None`` lets a single call use every core. Set a limit only if fewer threads were faster.
         "threads": setting.threads if goal == "latency" and setting.threads < cores else None,
         "max_batch_size": setting.batch_size,
         "files": sorted({folders.ORIGINAL, *files}),

@@ -1,4 +1,4 @@
-"""One candidate in a process of its own, so that a crash or a hang costs only its row."""
+"""Runs each candidate in its own subprocess, so that a crash or a hang drops only that one."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from jitney.bench.calls import drive, wait_until_idle, with_rows
+from jitney.bench.calls import generate_load, wait_until_idle, with_rows
 from jitney.errors import Error
 from jitney.model import Model, load
 from jitney.model.reference import Reference
@@ -28,32 +28,32 @@ _MAX_REASON = 300
 
 
 class Dropped(Exception):
-    """Why a candidate is out."""
+    """A candidate failed. The message says why."""
 
 
-class Trial:
-    """The parent's end. Each call raises :class:`Dropped` if it fails or outlasts ``seconds``."""
+class CandidateProcess:
+    """The parent's handle. A call raises :class:`Dropped` if it fails or takes over ``seconds``."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as t; t.serve({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", f"import {__name__} as t; t.main({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # So that its compilers can be ended with it.
+                start_new_session=True,  # Lets close() kill its compilers too.
             )
         self._connection = Connection(ours.detach())
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of :class:`_Runner` there."""
+        """Calls a method of :class:`_Runner` in the subprocess."""
         try:
             self._connection.send_bytes(pickle.dumps((method, arguments)))
             if not self._connection.poll(self._seconds):
-                self.close()  # It would take a core from those that are timed next.
+                self.close()  # Otherwise it would take a core from the next candidate.
                 raise Dropped(f"it took over {self._seconds:g} s; see --time-limit")
             failure, result = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
@@ -77,7 +77,7 @@ class _Runner:
     def build(
         self, job: Job, recipe: Recipe, path: Path, reference: Path
     ) -> tuple[Loss, list[Path]]:
-        """Its loss, and its files."""
+        """Builds and checks the candidate, and returns its loss and its files."""
         self._job, self._recipe, self._path = job, recipe, path
         self._models: dict[int, Model] = {}
         self._warm: set[Setting] = set()
@@ -86,7 +86,7 @@ class _Runner:
         expected, source = pickle.loads(reference.read_bytes())
         original = load(source, job.device, job.op_libraries, job.method, optimize=False)
         loss = expected.check(self._model(torch.get_num_threads()), recipe.lossy, original)
-        # Calibration flatters the rows that it saw, and the builder measured on the others.
+        # The error on calibration rows is too optimistic, and the builder measured held-out rows.
         worse = measured if measured and measured.error > loss.error else loss
         return worse, sorted(path.parent.glob(f"{path.name}*"))
 
@@ -95,19 +95,20 @@ class _Runner:
             return batcher.batches
 
     def time(self, setting: Setting, seconds: float) -> list[float]:
-        """The seconds that each call took."""
+        """Calls the model for about ``seconds``, and returns the latency of each call."""
         torch.set_num_threads(setting.threads)
         model, inputs = self._model(setting.threads), self._job.example
         if setting.batch_size is not None:
             inputs = with_rows(model.signature, inputs, setting.batch_size)
         if setting not in self._warm:
             self._warm.add(setting)
-            drive(model, inputs, setting.workers, seconds / 2, least=1)
-        return drive(model, inputs, setting.workers, seconds, least=1).latencies
+            generate_load(model, inputs, setting.workers, seconds / 2, min_calls=1)
+        return generate_load(model, inputs, setting.workers, seconds, min_calls=1).latencies
 
     def _model(self, threads: int) -> Model:
         job = self._job
-        key = threads if self._path.suffix == ".onnx" else 0  # Its team is fixed on loading.
+        # ONNX Runtime fixes its threads on loading.
+        key = threads if self._path.suffix == ".onnx" else 0
         if key not in self._models:
             self._models[key] = load(
                 self._path,
@@ -122,15 +123,16 @@ class _Runner:
         return self._models[key]
 
 
-def serve(descriptor: int) -> None:
-    """The child's end."""
+def main(descriptor: int) -> None:
+    """The subprocess's main loop, which answers calls on the socket ``descriptor``."""
 
-    # The parent holds the other end of stdin, and a compiler that read it would wait for ever.
-    lifeline = os.dup(0)
+    # stdin closes when the parent dies. Move it to another descriptor, since a compiler that read
+    # it would block for ever.
+    parent_pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def end_with_parent() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
