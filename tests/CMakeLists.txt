@@ -24,7 +24,7 @@ endfunction()
 
 jitney_add_tests(kernel_tests
   SOURCES ops/warp_kernel_test.cpp ops/lltm_kernel_test.cpp ops/quantized_kernel_test.cpp
-    ops/dense_kernel_test.cpp
+    ops/dense_kernel_test.cpp ops/transpose_kernel_test.cpp
   LIBRARIES jitney_kernels)
 jitney_add_tests(scheduler_tests
   SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/serving/scheduling/scheduler.cpp)

@@ -1,4 +1,4 @@
-// What the code between torch's dispatcher and the kernels shares.
+// Helpers for the adapters between torch's dispatcher and the kernels.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -28,7 +28,7 @@ void run_kernel(const Args&... args) {
   cpu::dispatch<Kernel>(cpu::active_isa(), args..., cpu::torch_executor());
 }
 
-// The enumerator at the position of `value` among `names`.
+// Returns the index of `value` in `names` as an Enum. Throws, listing the names, if it is absent.
 template <class Enum>
 Enum parse_choice(const char* op, const char* argument, std::string_view value,
                   std::initializer_list<std::string_view> names) {
@@ -38,13 +38,13 @@ Enum parse_choice(const char* op, const char* argument, std::string_view value,
   return static_cast<Enum>(found - names.begin());
 }
 
-// As users write it: "float32".
+// The dtype's name as users write it, such as "float32".
 inline std::string dtype_name(const at::Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
 }
 
-// Each operator has one function for real and for shape-only tensors, which returns early for the
-// latter. A mix of the two arrives at the Meta key and must not get that far.
+// Each operator has one function for both real and meta tensors, which returns early for meta
+// tensors. A call that mixes the two is dispatched to the Meta key, and must fail here first.
 inline void check_same_device(const char* op, const at::Tensor& first,
                               std::initializer_list<const at::Tensor*> others) {
   for (const at::Tensor* other : others) {
@@ -53,12 +53,12 @@ inline void check_same_device(const char* op, const at::Tensor& first,
   }
 }
 
-// An uninitialised tensor. It skips the dispatcher, which costs as much as a small kernel.
+// Like at::empty, but skips the dispatcher, which costs as much as a small kernel.
 inline at::Tensor empty_on_cpu(at::IntArrayRef sizes, at::ScalarType dtype,
                                std::optional<at::MemoryFormat> format = std::nullopt) {
   at::Tensor tensor = at::detail::empty_cpu(sizes, dtype, false, format);
-  // malloc takes large blocks fresh from the system, and their first writes then spend longer in
-  // page faults than in the kernel. Huge pages, where the system grants them, make those few.
+  // malloc maps large blocks afresh, and the page faults of the first writes then take longer than
+  // the computation. Huge pages, if the system grants them, make those faults few.
   constexpr size_t kHugePage = 2 << 20;
   size_t bytes = tensor.nbytes();
   if (bytes >= 4 * kHugePage) {
@@ -69,7 +69,7 @@ inline at::Tensor empty_on_cpu(at::IntArrayRef sizes, at::ScalarType dtype,
   return tensor;
 }
 
-// The same on the device of `like`.
+// An uninitialised tensor on the device of `like`.
 inline at::Tensor empty_on(const at::Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                            std::optional<at::MemoryFormat> format = std::nullopt) {
   if (!like.is_cpu()) return at::empty_symint(sizes, like.options().dtype(dtype), format);
@@ -80,4 +80,21 @@ inline at::Tensor as_dtype(const at::Tensor& tensor, at::ScalarType dtype) {
   return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
+// 16-bit and integer tensors are computed in float32.
+inline at::ScalarType compute_dtype(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// Turns autocast off in a scope, so that it does not cast the ATen operations inside an operator.
+struct NoAutocast : c10::impl::ExcludeDispatchKeyGuard {
+  NoAutocast() : ExcludeDispatchKeyGuard(c10::autocast_dispatch_keyset) {}
+};
+
 }  // namespace jitney
+
+// Calls register_functions(torch::Library&) for the CPU, for meta tensors and for every other
+// device.
+#define JITNEY_REGISTER_FOR_ALL_DEVICES(register_functions)                           \
+  TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { register_functions(m); } \
+  TORCH_LIBRARY_IMPL(jitney, CPU, m) { register_functions(m); }                       \
+  TORCH_LIBRARY_IMPL(jitney, Meta, m) { register_functions(m); }

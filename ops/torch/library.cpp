@@ -1,5 +1,6 @@
-// The schemas. Saved models depend on them, defaults included: extend one only with trailing
-// arguments that have defaults. Names that begin with an underscore serve autograd.
+// The operators' schemas. Saved models depend on them, defaults included, so extend a schema only
+// with trailing arguments that have defaults. Operators whose names begin with an underscore are
+// internal to autograd.
 #include <torch/library.h>
 
 #include "jitney/ops.h"

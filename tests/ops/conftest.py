@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
-def moved(tensor, device):
-    """With its strides and its offset."""
+def copy_to_device(tensor, device):
+    """Copies a tensor, keeping its strides and its storage offset."""
     storage = tensor.untyped_storage()
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).to(device)
     return torch.empty(0, dtype=tensor.dtype, device=device).set_(
@@ -15,7 +15,9 @@ def moved(tensor, device):
     )
 
 
-class Elsewhere(TorchDispatchMode):
+class RunOnDevice(TorchDispatchMode):
+    """Runs jitney's operators on another device, and copies their results back to the CPU."""
+
     def __init__(self, device):
         super().__init__()
         self.device = device
@@ -24,16 +26,16 @@ class Elsewhere(TorchDispatchMode):
         tensors = [x for x in tree_leaves(args) if torch.is_tensor(x)]
         if function.namespace != "jitney" or not all(x.is_cpu for x in tensors):
             return function(*args, **kwargs or {})
-        args = tree_map_only(torch.Tensor, lambda x: moved(x, self.device), args)
+        args = tree_map_only(torch.Tensor, lambda x: copy_to_device(x, self.device), args)
         return tree_map_only(
-            torch.Tensor, lambda x: moved(x, "cpu"), function(*args, **kwargs or {})
+            torch.Tensor, lambda x: copy_to_device(x, "cpu"), function(*args, **kwargs or {})
         )
 
 
 @pytest.fixture(autouse=True)
 def operators_device(request):
     if device := request.config.getoption("operators_on"):
-        with Elsewhere(device):
+        with RunOnDevice(device):
             yield
     else:
         yield

@@ -9,14 +9,14 @@ namespace {
 
 class Dense : public test::KernelTest {
  protected:
-  // From [outputs, depth].
+  // From [outputs, K].
   static std::vector<float> pack(const std::vector<float>& weight, int64_t outputs,
                                  int64_t width = panel_width(GetParam())) {
-    const int64_t depth = std::ssize(weight) / outputs;
-    std::vector<float> packed(round_up(outputs, width) * depth);
+    const int64_t k_size = std::ssize(weight) / outputs;
+    std::vector<float> packed(round_up(outputs, width) * k_size);
     for (int64_t i = 0; i < std::ssize(weight); ++i) {
-      const int64_t output = i / depth;
-      packed[(output / width * depth + i % depth) * width + output % width] = weight[i];
+      const int64_t output = i / k_size;
+      packed[(output / width * k_size + i % k_size) * width + output % width] = weight[i];
     }
     return packed;
   }
@@ -47,8 +47,8 @@ class Dense : public test::KernelTest {
     return all;
   }
 
-  Axis any_axis() {
-    Axis axis{0, between(1, 4), between(1, 2), between(0, 2), between(1, 2)};
+  WindowAxis any_axis() {
+    WindowAxis axis{0, between(1, 4), between(1, 2), between(0, 2), between(1, 2)};
     axis.size = between(1, 9) + axis.dilation * (axis.kernel - 1);
     return axis;
   }
@@ -56,40 +56,42 @@ class Dense : public test::KernelTest {
   // Calls visit(tap, pixel) for the pixels of one window that lie in the input.
   template <class F>
   static void for_taps(const Windows& w, int64_t window, const F& visit) {
-    const int64_t line = window / w.across.steps();
-    for (int64_t tap = 0; tap < w.down.kernel * w.across.kernel; ++tap) {
-      const auto place = [](const Axis& a, int64_t step, int64_t i) {
+    const int64_t line = window / w.width.output_size();
+    for (int64_t tap = 0; tap < w.height.kernel * w.width.kernel; ++tap) {
+      const auto place = [](const WindowAxis& a, int64_t step, int64_t i) {
         return step * a.stride - a.padding + i * a.dilation;
       };
-      const int64_t y = place(w.down, line % w.down.steps(), tap / w.across.kernel);
-      const int64_t x = place(w.across, window % w.across.steps(), tap % w.across.kernel);
-      if (y < 0 || y >= w.down.size || x < 0 || x >= w.across.size) continue;
-      const int64_t image = line / w.down.steps();
-      visit(tap, w.input + ((image * w.down.size + y) * w.across.size + x) * w.channels);
+      const int64_t y = place(w.height, line % w.height.output_size(), tap / w.width.kernel);
+      const int64_t x = place(w.width, window % w.width.output_size(), tap % w.width.kernel);
+      if (y < 0 || y >= w.height.size || x < 0 || x >= w.width.size) continue;
+      const int64_t image = line / w.height.output_size();
+      visit(tap, w.input + ((image * w.height.size + y) * w.width.size + x) * w.channels);
     }
   }
 
   void check_convolution(Windows w, bool winograd) {
     const int64_t outputs = between(1, 70);
-    const int64_t depth = w.down.kernel * w.across.kernel * w.channels;
-    const int64_t count = w.batch * w.down.steps() * w.across.steps() * outputs;
-    const auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -1, 1);
-    const auto weight = values<float>(outputs * depth, -1, 1);
+    const int64_t k_size = w.height.kernel * w.width.kernel * w.channels;
+    const int64_t count = w.batch * w.height.output_size() * w.width.output_size() * outputs;
+    const auto input = values<float>(w.batch * w.height.size * w.width.size * w.channels, -1, 1);
+    const auto weight = values<float>(outputs * k_size, -1, 1);
     const auto bias = values<float>(outputs, -1, 1);
     const auto residual = values<float>(count, -1, 1);
-    // Zeros in their place show that Winograd's route is the one taken.
+    // The direct weights are zeros for Winograd, so the test fails unless Winograd's algorithm
+    // runs.
     const auto packed = pack(winograd ? std::vector<float>(weight.size()) : weight, outputs);
     const auto transformed = winograd ? transform(weight, outputs) : std::vector<float>();
     std::vector<float> output(count);
     w.input = input.data();
     run<Multiply>(
         Convolution{w, packed.data(), winograd ? transformed.data() : nullptr},
-        Result{outputs, bias.data(), residual.data(), Activation::clamp, -2, 3, output.data()});
+        FloatEpilogue{
+            outputs, bias.data(), residual.data(), {Activation::clamp, -2, 3}, output.data()});
     for (int64_t i = 0; i < count; ++i) {
       double sum = bias[i % outputs] + residual[i];
       for_taps(w, i / outputs, [&](int64_t tap, const float* pixel) {
         for (int64_t c = 0; c < w.channels; ++c) {
-          sum += double{pixel[c]} * weight[i % outputs * depth + tap * w.channels + c];
+          sum += double{pixel[c]} * weight[i % outputs * k_size + tap * w.channels + c];
         }
       });
       ASSERT_NEAR(output[i], std::clamp(sum, -2.0, 3.0), 1e-4) << i;
@@ -99,21 +101,21 @@ class Dense : public test::KernelTest {
 
 TEST_P(Dense, LinearMatchesPlainSumsAtEverySize) {
   for (int64_t rows = 1; rows <= 210; rows += rows < 20 ? 1 : 19) {
-    const int64_t depth = between(1, 300);
+    const int64_t k_size = between(1, 300);
     const int64_t outputs = between(1, 140);
-    const auto input = values<float>(rows * depth, -1, 1);
-    const auto weight = values<float>(outputs * depth, -1, 1);
+    const auto input = values<float>(rows * k_size, -1, 1);
+    const auto weight = values<float>(outputs * k_size, -1, 1);
     const auto bias = values<float>(outputs, -1, 1);
     const auto packed = pack(weight, outputs);
     std::vector<float> output(rows * outputs);
-    run<Multiply>(Linear{rows, depth, input.data(), packed.data()},
-                  Result{outputs, bias.data(), nullptr, Activation::none, 0, 0, output.data()});
+    run<Multiply>(Linear{rows, k_size, input.data(), packed.data()},
+                  FloatEpilogue{outputs, bias.data(), nullptr, {}, output.data()});
     for (int64_t i = 0; i < rows * outputs; ++i) {
       double sum = bias[i % outputs];
-      for (int64_t k = 0; k < depth; ++k) {
-        sum += double{input[i / outputs * depth + k]} * weight[i % outputs * depth + k];
+      for (int64_t k = 0; k < k_size; ++k) {
+        sum += double{input[i / outputs * k_size + k]} * weight[i % outputs * k_size + k];
       }
-      ASSERT_NEAR(output[i], sum, 5e-5) << rows << " x " << depth << " x " << outputs;
+      ASSERT_NEAR(output[i], sum, 5e-5) << rows << " x " << k_size << " x " << outputs;
     }
   }
 }
@@ -132,27 +134,27 @@ TEST_P(Dense, GroupedConvolutionMatchesTheDefinition) {
     const int64_t width = depthwise ? 1 : between(2, 40);
     const int64_t outputs = groups * width;
     Windows w{between(1, 3), groups * channels, any_axis(), any_axis(), nullptr};
-    w.across.size += i % 3 == 0 ? between(0, 60) : 0;
-    const int64_t depth = w.down.kernel * w.across.kernel * channels;
-    const auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -1, 1);
-    const auto weight = values<float>(outputs * depth, -1, 1);
+    w.width.size += i % 3 == 0 ? between(0, 60) : 0;
+    const int64_t k_size = w.height.kernel * w.width.kernel * channels;
+    const auto input = values<float>(w.batch * w.height.size * w.width.size * w.channels, -1, 1);
+    const auto weight = values<float>(outputs * k_size, -1, 1);
     const auto bias = values<float>(outputs, -1, 1);
     std::vector<float> packed;
     const int64_t part = depthwise ? outputs : width;
-    for (auto at = weight.begin(); at != weight.end(); at += part * depth) {
-      const auto vectors = pack({at, at + part * depth}, part, vector_width(GetParam()));
+    for (auto at = weight.begin(); at != weight.end(); at += part * k_size) {
+      const auto vectors = pack({at, at + part * k_size}, part, vector_width(GetParam()));
       packed.insert(packed.end(), vectors.begin(), vectors.end());
     }
-    std::vector<float> output(w.batch * w.down.steps() * w.across.steps() * outputs);
+    std::vector<float> output(w.batch * w.height.output_size() * w.width.output_size() * outputs);
     w.input = input.data();
     run<Multiply>(GroupedConvolution{w, groups, packed.data()},
-                  Result{outputs, bias.data(), nullptr, Activation::none, 0, 0, output.data()});
+                  FloatEpilogue{outputs, bias.data(), nullptr, {}, output.data()});
     for (int64_t j = 0; j < std::ssize(output); ++j) {
       const int64_t o = j % outputs;
       double sum = bias[o];
       for_taps(w, j / outputs, [&](int64_t tap, const float* pixel) {
         for (int64_t c = 0; c < channels; ++c) {
-          sum += double{pixel[o / width * channels + c]} * weight[o * depth + tap * channels + c];
+          sum += double{pixel[o / width * channels + c]} * weight[o * k_size + tap * channels + c];
         }
       });
       ASSERT_NEAR(output[j], sum, 2e-5) << groups << " groups of " << channels << " to " << width;
@@ -162,7 +164,7 @@ TEST_P(Dense, GroupedConvolutionMatchesTheDefinition) {
 
 TEST_P(Dense, WinogradMatchesTheDefinition) {
   for (int i = 0; i < 6; ++i) {
-    const auto axis = [&] { return Axis{between(12, 19), 3, 1, between(0, 2), 1}; };
+    const auto axis = [&] { return WindowAxis{between(12, 19), 3, 1, between(0, 2), 1}; };
     check_convolution({between(1, 3), between(1, 20), axis(), axis(), nullptr}, true);
   }
 }
@@ -170,13 +172,14 @@ TEST_P(Dense, WinogradMatchesTheDefinition) {
 TEST_P(Dense, MaxPoolMatchesTheDefinition) {
   for (int i = 0; i < 30; ++i) {
     const auto axis = [&] {
-      return Axis{between(3, 9), between(2, 3), between(1, 2), between(0, 1), 1};
+      return WindowAxis{between(3, 9), between(2, 3), between(1, 2), between(0, 1), 1};
     };
     Windows w{between(1, 3), between(1, 40), axis(), axis(), nullptr};
-    auto input = values<float>(w.batch * w.down.size * w.across.size * w.channels, -2, 1);
+    auto input = values<float>(w.batch * w.height.size * w.width.size * w.channels, -2, 1);
     input[between(0, std::ssize(input) - 1)] = NAN;
     w.input = input.data();
-    std::vector<float> output(w.batch * w.down.steps() * w.across.steps() * w.channels);
+    std::vector<float> output(w.batch * w.height.output_size() * w.width.output_size() *
+                              w.channels);
     run<MaxPool>(w, output.data());
     for (int64_t j = 0; j < std::ssize(output); ++j) {
       float most = -INFINITY;
@@ -193,13 +196,13 @@ TEST_P(Dense, AttentionMatchesTheDefinition) {
   for (int i = 0; i < 12; ++i) {
     const int64_t queries = between(1, 110);
     const int64_t keys = between(1, 70);
-    const int64_t depth = between(1, 40);
+    const int64_t head_size = between(1, 40);
     const bool causal = i % 3 == 0;
     const bool masked = i % 3 == 1;
     // Two heads of the query share the key, the value and the mask.
-    const auto query = values<float>(2 * queries * depth, -2, 2);
-    const auto key = values<float>(keys * depth, -2, 2);
-    const auto value = values<float>(keys * depth, -1, 1);
+    const auto query = values<float>(2 * queries * head_size, -2, 2);
+    const auto key = values<float>(keys * head_size, -2, 2);
+    const auto value = values<float>(keys * head_size, -1, 1);
     const auto mask = values<float>(queries * keys, -100, 0);
     std::vector<float> output(query.size());
     bool finite = false;
@@ -207,47 +210,32 @@ TEST_P(Dense, AttentionMatchesTheDefinition) {
                           .heads = 2,
                           .queries = queries,
                           .keys = keys,
-                          .depth = depth,
+                          .head_size = head_size,
                           .heads_per_key = 2,
                           .scale = 0.25F,
                           .causal = causal,
-                          .query = {query.data(), 0, queries * depth, depth},
-                          .key = {key.data(), 0, 0, depth},
-                          .value = {value.data(), 0, 0, depth},
+                          .query = {query.data(), 0, queries * head_size, head_size},
+                          .key = {key.data(), 0, 0, head_size},
+                          .value = {value.data(), 0, 0, head_size},
                           .mask = {masked ? mask.data() : nullptr, 0, 0, keys},
-                          .output = {output.data(), 0, queries * depth, depth}},
+                          .output = {output.data(), 0, queries * head_size, head_size}},
                 &finite);
     ASSERT_TRUE(finite);
     for (int64_t row = 0; row < 2 * queries; ++row) {
-      std::vector<double> sums(depth);
+      std::vector<double> sums(head_size);
       double total = 0;
       for (int64_t k = 0; k < keys && !(causal && k > row % queries); ++k) {
         double score = masked ? mask[row % queries * keys + k] : 0;
-        for (int64_t c = 0; c < depth; ++c) {
-          score += 0.25 * query[row * depth + c] * key[k * depth + c];
+        for (int64_t c = 0; c < head_size; ++c) {
+          score += 0.25 * query[row * head_size + c] * key[k * head_size + c];
         }
         total += std::exp(score);
-        for (int64_t c = 0; c < depth; ++c) sums[c] += std::exp(score) * value[k * depth + c];
+        for (int64_t c = 0; c < head_size; ++c)
+          sums[c] += std::exp(score) * value[k * head_size + c];
       }
-      for (int64_t c = 0; c < depth; ++c) {
-        ASSERT_NEAR(output[row * depth + c], sums[c] / total, 1e-5) << row << ", " << c;
+      for (int64_t c = 0; c < head_size; ++c) {
+        ASSERT_NEAR(output[row * head_size + c], sums[c] / total, 1e-5) << row << ", " << c;
       }
-    }
-  }
-}
-
-TEST_P(Dense, TransposeMovesEveryElement) {
-  for (int i = 0; i < 30; ++i) {
-    const auto side = [&] { return between(Transpose::kLeast, i % 3 == 0 ? 20 : 270); };
-    Matrices m{between(1, 3), side(), side(), nullptr};
-    const int64_t size = m.rows * m.columns;
-    const auto input = values<float>(m.batch * size, -1, 1);
-    std::vector<float> output(input.size());
-    m.input = input.data();
-    run<Transpose>(m, output.data());
-    for (int64_t j = 0; j < std::ssize(input); ++j) {
-      const int64_t row = j % size / m.columns;
-      ASSERT_EQ(output[j / size * size + j % m.columns * m.rows + row], input[j]) << j;
     }
   }
 }

@@ -1,5 +1,5 @@
-// What the kernels' tests share. They need no torch, so they also run under sanitizers and in
-// emulators. Arrays have their exact size, so that a sanitizer sees any access past them.
+// The fixture of the kernels' tests. They need no torch, so they also run under sanitizers and in
+// emulators. Arrays have their exact size, so that a sanitizer sees any access past the end.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -41,7 +41,7 @@ class KernelTest : public testing::TestWithParam<cpu::Isa> {
     return all;
   }
 
-  // On one thread or on three.
+  // Runs a kernel on one thread or on three, chosen at random.
   template <class Kernel, class... Args>
   void run(const Args&... args) {
     const cpu::Executor executor{one_of({1, 3}), split_in_three};

@@ -17,18 +17,18 @@ struct Sizes {
 template <class T>
 using Arguments = std::array<std::vector<T>, 5>;
 
-// Every h, followed by the last c.
+// Returns every step's h, followed by the final c.
 Doubles reference(const Sizes& s, Arguments<double> arguments) {
   auto& [input, weight, bias, h, c] = arguments;
   const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
-  const int64_t depth = s.state + s.features;
+  const int64_t k_size = s.state + s.features;
   Doubles all;
   for (int64_t row = 0; row < s.steps * s.batch; ++row) {
     const int64_t first = row % s.batch * s.state;
     Doubles z = bias;
     for (int64_t j = 0; j < 3 * s.state; ++j) {
-      for (int64_t k = 0; k < depth; ++k) {
-        z[j] += weight[j * depth + k] *
+      for (int64_t k = 0; k < k_size; ++k) {
+        z[j] += weight[j * k_size + k] *
                 (k < s.state ? h[first + k] : input[row * s.features + k - s.state]);
       }
     }
@@ -49,10 +49,10 @@ class Lltm : public test::KernelTest {
     SCOPED_TRACE(testing::Message() << s.steps << " x " << s.batch << " x " << s.features
                                     << ", state " << s.state << ", " << sizeof(T) << " bytes");
     const int64_t rows = s.steps * s.batch;
-    const int64_t depth = s.state + s.features;
-    const double bound = 1 / std::sqrt(depth);
+    const int64_t k_size = s.state + s.features;
+    const double bound = 1 / std::sqrt(k_size);
     const Arguments<T> given = {values<T>(rows * s.features, -1, 1),
-                                values<T>(3 * s.state * depth, -bound, bound),
+                                values<T>(3 * s.state * k_size, -bound, bound),
                                 values<T>(3 * s.state, -1, 1), values<T>(s.batch * s.state, -1, 1),
                                 values<T>(s.batch * s.state, -1, 1)};
     Arguments<double> exact;
@@ -69,31 +69,32 @@ class Lltm : public test::KernelTest {
       ASSERT_NEAR(i < hs.size() ? hs[i] : c[i - hs.size()], expected[i], tolerance) << i;
     }
 
-    // The gradient of a random weighting of the results, along a random direction per argument.
-    const std::vector<T> of_hs = values<T>(rows * s.state, -1, 1);
-    const std::vector<T> of_c = values<T>(s.batch * s.state, -1, 1);
-    Arguments<T> gradient = {given[0], given[1], given[2], std::vector<T>(c.size()), of_c};
+    // Compares the gradient of a random weighted sum of the results with a finite difference, along
+    // a random direction for each argument.
+    const std::vector<T> grad_hs = values<T>(rows * s.state, -1, 1);
+    const std::vector<T> grad_c = values<T>(s.batch * s.state, -1, 1);
+    Arguments<T> gradient = {given[0], given[1], given[2], std::vector<T>(c.size()), grad_c};
     run<Backward>(problem,
-                  BackwardArrays<T>{hs.data(), saved.data(), of_hs.data(), gradient[3].data(),
+                  BackwardArrays<T>{hs.data(), saved.data(), grad_hs.data(), gradient[3].data(),
                                     gradient[4].data(), gradient[0].data(), gradient[1].data(),
                                     gradient[2].data()});
     for (int i = 0; i < 5; ++i) {
       constexpr double kStep = 1e-8;
       Arguments<double> moved = exact;
-      double slope = 0;
+      double derivative = 0;
       double size = 1;
       for (size_t j = 0; j < moved[i].size(); ++j) {
         const double direction = uniform(-1, 1);
         moved[i][j] += kStep * direction;
-        slope += gradient[i][j] * direction;
+        derivative += gradient[i][j] * direction;
         size += std::abs(gradient[i][j] * direction);
       }
       const Doubles after = reference(s, moved);
       double change = 0;
       for (size_t j = 0; j < after.size(); ++j) {
-        change += (after[j] - expected[j]) * (j < hs.size() ? of_hs[j] : of_c[j - hs.size()]);
+        change += (after[j] - expected[j]) * (j < hs.size() ? grad_hs[j] : grad_c[j - hs.size()]);
       }
-      EXPECT_NEAR(slope, change / kStep, 1e-5 * size) << "argument " << i;
+      EXPECT_NEAR(derivative, change / kStep, 1e-5 * size) << "argument " << i;
     }
   }
 };

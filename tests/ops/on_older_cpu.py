@@ -1,4 +1,4 @@
-"""Runs every kind of kernel. `make emulate` starts it on a CPU whose best level is argv[1]."""
+"""Runs every kind of kernel. `make emulate` starts it on a CPU whose best ISA is argv[1]."""
 
 import sys
 import tempfile

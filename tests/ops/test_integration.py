@@ -89,7 +89,7 @@ def packed_arguments(layer):
     return p.packed, p.scales, p.bias, p.version, p.shape, p.bits, p.group_size
 
 
-def learned(*shape):
+def trainable(*shape):
     return torch.rand(shape, requires_grad=True)
 
 
@@ -101,16 +101,16 @@ SAMPLES = {
     ),
     "warp": lambda: (
         ops.warp_perspective,
-        learned(2, 3, 5, 6),
-        learned(2, 3, 3),
+        trainable(2, 3, 5, 6),
+        trainable(2, 3, 3),
         [4, 7],
         "bicubic",
     ),
-    "warp matrix only": lambda: (ops.warp_perspective, torch.rand(5, 6), learned(3, 3)),
-    "cell": lambda: (ops.lltm, *map(learned, (2, 12, 1, 2, 2), (3, 7, 12, 4, 4))),
+    "warp matrix only": lambda: (ops.warp_perspective, torch.rand(5, 6), trainable(3, 3)),
+    "cell": lambda: (ops.lltm, *map(trainable, (2, 12, 1, 2, 2), (3, 7, 12, 4, 4))),
     "sequence": lambda: (
         ops.lltm_sequence,
-        *(learned(5, 2, 3), learned(12, 7), learned(12), learned(2, 4), torch.rand(2, 4)),
+        *(trainable(5, 2, 3), trainable(12, 7), trainable(12), trainable(2, 4), torch.rand(2, 4)),
     ),
     "linear": lambda: (
         ops.quantized_linear,

@@ -10,16 +10,16 @@ from torch.nn import functional as F
 lltm, lltm_sequence = torch.ops.jitney.lltm, torch.ops.jitney.lltm_sequence
 
 
-def plain_cell(x, weight, bias, h, c):
+def reference_cell(x, weight, bias, h, c):
     i, o, g = F.linear(torch.cat([h, x], 1), weight, bias.flatten()).chunk(3, 1)
     c = c + F.elu(g) * i.sigmoid()
     return c.tanh() * o.sigmoid(), c
 
 
-def plain_sequence(xs, weight, bias, h, c):
+def reference_sequence(xs, weight, bias, h, c):
     hs = []
     for x in xs:
-        h, c = plain_cell(x, weight, bias, h, c)
+        h, c = reference_cell(x, weight, bias, h, c)
         hs.append(h)
     return torch.stack(hs), h, c
 
@@ -51,8 +51,8 @@ def assert_same_with_gradients(ours, plain, given):
 def test_random_sizes_match_plain_pytorch(steps, batch, features, state):
     torch.manual_seed(0)
     xs, *rest = arguments(steps, batch, features, state)
-    assert_same_with_gradients(lltm_sequence, plain_sequence, [xs, *rest])
-    assert_same_with_gradients(lltm, plain_cell, [xs[0], *rest])
+    assert_same_with_gradients(lltm_sequence, reference_sequence, [xs, *rest])
+    assert_same_with_gradients(lltm, reference_cell, [xs[0], *rest])
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_random_sizes_match_plain_pytorch(steps, batch, features, state):
 )
 def test_sizes_that_use_threads_match_plain_pytorch(sizes):
     xs, *rest = arguments(*sizes)
-    assert_same_with_gradients(lltm_sequence, plain_sequence, [xs, *rest])
-    assert_same_with_gradients(lltm, plain_cell, [xs[0], *rest])
+    assert_same_with_gradients(lltm_sequence, reference_sequence, [xs, *rest])
+    assert_same_with_gradients(lltm, reference_cell, [xs[0], *rest])
 
 
 def test_gradcheck_with_either_bias_shape():
@@ -70,7 +70,7 @@ def test_gradcheck_with_either_bias_shape():
     assert torch.autograd.gradcheck(lltm, (xs[0], weight, bias[None], h, c))
 
 
-def test_strides_change_nothing():
+def test_results_do_not_depend_on_strides():
     dense = arguments(9, 6, 7, 10)
     strided = [t.transpose(0, -1).contiguous().transpose(0, -1) for t in dense]
     batch_first = dense[0].transpose(0, 1).contiguous().transpose(0, 1)
@@ -82,7 +82,7 @@ def test_gates_are_accurate_from_tiny_to_saturated():
     z = torch.cat([torch.logspace(-20, 30, 3000), -torch.logspace(-20, 30, 3000)]).unsqueeze(1)
     weight, zeros = torch.tensor([[0.0, 1.0]] * 3), torch.zeros(len(z), 1)
     given = z, weight, torch.zeros(3), zeros, zeros
-    expected = plain_cell(*[tensor.double() for tensor in given])
+    expected = reference_cell(*[tensor.double() for tensor in given])
     for actual, wanted in zip(lltm(*given), expected, strict=True):
         torch.testing.assert_close(actual.double(), wanted, rtol=2e-6, atol=1e-30)
 
@@ -101,9 +101,9 @@ def test_no_steps_and_no_samples():
     hs, last_h, last_c = lltm_sequence(xs, weight, bias, h, c)
     assert hs.shape == (0, 2, 4)
     torch.testing.assert_close((last_h, last_c), (h, c))
-    of_h, of_weight = torch.autograd.grad(last_h.sum(), (h, weight))
-    assert (of_h == 1).all()
-    assert (of_weight == 0).all()
+    grad_h, grad_weight = torch.autograd.grad(last_h.sum(), (h, weight))
+    assert (grad_h == 1).all()
+    assert (grad_weight == 0).all()
     assert lltm_sequence(*arguments(3, 0, 3, 4))[0].shape == (3, 0, 4)
 
 
@@ -111,7 +111,9 @@ def test_a_write_to_the_weights_is_seen_by_the_next_call():
     given = arguments(20, 4, 3, 8)
     lltm_sequence(*given)
     given[1].data.mul_(-2)
-    torch.testing.assert_close(lltm_sequence(*given), plain_sequence(*given), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        lltm_sequence(*given), reference_sequence(*given), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -160,24 +162,24 @@ class TestCell:
         model = torch.nn.Sequential(jitney.nn.LLTMCell(3, 4))
         model.load_state_dict(checkpoint)
         x, h, c = torch.randn(2, 3), torch.randn(2, 4), torch.randn(2, 4)
-        expected = plain_cell(x, *checkpoint.values(), h, c)
+        expected = reference_cell(x, *checkpoint.values(), h, c)
         torch.testing.assert_close(model[0](x, (h, c)), expected)
         assert checkpoint["0.bias"].shape == bias_shape
 
     def test_starts_from_zeros_when_scripted(self):
         cell, x, zeros = jitney.nn.LLTMCell(3, 4), torch.randn(2, 3), torch.zeros(2, 4)
-        expected = plain_cell(x, cell.weights, cell.bias, zeros, zeros)
+        expected = reference_cell(x, cell.weights, cell.bias, zeros, zeros)
         torch.testing.assert_close(torch.jit.script(cell)(x), expected)
 
 
-def plain_layers(layer, x, h, c):
-    """One unpadded sample, [steps, 1, features]."""
+def reference_layers(layer, x, h, c):
+    """Runs every layer on one unpadded sample of shape [steps, 1, features]."""
     cells, last = iter(enumerate(layer.cells)), []
     for _ in range(layer.num_layers):
         outputs = []
         for flip in [[], [0]][: 1 + layer.bidirectional]:
             i, cell = next(cells)
-            hs, *state = plain_sequence(x.flip(flip), cell.weights, cell.bias, h[i], c[i])
+            hs, *state = reference_sequence(x.flip(flip), cell.weights, cell.bias, h[i], c[i])
             outputs.append(hs.flip(flip))
             last.append(state)
         x = torch.cat(outputs, 2)
@@ -197,7 +199,7 @@ class TestLayers:
         )
         loss = 0
         for b, length in enumerate(lengths[:3]):
-            expected = plain_layers(layer, x[b, :length, None], h[:, [b]], c[:, [b]])
+            expected = reference_layers(layer, x[b, :length, None], h[:, [b]], c[:, [b]])
             actual = output[b, :length, None], last_h[:, [b]], last_c[:, [b]]
             torch.testing.assert_close(actual, expected)
             assert (output[b, length:] == 0).all()
@@ -213,7 +215,7 @@ class TestLayers:
         layer, x = jitney.nn.LLTM(3, 5, 2, bias=False, bidirectional=True), torch.randn(7, 1, 3)
         output, state = layer(x)
         torch.testing.assert_close(
-            (output, *state), plain_layers(layer, x, *torch.zeros(2, 4, 1, 5))
+            (output, *state), reference_layers(layer, x, *torch.zeros(2, 4, 1, 5))
         )
         assert all(name.endswith("weights") for name in layer.state_dict())
 

@@ -16,21 +16,21 @@ ALL_BITS = ["ternary", *range(2, 9)]
 each_width = pytest.mark.parametrize("bits", ALL_BITS)
 
 
-def rounded(x, dims):
-    """Activations as the operators round them, where those along `dims` share a scale."""
+def fake_quantize(x, dims):
+    """Quantizes activations as the operators do, and dequantizes them. `dims` share a scale."""
     largest = x.abs().amax(dims, keepdim=True).clamp(min=1e-30)
     # `127 / largest` would multiply by a reciprocal, which rounds twice.
     return (x * (torch.tensor(127.0) / largest)).round().double() * (largest / 127)
 
 
 def assert_product(actual, expected):
-    """Integer sums are exact, so only the float32 scaling of each group is left."""
+    """Integer sums are exact, so only the float32 scaling of each group rounds."""
     torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.fixture
 def assert_same_in_any_batch(request):
-    """To the bit on the CPU kernels. Float libraries order their sums by the batch size."""
+    """Bit-exact on the CPU kernels. Elsewhere the order of float sums depends on the batch size."""
     if os.environ.get("JITNEY_KERNELS") or request.config.getoption("operators_on"):
         return lambda alone, together: assert_product(alone, together.double())
     return lambda alone, together: torch.testing.assert_close(alone, together, rtol=0, atol=0)
@@ -45,23 +45,25 @@ def assert_same_in_any_batch(request):
     st.sampled_from([None, 32, 128]),
 )
 @settings(max_examples=120)
-def test_linear_matches_dequantized_matmul(bits, rows, depth, outputs, group, activation_group):
+def test_linear_matches_dequantized_matmul(bits, rows, inputs, outputs, group, activation_group):
     torch.manual_seed(0)
-    layer = nn.Linear(depth, outputs, bias=rows % 2 == 0)
+    layer = nn.Linear(inputs, outputs, bias=rows % 2 == 0)
     packed = jitney.quantize(layer, bits, group_size=group, activation_group=activation_group)
-    x = torch.randn(depth, rows).T
-    parts = torch.cat([rounded(part, 1) for part in x.split(activation_group or depth, 1)], 1)
+    x = torch.randn(inputs, rows).T
+    parts = torch.cat(
+        [fake_quantize(part, 1) for part in x.split(activation_group or inputs, 1)], 1
+    )
     expected = parts @ packed.dequantize().double().T + (0 if layer.bias is None else layer.bias)
     assert_product(packed(x), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 9, 140])
 @pytest.mark.parametrize(("bits", "activation_group"), [(3, 96), (4, 1056), (8, None)])
-def test_deep_layers_match_dequantized_matmul(bits, activation_group, rows):
+def test_layers_with_many_inputs_match_dequantized_matmul(bits, activation_group, rows):
     layer = nn.Linear(2500, 37)
     packed = jitney.quantize(layer, bits, activation_group=activation_group)
     x = torch.randn(rows, 2500)
-    parts = torch.cat([rounded(part, 1) for part in x.split(activation_group or 2500, 1)], 1)
+    parts = torch.cat([fake_quantize(part, 1) for part in x.split(activation_group or 2500, 1)], 1)
     assert_product(packed(x), parts @ packed.dequantize().double().T + layer.bias)
 
 
@@ -95,11 +97,11 @@ def test_convolution_matches_dequantized_convolution(
     x = torch.randn(2, layer.in_channels, 13, 19).contiguous(memory_format=memory_format)
     inputs = layer.in_channels // layer.groups
     if layer.groups == layer.in_channels == layer.out_channels:
-        parts = rounded(x, (2, 3))
+        parts = fake_quantize(x, (2, 3))
     elif inputs % 32 == 0:
-        parts = torch.cat([rounded(part, 1) for part in x.split(inputs, 1)], 1)
+        parts = torch.cat([fake_quantize(part, 1) for part in x.split(inputs, 1)], 1)
     else:
-        parts = rounded(x, (1, 2, 3))
+        parts = fake_quantize(x, (1, 2, 3))
     layer.weight.data = packed.dequantize()
     output = packed(x)
     assert_product(output, layer.double()(parts))
@@ -126,8 +128,8 @@ def test_fused_activations(name, function):
 
 
 @each_width
-@pytest.mark.parametrize("intruder", [1e30, 0.0, math.nan, math.inf, -math.inf])
-def test_a_sample_never_depends_on_its_neighbours(intruder, bits, assert_same_in_any_batch):
+@pytest.mark.parametrize("factor", [1e30, 0.0, math.nan, math.inf, -math.inf])
+def test_a_sample_never_depends_on_the_rest_of_its_batch(factor, bits, assert_same_in_any_batch):
     for layer, x in [
         (nn.Linear(200, 30), torch.randn(7, 200)),
         (nn.Conv2d(3, 8, 3), torch.randn(3, 3, 6, 6)),
@@ -136,12 +138,12 @@ def test_a_sample_never_depends_on_its_neighbours(intruder, bits, assert_same_in
     ]:
         packed = jitney.quantize(layer, bits)
         before = packed(x)
-        x[1] *= intruder
+        x[1] *= factor
         output = packed(x)
         assert torch.equal(output[::2], before[::2])
         assert_same_in_any_batch(packed(x[:1]), output[:1])
         assert_same_in_any_batch(packed(x[2:]), output[2:])
-        assert output[1].isfinite().all() if math.isfinite(intruder) else output[1].isnan().all()
+        assert output[1].isfinite().all() if math.isfinite(factor) else output[1].isnan().all()
 
 
 def test_full_range_values_do_not_saturate():

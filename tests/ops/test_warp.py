@@ -38,7 +38,7 @@ def opencv(image, matrix, size, mode, border, fill=0.0, inverse=False):
         return torch.cat([opencv(plane, *settings) for plane in image.split(1)])
     padding = {"reflect": "symmetric", "reflect_101": "reflect", "wrap": "wrap"}.get(border)
     if mode == "bicubic" and padding and not inverse:
-        # OpenCV's bicubic loses the pattern more than one image away, so NumPy lays it out.
+        # OpenCV's bicubic border is wrong more than one image size away, so NumPy pads instead.
         reach = int(sources(matrix, size).abs().max()) + 3
         image = torch.from_numpy(np.pad(image, [(0, 0), (reach, reach), (reach, reach)], padding))
         matrix = matrix @ torch.tensor([[1, 0, -reach], [0, 1, -reach], [0, 0, 1]]).double()
@@ -63,9 +63,8 @@ def sources(matrix, size):
 def assert_like_opencv(image, matrix, size, mode, border, fill=0.0):
     ours = warp(image, matrix, size, mode, border, fill).double()
     error = (ours - opencv(image, matrix, size, mode, border, fill).double()).abs()
-    if (
-        mode == "nearest"
-    ):  # OpenCV locates pixels in float32, so it may settle a near tie otherwise.
+    # OpenCV locates pixels in float32, so it may break a near tie the other way.
+    if mode == "nearest":
         error = error[:, ((sources(matrix, size) % 1 - 0.5).abs() > 1e-3).all(-1)]
     limit = 0 if mode == "nearest" else 0.1 if image.is_floating_point() else 1
     assert (error <= limit).all(), error.max()
@@ -114,7 +113,7 @@ def test_random_scenes_match_opencv(scene):
 
 @given(scenes())
 @settings(max_examples=200)
-def test_strides_change_no_bit(scene):
+def test_results_do_not_depend_on_strides(scene):
     image, matrix, *rest = scene
     expected = warp(image.contiguous(), matrix.contiguous(), *rest)
     interleaved = image.permute(1, 2, 0).contiguous().permute(2, 0, 1)
@@ -172,9 +171,9 @@ def test_gradients_do_not_depend_on_layout_or_dtype(dtype):
         inputs = x.detach().requires_grad_(), TILT.float().requires_grad_()
         return torch.autograd.grad(warp(*inputs).sum(), inputs)
 
-    of_image, of_matrix = gradients(image.to(dtype, memory_format=torch.channels_last))
-    torch.testing.assert_close(of_image, gradients(image)[0].to(dtype))
-    torch.testing.assert_close(of_matrix, gradients(image)[1], rtol=1e-4, atol=1e-3)
+    grad_image, grad_matrix = gradients(image.to(dtype, memory_format=torch.channels_last))
+    torch.testing.assert_close(grad_image, gradients(image)[0].to(dtype))
+    torch.testing.assert_close(grad_matrix, gradients(image)[1], rtol=1e-4, atol=1e-3)
 
 
 def test_a_second_derivative_is_refused():
@@ -195,7 +194,7 @@ def test_identity_and_whole_pixel_shifts_are_exact(dtype, mode):
 
 
 @each_mode
-def test_identity_keeps_holes_where_they_are(mode):
+def test_identity_does_not_spread_nan_or_infinity(mode):
     image = torch.rand(20, 40)
     image[5, 7], image[9, 30] = math.nan, math.inf
     result = warp(image, torch.eye(3), None, mode, fill=math.nan)
@@ -208,7 +207,7 @@ def test_outermost_pixel_centres_keep_their_full_value():
     assert sheared[1].tolist() == [0.5] + [1] * 15
 
 
-def test_nearest_settles_ties_as_opencv_does():
+def test_nearest_breaks_ties_as_opencv_does():
     image, double = noise(1, 20, 40, dtype=torch.uint8), torch.diag(torch.tensor([2.0, 2, 1]))
     expected = opencv(image, double, (42, 82), "nearest", "constant")
     assert torch.equal(warp(image, double, (42, 82), "nearest"), expected)
@@ -240,7 +239,7 @@ def test_an_unusable_matrix_fills_only_its_own_image(entry, border):
         assert gradient.isfinite().all()
 
 
-def test_far_coordinates_keep_their_place_in_the_pattern():
+def test_huge_coordinates_wrap_exactly():
     image = noise(5, 7)
     far = torch.tensor([[1, 0, 7 * 2.0**40 + 2], [0, 1, 0], [0, 0, 1]], dtype=torch.float64)
     assert torch.equal(warp(image, far, None, "bilinear", "wrap"), image.roll(2, 1))
@@ -332,7 +331,7 @@ class TestPerspectiveMatrix:
         assert torch.autograd.gradcheck(jitney.perspective_matrix, points)
 
     @pytest.mark.parametrize("corner", [[0, 0], [30.3, 20.2], [math.nan, 0]])
-    def test_degenerate_points_give_zeros_and_spare_the_batch(self, corner):
+    def test_degenerate_points_give_zeros_only_for_their_own_sample(self, corner):
         points = self.square.repeat(2, 1, 1)
         points[0, 1] = torch.tensor(corner)
         for pair in [(points, self.square), (self.square, points)]:

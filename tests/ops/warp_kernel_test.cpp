@@ -12,14 +12,14 @@ namespace {
 constexpr int kPixelBytes[] = {1, 2, 2, 2, 4, 8};
 
 // Images of one type, in memory that ends with their last pixel.
-struct Picture {
+struct TestImages {
   PixelType type;
   Images view;
   std::vector<uint8_t> bytes;
 
   // Layout 0 is planar, 1 interleaved, and 2 has gaps everywhere.
-  Picture(PixelType pixel, int64_t batch, int64_t channels, int64_t height, int64_t width,
-          int64_t layout)
+  TestImages(PixelType pixel, int64_t batch, int64_t channels, int64_t height, int64_t width,
+             int64_t layout)
       : type(pixel), view{.height = height, .width = width} {
     view.stride_x = layout == 1 ? channels : layout + 1;
     view.stride_y = width * view.stride_x + (layout == 2 ? 5 : 0);
@@ -33,7 +33,7 @@ struct Picture {
   [[nodiscard]] int64_t offset(int64_t n, int64_t c, int64_t y, int64_t x) const {
     return size() * (n * view.stride_n + c * view.stride_c + y * view.stride_y + x * view.stride_x);
   }
-  [[nodiscard]] ConstImages constant() const {
+  [[nodiscard]] ConstImages const_view() const {
     return {view.data,     view.height,   view.width,   view.stride_n,
             view.stride_c, view.stride_y, view.stride_x};
   }
@@ -50,7 +50,7 @@ struct Picture {
     return std::ldexp(bits >> 15 != 0 ? -digits : digits, std::max(exponent, 1) - 25);
   }
 
-  // A whole number from 1 to 255, which every type holds.
+  // `value` is from 1 to 255, which every pixel type holds exactly.
   void set(int64_t at, uint32_t value) {
     const uint32_t single = std::bit_cast<uint32_t>(static_cast<float>(value));
     const uint64_t all[] = {value,        value,  (single >> 13) - ((127 - 15) << 10),
@@ -59,7 +59,7 @@ struct Picture {
   }
 };
 
-// -1 for the fill value.
+// Applies the border mode. Returns -1 for the fill value.
 int64_t reference_index(int64_t at, int64_t side, Border border) {
   while (at < 0 || at >= side) {
     if (border == Border::constant) return -1;
@@ -87,20 +87,20 @@ class Warp : public test::KernelTest {
   struct Case {
     Problem problem;
     std::vector<Matrix> maps;
-    Picture source, result;
+    TestImages source, result;
 
     template <class F>
-    void for_each_pixel(const Picture& picture, const F& visit) const {
+    void for_each_pixel(const TestImages& images, const F& visit) const {
       for (int64_t n = 0; n < problem.batch; ++n) {
         for (int64_t c = 0; c < problem.channels; ++c) {
-          for (int64_t i = 0; i < picture.view.height * picture.view.width; ++i) {
-            visit(n, c, i / picture.view.width, i % picture.view.width);
+          for (int64_t i = 0; i < images.view.height * images.view.width; ++i) {
+            visit(n, c, i / images.view.width, i % images.view.width);
           }
         }
       }
     }
 
-    // NaN too near a tie between two nearest pixels to say.
+    // Returns NaN if nearest mode is too close to a tie for the answer to be certain.
     [[nodiscard]] double reference(const Matrix& map, int64_t n, int64_t c, int64_t y,
                                    int64_t x) const {
       const auto row = [&](int64_t r) {
@@ -140,18 +140,18 @@ class Warp : public test::KernelTest {
                {},
                nullptr},
               {},
-              Picture(type, batch, channels, side(40), side(widest), layout),
-              Picture(type, batch, channels, side(12), side(widest), layout % 2)};
+              TestImages(type, batch, channels, side(40), side(widest), layout),
+              TestImages(type, batch, channels, side(12), side(widest), layout % 2)};
     test.for_each_pixel(test.source, [&](auto... at) {
       test.source.set(test.source.offset(at...), static_cast<uint32_t>(between(1, 255)));
     });
     for (int64_t n = 0; n < batch; ++n) {
       const double spread = one_of({0.02, 0.02, 1.0});
-      const auto wobble = [&] { return uniform(-spread, spread); };
-      test.maps.push_back({{1 + wobble(), wobble(), uniform(-4, 4), wobble(), 1 + wobble(),
-                            uniform(-2, 8), wobble() / 1000, wobble() / 100, 1}});
+      const auto jitter = [&] { return uniform(-spread, spread); };
+      test.maps.push_back({{1 + jitter(), jitter(), uniform(-4, 4), jitter(), 1 + jitter(),
+                            uniform(-2, 8), jitter() / 1000, jitter() / 100, 1}});
     }
-    test.problem.source = test.source.constant();
+    test.problem.source = test.source.const_view();
     test.problem.maps = test.maps.data();
     return test;
   }
@@ -159,7 +159,7 @@ class Warp : public test::KernelTest {
 JITNEY_FOR_EACH_ISA(Warp);
 
 TEST_P(Warp, MatchesTheDefinition) {
-  // Half a step of each type near 256, and what a coordinate's rounding adds at full contrast.
+  // Half an ulp of each type near 256, plus the effect of a coordinate's rounding at full contrast.
   constexpr double kTolerance[] = {0.58, 0.53, 0.16, 1.03, 0.03, 1e-9};
   for (int i = 0; i < 300 && !HasFailure(); ++i) {
     const Case test = random_case(static_cast<PixelType>(i % 6), i % 5 == 0 ? 300 : 70);
@@ -183,19 +183,19 @@ TEST_P(Warp, GradientsMatchTheDefinition) {
     test.problem.fill = 0;
     if (test.problem.mode == Mode::nearest) test.problem.mode = Mode::bicubic;
     const Problem& p = test.problem;
-    Picture& incoming = test.result;
-    const Picture of_source(type, p.batch, p.channels, p.source.height, p.source.width,
-                            incoming.view.stride_x == 1 ? 0 : 1);
+    TestImages& incoming = test.result;
+    const TestImages grad_source(type, p.batch, p.channels, p.source.height, p.source.width,
+                                 incoming.view.stride_x == 1 ? 0 : 1);
     test.for_each_pixel(incoming, [&](auto... at) {
       incoming.set(incoming.offset(at...), static_cast<uint32_t>(between(1, 4)));
     });
-    std::vector<Matrix> of_maps(p.batch);
-    run<Backward>(p, Gradients{incoming.constant(), of_source.view, of_maps.data()});
+    std::vector<Matrix> grad_maps(p.batch);
+    run<Backward>(p, Gradients{incoming.const_view(), grad_source.view, grad_maps.data()});
 
     const auto k = between(0, 8);
     double forward = 0;
-    double slope = 0;
-    double steepness = 1;
+    double derivative = 0;
+    double gradient_scale = 1;
     test.for_each_pixel(incoming, [&](int64_t n, auto... at) {
       const double g = incoming.get(incoming.offset(n, at...));
       forward += g * test.reference(test.maps[n], n, at...);
@@ -205,16 +205,16 @@ TEST_P(Warp, GradientsMatchTheDefinition) {
       above.m[k] += 1e-9;
       below.m[k] -= 1e-9;
       const double change = test.reference(above, n, at...) - test.reference(below, n, at...);
-      slope += g * change / 2e-9;
-      steepness += std::abs(g * change / 2e-9) + 1;
+      derivative += g * change / 2e-9;
+      gradient_scale += std::abs(g * change / 2e-9) + 1;
     });
     double backward = 0;
     test.for_each_pixel(test.source, [&](auto... at) {
       backward +=
-          of_source.get(of_source.offset(at...)) * test.source.get(test.source.offset(at...));
+          grad_source.get(grad_source.offset(at...)) * test.source.get(test.source.offset(at...));
     });
     EXPECT_NEAR(backward, forward, 1e-5 * std::abs(forward) + 1e-2) << "case " << i;
-    EXPECT_NEAR(of_maps.back().m[k], slope, 1e-3 * steepness) << "case " << i;
+    EXPECT_NEAR(grad_maps.back().m[k], derivative, 1e-3 * gradient_scale) << "case " << i;
   }
 }
 
@@ -240,12 +240,12 @@ TEST_P(Warp, AnyMapTakesPixelsOfTheImageOrFill) {
       if (!HasFailure()) ADD_FAILURE() << "case " << i << " gave " << value;
     });
     if (p.type < PixelType::float32) continue;
-    const Picture of_source(p.type, p.batch, p.channels, p.source.height, p.source.width,
-                            i / 6 % 2);
-    std::vector<Matrix> of_maps(p.batch);
-    run<Backward>(p, Gradients{test.result.constant(), of_source.view, of_maps.data()});
-    test.for_each_pixel(of_source, [&](auto... at) {
-      ASSERT_TRUE(std::isfinite(of_source.get(of_source.offset(at...)))) << "case " << i;
+    const TestImages grad_source(p.type, p.batch, p.channels, p.source.height, p.source.width,
+                                 i / 6 % 2);
+    std::vector<Matrix> grad_maps(p.batch);
+    run<Backward>(p, Gradients{test.result.const_view(), grad_source.view, grad_maps.data()});
+    test.for_each_pixel(grad_source, [&](auto... at) {
+      ASSERT_TRUE(std::isfinite(grad_source.get(grad_source.offset(at...)))) << "case " << i;
     });
   }
 }

@@ -14,10 +14,11 @@
 namespace jitney {
 
 // The instruction set in use: "generic", "avx2", "avx512" or "avx512_vnni". The environment
-// variable JITNEY_CPU caps it; this throws std::invalid_argument if that names none.
+// variable JITNEY_CPU caps it; this throws std::invalid_argument if its value is unknown.
 JITNEY_API std::string_view cpu_capability();
 
-// Without them, tensors on a GPU take plain ATen operations.
+// Whether this build has CUDA kernels. Without them, the operators run on a GPU as plain ATen
+// operations.
 JITNEY_API bool has_cuda_kernels();
 
 // `matrix` maps source (x, y) to destination, and `size` is (height, width).
@@ -27,7 +28,7 @@ JITNEY_API at::Tensor warp_perspective(const at::Tensor& image, const at::Tensor
                                        std::string_view border = "constant", double fill = 0.0,
                                        bool inverse = false);
 
-// One step. Returns (h, c).
+// One LLTM step. Returns the new (h, c).
 JITNEY_API std::tuple<at::Tensor, at::Tensor> lltm(const at::Tensor& input,
                                                    const at::Tensor& weight, const at::Tensor& bias,
                                                    const at::Tensor& h, const at::Tensor& c);

@@ -1,6 +1,6 @@
-// A CUDA kernel here is a struct whose operator() does the work of one element or, if it has a type
-// Shared, of one block of kThreads threads. The host can call that too, so the tests check all of
-// its arithmetic and indexing without a GPU.
+// A CUDA kernel here is a struct whose operator() does the work of one element or, if the struct
+// has a type Shared, of one thread block of kThreads threads. The host can call operator() too, so
+// the tests check all of a kernel's arithmetic and indexing without a GPU.
 #pragma once
 
 #include <cmath>
@@ -27,8 +27,8 @@ namespace jitney::cuda {
 template <class Work>
 concept BlockWork = requires { typename Work::Shared; };
 
-// Queues the elements or blocks below `count`, on a stream of the current device. Gives the reason
-// if the launch failed, and otherwise null. The .cu files define it for each kind of work.
+// Launches `count` elements or thread blocks on a stream of the current device. Returns null, or
+// CUDA's error message if the launch failed. The .cu files instantiate it for each kernel.
 template <class Work>
 const char* launch(const Work& work, int64_t count, void* stream);
 
@@ -44,9 +44,9 @@ void run_on_host(const Work& work, int64_t count) {
   }
 }
 
-// One phase of a block's work: every thread runs body(its number), and then waits for the others.
+// One phase of a thread block's work: each thread runs body(its index), followed by a barrier.
 template <int Threads, class Body>
-JITNEY_HOST_DEVICE void each_thread(const Body& body) {
+JITNEY_HOST_DEVICE void for_each_thread(const Body& body) {
 #ifdef __CUDA_ARCH__
   body(static_cast<int>(threadIdx.x));
   __syncthreads();
@@ -65,12 +65,12 @@ JITNEY_HOST_DEVICE void add_atomically(T* to, T value) {
 }
 
 template <class T>
-JITNEY_HOST_DEVICE constexpr T smaller(T a, T b) {
+JITNEY_HOST_DEVICE constexpr T min_of(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class To, class From>
-JITNEY_HOST_DEVICE To same_bits(From from) {
+JITNEY_HOST_DEVICE To bits_as(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;

@@ -1,5 +1,5 @@
-// The LLTM. Arrays are contiguous, and are as lltm/kernel.h describes. An element is one unit of
-// one sample.
+// The LLTM's CUDA kernels. Arrays are contiguous, with the shapes given in recurrent/lltm.h. An
+// element of work is one hidden unit of one sample.
 #pragma once
 
 #include "ops/kernels/cuda/element.h"
@@ -16,24 +16,24 @@ struct LltmGates {
 
   JITNEY_HOST_DEVICE void operator()(int64_t index) const {
     const int64_t sample = index / state;
-    const T* own = z + 2 * sample * state + index;
-    apply(sample, index - sample * state, c[index], own[0], own[state], own[2 * state]);
+    const T* unit_z = z + 2 * sample * state + index;
+    apply(sample, index - sample * state, c[index], unit_z[0], unit_z[state], unit_z[2 * state]);
   }
 
-  // `row` counts the samples of every step.
+  // `row` is step * batch + sample. Updates `cell`, and returns the new h.
   JITNEY_HOST_DEVICE T apply(int64_t row, int64_t unit, T& cell, T i, T o, T g) const {
     const T input = 1 / (1 + std::exp(-i));
     const T output = 1 / (1 + std::exp(-o));
     const T candidate = g > 0 ? g : std::expm1(g);
-    const T squashed = std::tanh(cell += candidate * input);
+    const T tanh_c = std::tanh(cell += candidate * input);
     if (saved != nullptr) {
-      T* kept = saved + 4 * row * state + unit;
-      kept[0] = input;
-      kept[state] = output;
-      kept[2 * state] = candidate;
-      kept[3 * state] = squashed;
+      T* unit_saved = saved + 4 * row * state + unit;
+      unit_saved[0] = input;
+      unit_saved[state] = output;
+      unit_saved[2 * state] = candidate;
+      unit_saved[3 * state] = tanh_c;
     }
-    return h[row * state + unit] = squashed * output;
+    return h[row * state + unit] = tanh_c * output;
   }
 };
 
@@ -41,41 +41,42 @@ template <class T>
 struct LltmGateGradients {
   int64_t state;
   const T* saved;
-  const T* of_hs;  // Optional.
-  T* of_h;
-  T* of_c;  // Updated.
-  T* of_z;
+  const T* grad_hs;  // Optional.
+  T* grad_h;
+  T* grad_c;  // Updated.
+  T* grad_z;
 
   JITNEY_HOST_DEVICE void operator()(int64_t index) const {
-    apply(index / state, index % state, of_h[index], of_c[index]);
+    apply(index / state, index % state, grad_h[index], grad_c[index]);
   }
 
-  JITNEY_HOST_DEVICE void apply(int64_t row, int64_t unit, T from_later, T& of_cell) const {
-    const T* kept = saved + 4 * row * state + unit;
-    const T input = kept[0];
-    const T output = kept[state];
-    const T candidate = kept[2 * state];
-    const T squashed = kept[3 * state];
-    const T incoming = from_later + (of_hs == nullptr ? 0 : of_hs[row * state + unit]);
-    const T total = of_cell += incoming * output * (1 - squashed * squashed);
-    T* own = of_z + 3 * row * state + unit;
-    own[0] = total * candidate * input * (1 - input);
-    own[state] = incoming * squashed * output * (1 - output);
-    own[2 * state] = total * input * (candidate > 0 ? 1 : candidate + 1);
+  JITNEY_HOST_DEVICE void apply(int64_t row, int64_t unit, T grad_next_h, T& grad_cell) const {
+    const T* unit_saved = saved + 4 * row * state + unit;
+    const T input = unit_saved[0];
+    const T output = unit_saved[state];
+    const T candidate = unit_saved[2 * state];
+    const T tanh_c = unit_saved[3 * state];
+    const T grad_total_h = grad_next_h + (grad_hs == nullptr ? 0 : grad_hs[row * state + unit]);
+    const T total = grad_cell += grad_total_h * output * (1 - tanh_c * tanh_c);
+    T* unit_grad_z = grad_z + 3 * row * state + unit;
+    unit_grad_z[0] = total * candidate * input * (1 - input);
+    unit_grad_z[state] = grad_total_h * tanh_c * output * (1 - output);
+    unit_grad_z[2 * state] = total * input * (candidate > 0 ? 1 : candidate + 1);
   }
 };
 
-// A whole step, products included. A block takes one unit of a few samples.
+// One whole step, including the matrix products. A thread block computes one hidden unit for
+// kSamples samples.
 template <class T>
 struct LltmCell {
   static constexpr int kSamples = 4;
-  static constexpr int kLanes = 32;
-  static constexpr int kThreads = kSamples * kLanes;
+  static constexpr int kThreadsPerSample = 32;
+  static constexpr int kThreads = kSamples * kThreadsPerSample;
   struct Shared {
-    T parts[3][kThreads];
+    T partial_sums[3][kThreads];
   };
 
-  LltmGates<T> gates;  // Without z.
+  LltmGates<T> gates;  // Its z is unused.
   int64_t batch, features;
   const T *input, *weight, *bias, *h;
 
@@ -85,44 +86,44 @@ struct LltmCell {
     const int64_t state = gates.state;
     const int64_t unit = block % state;
     const int64_t first = block / state * kSamples;
-    each_thread<kThreads>([&](int thread) {
-      const int64_t sample = smaller(first + thread / kLanes, batch - 1);
+    for_each_thread<kThreads>([&](int thread) {
+      const int64_t sample = min_of(first + thread / kThreadsPerSample, batch - 1);
       T sums[3] = {};
       const auto add = [&](const T* values, int64_t count, const T* row) {
         JITNEY_GPU_UNROLL(4)
-        for (int64_t k = thread % kLanes; k < count; k += kLanes) {
+        for (int64_t k = thread % kThreadsPerSample; k < count; k += kThreadsPerSample) {
           for (int g = 0; g < 3; ++g)
             sums[g] += values[k] * row[g * state * (state + features) + k];
         }
       };
       add(h + sample * state, state, weight + unit * (state + features));
       add(input + sample * features, features, weight + unit * (state + features) + state);
-      for (int g = 0; g < 3; ++g) shared.parts[g][thread] = sums[g];
+      for (int g = 0; g < 3; ++g) shared.partial_sums[g][thread] = sums[g];
     });
-    each_thread<kThreads>([&](int thread) {
-      const int64_t sample = first + thread / kLanes;
-      if (thread % kLanes != 0 || sample >= batch) return;
+    for_each_thread<kThreads>([&](int thread) {
+      const int64_t sample = first + thread / kThreadsPerSample;
+      if (thread % kThreadsPerSample != 0 || sample >= batch) return;
       T z[3];
       for (int g = 0; g < 3; ++g) {
         z[g] = bias[g * state + unit];
-        for (int i = 0; i < kLanes; ++i) z[g] += shared.parts[g][thread + i];
+        for (int i = 0; i < kThreadsPerSample; ++i) z[g] += shared.partial_sums[g][thread + i];
       }
       gates.apply(sample, unit, gates.c[sample * state + unit], z[0], z[1], z[2]);
     });
   }
 };
 
-// Samples never meet, so one block can take a sample through every step, in a single launch. Its
-// share of the weights has to stay in a cache for that to pay.
+// Samples are independent, so one thread block can run all the steps of a sample in a single
+// launch. That is faster only while the recurrent weights stay in cache.
 template <class T>
 struct LltmSteps {
   static constexpr int kThreads = 1024;
   static constexpr int kMaxState = 256;
   struct Shared {
-    T vector[3 * kMaxState], cell[kMaxState], parts[kThreads];
+    T vector[3 * kMaxState], cell[kMaxState], partial_sums[kThreads];
   };
 
-  // A vector times a matrix, with each column's sum spread over several threads.
+  // shared.vector times a matrix. Several threads share each column's sum.
   struct Product {
     const T* matrix;
     int64_t stride;
@@ -130,7 +131,7 @@ struct LltmSteps {
 
     JITNEY_HOST_DEVICE void compute(Shared& shared) const {
       const int slices = kThreads / columns;
-      each_thread<kThreads>([&](int thread) {
+      for_each_thread<kThreads>([&](int thread) {
         if (thread >= slices * columns) return;
         const T* column = matrix + thread % columns;
         T sum = 0;
@@ -138,14 +139,14 @@ struct LltmSteps {
         for (int k = thread / columns; k < rows; k += slices) {
           sum += shared.vector[k] * column[k * stride];
         }
-        shared.parts[thread] = sum;
+        shared.partial_sums[thread] = sum;
       });
     }
 
     [[nodiscard]] JITNEY_HOST_DEVICE T result(const Shared& shared, int column) const {
       T sum = 0;
       for (int first = 0; first + columns <= kThreads; first += columns) {
-        sum += shared.parts[first + column];
+        sum += shared.partial_sums[first + column];
       }
       return sum;
     }
@@ -158,19 +159,19 @@ struct LltmSteps {
 template <class T>
 struct LltmForwardSteps : LltmSteps<T> {
   using LltmSteps<T>::kThreads;
-  LltmGates<T> gates;  // z holds the inputs' part of each step.
+  LltmGates<T> gates;  // z holds the input's contribution to each step.
   const T* h;
 
   JITNEY_HOST_DEVICE void operator()(int64_t sample, typename LltmSteps<T>::Shared& shared) const {
     const auto state = static_cast<int>(gates.state);
-    each_thread<kThreads>([&](int unit) {
+    for_each_thread<kThreads>([&](int unit) {
       if (unit >= state) return;
       shared.vector[unit] = h[sample * state + unit];
       shared.cell[unit] = gates.c[sample * state + unit];
     });
     for (int64_t t = 0; t < this->steps; ++t) {
       this->product.compute(shared);
-      each_thread<kThreads>([&](int unit) {
+      for_each_thread<kThreads>([&](int unit) {
         if (unit >= state) return;
         const int64_t row = t * this->batch + sample;
         const auto z = [&](int column) {
@@ -187,29 +188,29 @@ struct LltmForwardSteps : LltmSteps<T> {
 template <class T>
 struct LltmBackwardSteps : LltmSteps<T> {
   using LltmSteps<T>::kThreads;
-  LltmGateGradients<T> gates;  // of_h is updated too.
+  LltmGateGradients<T> gates;  // Its grad_h is updated too.
 
   JITNEY_HOST_DEVICE void operator()(int64_t sample, typename LltmSteps<T>::Shared& shared) const {
     const auto state = static_cast<int>(gates.state);
     for (int64_t t = this->steps - 1; t >= 0; --t) {
-      each_thread<kThreads>([&](int unit) {
+      for_each_thread<kThreads>([&](int unit) {
         if (unit >= state) return;
         const int64_t row = t * this->batch + sample;
         const bool last = t == this->steps - 1;
-        if (last) shared.cell[unit] = gates.of_c[sample * state + unit];
+        if (last) shared.cell[unit] = gates.grad_c[sample * state + unit];
         gates.apply(row, unit,
-                    last ? gates.of_h[sample * state + unit] : this->product.result(shared, unit),
+                    last ? gates.grad_h[sample * state + unit] : this->product.result(shared, unit),
                     shared.cell[unit]);
         for (int k = unit; k < 3 * state; k += state) {
-          shared.vector[k] = gates.of_z[3 * row * state + k];
+          shared.vector[k] = gates.grad_z[3 * row * state + k];
         }
       });
       this->product.compute(shared);
     }
-    each_thread<kThreads>([&](int unit) {
+    for_each_thread<kThreads>([&](int unit) {
       if (unit >= state) return;
-      gates.of_h[sample * state + unit] = this->product.result(shared, unit);
-      gates.of_c[sample * state + unit] = shared.cell[unit];
+      gates.grad_h[sample * state + unit] = this->product.result(shared, unit);
+      gates.grad_c[sample * state + unit] = shared.cell[unit];
     });
   }
 };

@@ -1,4 +1,4 @@
-// The warp. A block takes a tile of the destination.
+// The CUDA kernels of warp_perspective. A thread block computes one tile of the destination.
 #pragma once
 
 #include <type_traits>
@@ -28,10 +28,10 @@ JITNEY_HOST_DEVICE Real<T> decode(T stored) {
 #ifdef __CUDACC__
     return __half2float(__half(__half_raw{stored.bits}));
 #else
-    return same_bits<_Float16>(stored.bits);
+    return bits_as<_Float16>(stored.bits);
 #endif
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return same_bits<float>(uint32_t{stored.bits} << 16);
+    return bits_as<float>(uint32_t{stored.bits} << 16);
   } else {
     return stored;
   }
@@ -43,10 +43,10 @@ JITNEY_HOST_DEVICE T encode(Real<T> value) {
 #ifdef __CUDACC__
     return {static_cast<__half_raw>(__float2half_rn(value)).x};
 #else
-    return {same_bits<uint16_t>(static_cast<_Float16>(value))};
+    return {bits_as<uint16_t>(static_cast<_Float16>(value))};
 #endif
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const auto bits = same_bits<uint32_t>(value);
+    const auto bits = bits_as<uint32_t>(value);
     const uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
     return {static_cast<uint16_t>(std::isnan(value) ? 0x7FC0 : rounded)};
   } else if constexpr (std::is_integral_v<T>) {
@@ -56,43 +56,43 @@ JITNEY_HOST_DEVICE T encode(Real<T> value) {
   }
 }
 
-// The pixels along one axis that a coordinate blends.
+// The source pixels that a coordinate interpolates along one axis, with their weights.
 template <class R, int Count>
 struct Taps {
-  int index[Count];  // Negative where the constant border takes the pixel's place.
-  R weight[Count], slope[Count];
+  int index[Count];  // Negative for a tap that takes the constant border's fill value.
+  R weight[Count], derivative[Count];
 
   JITNEY_HOST_DEVICE Taps(double at, int64_t side, warp::Border border) {
-    at = warp::bring_near(at, side, border);
+    at = warp::reduce_coordinate(at, side, border);
     const double whole = Count == 1 ? rint(at) : floor(at);
     const auto f = static_cast<R>(at - whole);
     const int first = static_cast<int>(whole) - (Count == 4 ? 1 : 0);
     for (int i = 0; i < Count; ++i) index[i] = first + i;
     if (first < 0 || first + Count > side) {
-      for (int& i : index) i = place(i, static_cast<int>(side), border);
+      for (int& i : index) i = apply_border(i, static_cast<int>(side), border);
     }
     if constexpr (Count == 1) {
       weight[0] = 1;
-      slope[0] = 0;
+      derivative[0] = 0;
     } else if constexpr (Count == 2) {
       weight[0] = 1 - f;
       weight[1] = f;
-      slope[0] = -1;
-      slope[1] = 1;
+      derivative[0] = -1;
+      derivative[1] = 1;
     } else {
-      constexpr auto kA = static_cast<R>(warp::kCubic);
+      constexpr auto kA = static_cast<R>(warp::kCubicA);
       weight[0] = kA * f * (1 - f) * (1 - f);
       weight[3] = kA * f * f * (1 - f);
       weight[1] = ((kA + 2) * f - (kA + 3)) * f * f + 1;
       weight[2] = 1 - weight[0] - weight[1] - weight[3];
-      slope[0] = kA * (1 - f) * (1 - 3 * f);
-      slope[3] = kA * f * (2 - 3 * f);
-      slope[1] = (3 * (kA + 2) * f - 2 * (kA + 3)) * f;
-      slope[2] = -(slope[0] + slope[1] + slope[3]);
+      derivative[0] = kA * (1 - f) * (1 - 3 * f);
+      derivative[3] = kA * f * (2 - 3 * f);
+      derivative[1] = (3 * (kA + 2) * f - 2 * (kA + 3)) * f;
+      derivative[2] = -(derivative[0] + derivative[1] + derivative[3]);
     }
   }
 
-  static JITNEY_HOST_DEVICE int place(int i, int side, warp::Border border) {
+  static JITNEY_HOST_DEVICE int apply_border(int i, int side, warp::Border border) {
     if (i >= 0 && i < side) return i;
     if (border == warp::Border::constant) return -1;
     if (border == warp::Border::replicate || side == 1) return i < 0 ? 0 : side - 1;
@@ -106,42 +106,44 @@ struct Taps {
 
 struct Location {
   int64_t n, y, x;
-  double u, v, w;  // The source is (u, v), after the division by w.
+  double u, v, w;  // The source coordinates (u, v), after the division by w.
 
   [[nodiscard]] JITNEY_HOST_DEVICE bool finite() const {
     return std::isfinite(u) && std::isfinite(v);
   }
 };
 
-// Tiles are counted by image, row and column.
+// Tiles are numbered by image, then row, then column.
 struct Tiles {
   static constexpr int kThreads = 128;
   static constexpr int kWidth = 32;
 
   int64_t height, width;
-  int rows;  // Of one tile.
+  int rows;  // The height of a tile.
 
-  [[nodiscard]] JITNEY_HOST_DEVICE int64_t in_image() const {
+  [[nodiscard]] JITNEY_HOST_DEVICE int64_t count_per_image() const {
     return ceil_div(height, rows) * ceil_div(width, kWidth);
   }
 
   // Calls body(location) for a thread's pixels of a tile.
   template <class Body>
-  JITNEY_HOST_DEVICE void each_pixel(int64_t tile, int thread, const warp::Matrix* maps,
-                                     const Body& body) const {
-    const int64_t n = tile / in_image();
-    const int64_t across = ceil_div(width, kWidth);
-    const int64_t within = tile - n * in_image();
-    const int64_t top = within / across * rows;
-    const int64_t x = within % across * kWidth + thread % kWidth;
+  JITNEY_HOST_DEVICE void for_each_pixel(int64_t tile, int thread, const warp::Matrix* maps,
+                                         const Body& body) const {
+    const int64_t n = tile / count_per_image();
+    const int64_t tiles_per_row = ceil_div(width, kWidth);
+    const int64_t within = tile - n * count_per_image();
+    const int64_t top = within / tiles_per_row * rows;
+    const int64_t x = within % tiles_per_row * kWidth + thread % kWidth;
     if (x >= width) return;
     const double* m = maps[n].m;
     const auto at_top = [&](int k) { return m[k] * static_cast<double>(x) + m[k + 2]; };
     const double starts[] = {at_top(0), at_top(3), at_top(6)};
-    const double slopes[] = {m[1], m[4], m[7]};
-    const int64_t end = smaller(top + rows, height);
+    const double y_coefficients[] = {m[1], m[4], m[7]};
+    const int64_t end = min_of(top + rows, height);
     for (int64_t y = top + thread / kWidth; y < end; y += kThreads / kWidth) {
-      const auto sum = [&](int k) { return slopes[k] * static_cast<double>(y) + starts[k]; };
+      const auto sum = [&](int k) {
+        return y_coefficients[k] * static_cast<double>(y) + starts[k];
+      };
       body(Location{n, y, x, sum(0) / sum(2), sum(1) / sum(2), sum(2)});
     }
   }
@@ -165,18 +167,19 @@ struct WarpForward {
   warp::Images result;
 
   JITNEY_HOST_DEVICE void operator()(int64_t tile, Shared&) const {
-    each_thread<kThreads>([&](int thread) {
+    for_each_thread<kThreads>([&](int thread) {
       const R fill = decode(encode<T>(static_cast<R>(p.fill)));
-      tiles.each_pixel(tile, thread, p.maps, [&](const Location& at) {
+      tiles.for_each_pixel(tile, thread, p.maps, [&](const Location& at) {
         const bool finite = at.finite();
-        const Taps<R, Count> across(finite ? at.u : 0, p.source.width, p.border);
-        const Taps<R, Count> down(finite ? at.v : 0, p.source.height, p.border);
+        const Taps<R, Count> x_taps(finite ? at.u : 0, p.source.width, p.border);
+        const Taps<R, Count> y_taps(finite ? at.v : 0, p.source.height, p.border);
         const auto sample = [&](int64_t c) {
-          return encode<T>(finite ? blend(across, down, at.n, c, fill) : fill);
+          return encode<T>(finite ? blend(x_taps, y_taps, at.n, c, fill) : fill);
         };
         const auto target = [&](int64_t c) { return pixel_at<T>(result, at.n, c, at.y, at.x); };
         int64_t c = 0;
-        // No load can pass a store, so three channels are read before any is written.
+        // The compiler cannot move a load past a store, so three channels are read before any is
+        // written.
         for (; Count < 4 && c + 3 <= p.channels; c += 3) {
           const T values[] = {sample(c), sample(c + 1), sample(c + 2)};
           for (int k = 0; k < 3; ++k) *target(c + k) = values[k];
@@ -188,19 +191,20 @@ struct WarpForward {
   }
 
  private:
-  [[nodiscard]] JITNEY_HOST_DEVICE R blend(const Taps<R, Count>& across, const Taps<R, Count>& down,
-                                           int64_t n, int64_t c, R fill) const {
-    R sum = -R{0};  // Adding to it keeps the sign of a zero.
+  [[nodiscard]] JITNEY_HOST_DEVICE R blend(const Taps<R, Count>& x_taps,
+                                           const Taps<R, Count>& y_taps, int64_t n, int64_t c,
+                                           R fill) const {
+    R sum = -R{0};  // Starting from -0 keeps the sign of a zero.
     for (int i = 0; i < Count; ++i) {
-      R line = -R{0};
+      R row_sum = -R{0};
       for (int j = 0; j < Count; ++j) {
-        const int y = down.index[i];
-        const int x = across.index[j];
+        const int y = y_taps.index[i];
+        const int x = x_taps.index[j];
         const R value = (y | x) < 0 ? fill : decode(*pixel_at<const T>(p.source, n, c, y, x));
         // A sample on a pixel's centre ignores its neighbours, even if they are NaN.
-        if (across.weight[j] != 0) line += across.weight[j] * value;
+        if (x_taps.weight[j] != 0) row_sum += x_taps.weight[j] * value;
       }
-      if (down.weight[i] != 0) sum += down.weight[i] * line;
+      if (y_taps.weight[i] != 0) sum += y_taps.weight[i] * row_sum;
     }
     return sum;
   }
@@ -216,71 +220,73 @@ struct WarpBackward {
 
   warp::Problem p;
   Tiles tiles;
-  warp::ConstImages of_result;
-  warp::Images of_source;  // Optional. It is added to.
-  warp::Matrix* of_maps;   // Optional: each tile's part of the gradient.
+  warp::ConstImages grad_result;
+  warp::Images grad_source;  // Optional. Accumulated into.
+  warp::Matrix* grad_maps;   // Optional: each tile's part of the gradient.
 
   JITNEY_HOST_DEVICE void operator()(int64_t tile, Shared& shared) const {
-    each_thread<kThreads>([&](int thread) {
+    for_each_thread<kThreads>([&](int thread) {
       warp::Matrix part{};
-      tiles.each_pixel(tile, thread, p.maps, [&](const Location& at) {
-        if (at.finite()) differentiate(at, part);
+      tiles.for_each_pixel(tile, thread, p.maps, [&](const Location& at) {
+        if (at.finite()) accumulate_gradients(at, part);
       });
-      if (of_maps != nullptr) shared.parts[thread] = part;
+      if (grad_maps != nullptr) shared.parts[thread] = part;
     });
-    if (of_maps == nullptr) return;
-    each_thread<kThreads>([&](int k) {
+    if (grad_maps == nullptr) return;
+    for_each_thread<kThreads>([&](int k) {
       if (k >= 9) return;
       double sum = 0;
       for (const warp::Matrix& part : shared.parts) sum += part.m[k];
-      of_maps[tile].m[k] = sum;
+      grad_maps[tile].m[k] = sum;
     });
   }
 
  private:
-  JITNEY_HOST_DEVICE void differentiate(const Location& at, warp::Matrix& of_map) const {
-    const Taps<T, Count> across(at.u, p.source.width, p.border);
-    const Taps<T, Count> down(at.v, p.source.height, p.border);
-    const bool for_map = of_maps != nullptr && Count > 1;
-    T of_u = 0;
-    T of_v = 0;
+  JITNEY_HOST_DEVICE void accumulate_gradients(const Location& at, warp::Matrix& grad_map) const {
+    const Taps<T, Count> x_taps(at.u, p.source.width, p.border);
+    const Taps<T, Count> y_taps(at.v, p.source.height, p.border);
+    const bool for_map = grad_maps != nullptr && Count > 1;
+    T grad_u = 0;
+    T grad_v = 0;
     for (int64_t c = 0; c < p.channels; ++c) {
-      const T incoming = *pixel_at<const T>(of_result, at.n, c, at.y, at.x);
-      const auto each_tap = [&](const auto& body) {
+      const T incoming = *pixel_at<const T>(grad_result, at.n, c, at.y, at.x);
+      const auto for_each_tap = [&](const auto& body) {
         JITNEY_GPU_UNROLL(16)
         for (int tap = 0; tap < Count * Count; ++tap) {
-          body(tap / Count, tap % Count, down.index[tap / Count], across.index[tap % Count]);
+          body(tap / Count, tap % Count, y_taps.index[tap / Count], x_taps.index[tap % Count]);
         }
       };
       if (for_map) {
-        each_tap([&](int i, int j, int y, int x) {
+        for_each_tap([&](int i, int j, int y, int x) {
           const T value =
               (y | x) < 0 ? static_cast<T>(p.fill) : *pixel_at<const T>(p.source, at.n, c, y, x);
-          of_u += incoming * value * down.weight[i] * across.slope[j];
-          of_v += incoming * value * down.slope[i] * across.weight[j];
+          grad_u += incoming * value * y_taps.weight[i] * x_taps.derivative[j];
+          grad_v += incoming * value * y_taps.derivative[i] * x_taps.weight[j];
         });
       }
-      if (of_source.data == nullptr) continue;
-      each_tap([&](int i, int j, int y, int x) {
+      if (grad_source.data == nullptr) continue;
+      for_each_tap([&](int i, int j, int y, int x) {
         if ((y | x) < 0) return;
-        add_atomically(pixel_at<T>(of_source, at.n, c, y, x),
-                       incoming * down.weight[i] * across.weight[j]);
+        add_atomically(pixel_at<T>(grad_source, at.n, c, y, x),
+                       incoming * y_taps.weight[i] * x_taps.weight[j]);
       });
     }
     if (!for_map) return;
-    const double of_sums[] = {of_u / at.w, of_v / at.w, -(of_u * at.u + of_v * at.v) / at.w};
+    const double grad_homogeneous[] = {grad_u / at.w, grad_v / at.w,
+                                       -(grad_u * at.u + grad_v * at.v) / at.w};
     const double point[] = {static_cast<double>(at.x), static_cast<double>(at.y), 1};
-    for (int k = 0; k < 9; ++k) of_map.m[k] += of_sums[k / 3] * point[k % 3];
+    for (int k = 0; k < 9; ++k) grad_map.m[k] += grad_homogeneous[k / 3] * point[k % 3];
   }
 };
 
-// For one image: its map or, given the map's gradient, its matrix's.
+// Computes an image's map from its matrix or, if `grad_maps` is set, the matrix's gradient from the
+// map's gradient.
 struct WarpMatrices {
   const void* matrices;
   bool is_double;
   int64_t strides[3];
   bool inverse;
-  const warp::Matrix* of_maps;  // Optional.
+  const warp::Matrix* grad_maps;  // Optional.
   warp::Matrix* results;
 
   JITNEY_HOST_DEVICE void operator()(int64_t n) const {
@@ -291,7 +297,7 @@ struct WarpMatrices {
                               : static_cast<const float*>(matrices)[at];
     }
     const warp::Homography homography(matrix, inverse);
-    results[n] = of_maps == nullptr ? homography.map() : homography.matrix_gradient(of_maps[n]);
+    results[n] = grad_maps == nullptr ? homography.map() : homography.matrix_gradient(grad_maps[n]);
   }
 };
 

@@ -13,7 +13,9 @@ class Attention {
 
  public:
   explicit Attention(const dense::Attention& problem)
-      : p_(problem), keys_(round_up(p_.keys, kWidth)), depth_(round_up(p_.depth, kWidth)) {}
+      : p_(problem),
+        keys_(round_up(p_.keys, kWidth)),
+        padded_head_size_(round_up(p_.head_size, kWidth)) {}
 
   // Whether every output is finite. If not, they are of no use.
   [[nodiscard]] bool run(const cpu::Executor& executor) const {
@@ -21,13 +23,14 @@ class Attention {
     const int64_t tasks = p_.batch * p_.heads * blocks;
     std::atomic<bool> finite = true;
     const auto part = [&](int64_t begin, int64_t end) {
-      const Buffer<float> keys(keys_ * p_.depth);
-      const Buffer<float> values(p_.keys * depth_);
+      const Buffer<float> keys(keys_ * p_.head_size);
+      const Buffer<float> values(p_.keys * padded_head_size_);
       const Buffer<float> scores(kMostQueries * keys_);
-      const Buffer<float> sums(kMostQueries * depth_);
+      const Buffer<float> sums(kMostQueries * padded_head_size_);
       const Scratch scratch{keys.data(), values.data(), scores.data(), sums.data()};
       // The lanes past the last key stay zero.
-      std::memset(keys.data() + (keys_ - kWidth) * p_.depth, 0, kWidth * p_.depth * sizeof(float));
+      std::memset(keys.data() + (keys_ - kWidth) * p_.head_size, 0,
+                  kWidth * p_.head_size * sizeof(float));
       for (int64_t task = begin; task < end; ++task) {
         const Head head{task / blocks / p_.heads, task / blocks % p_.heads};
         const int64_t block = task % blocks;
@@ -37,7 +40,7 @@ class Attention {
           finite = false;
       }
     };
-    const int64_t work = 2 * p_.batch * p_.heads * p_.queries * p_.keys * p_.depth;
+    const int64_t work = 2 * p_.batch * p_.heads * p_.queries * p_.keys * p_.head_size;
     executor.for_ranges(tasks, work >= kWorkForThreads, part);
     return finite;
   }
@@ -59,20 +62,20 @@ class Attention {
     head.index /= p_.heads_per_key;
     for (int64_t k = 0; k < p_.keys; k += kWidth) {
       jitney::JITNEY_ISA::transpose(head.row(p_.key, k), p_.key.row_stride,
-                                    min(kWidth, p_.keys - k), p_.depth, to.keys + k * p_.depth,
-                                    kWidth);
+                                    min(kWidth, p_.keys - k), p_.head_size,
+                                    to.keys + k * p_.head_size, kWidth);
     }
     for (int64_t k = 0; k < p_.keys; ++k) {
       const float* from = head.row(p_.value, k);
-      for (int64_t c = 0; c < p_.depth; c += kLanes) {
+      for (int64_t c = 0; c < p_.head_size; c += kLanes) {
         store(to.values + (c / kWidth * p_.keys + k) * kWidth + c % kWidth,
-              load<F32>(from + c, p_.depth - c));
+              load<F32>(from + c, p_.head_size - c));
       }
     }
   }
 
-  // sums = left * panels, where a panel's rows past `depth` are left out.
-  static void product(const float* left, int64_t left_stride, int64_t rows, int64_t depth,
+  // sums = left * panels, where a panel's rows past `k_size` are left out.
+  static void product(const float* left, int64_t left_stride, int64_t rows, int64_t k_size,
                       const float* panels, int64_t panel_rows, int64_t columns, float* sums,
                       int64_t sums_stride) {
     for (int64_t c = 0; c < columns; c += kWidth) {
@@ -80,7 +83,7 @@ class Attention {
       multiply({.left = left,
                 .left_stride = left_stride,
                 .panel = panel,
-                .depth = depth,
+                .k_size = k_size,
                 .sums = sums + c,
                 .sums_stride = sums_stride,
                 .ahead = panel,
@@ -93,8 +96,8 @@ class Attention {
 
   [[nodiscard]] bool attend(Head head, int64_t first, int64_t rows, const Scratch& s) const {
     const int64_t keys = p_.causal ? min(first + rows, p_.keys) : p_.keys;
-    product(head.row(p_.query, first), p_.query.row_stride, rows, p_.depth, s.keys, p_.depth, keys,
-            s.scores, keys_);
+    product(head.row(p_.query, first), p_.query.row_stride, rows, p_.head_size, s.keys,
+            p_.head_size, keys, s.scores, keys_);
     float largest[kMostQueries];
     float totals[kMostQueries];
     for (int64_t r = 0; r < rows; ++r) {
@@ -113,14 +116,15 @@ class Attention {
       }
       totals[r] = sum_lanes(total);
     }
-    product(s.scores, keys_, rows, keys, s.values, p_.keys, p_.depth, s.sums, depth_);
+    product(s.scores, keys_, rows, keys, s.values, p_.keys, p_.head_size, s.sums,
+            padded_head_size_);
     F32 zero{};
     for (int64_t r = 0; r < rows; ++r) {
       float* to = head.row(p_.output, first + r);
       const float inverse = 1 / totals[r];
-      for (int64_t c = 0; c < p_.depth; c += kLanes) {
-        const F32 value = load<F32>(s.sums + r * depth_ + c) * inverse;
-        store(to + c, value, p_.depth - c);
+      for (int64_t c = 0; c < p_.head_size; c += kLanes) {
+        const F32 value = load<F32>(s.sums + r * padded_head_size_ + c) * inverse;
+        store(to + c, value, p_.head_size - c);
         zero = fma(value, F32{}, zero);
       }
     }
@@ -144,7 +148,7 @@ class Attention {
   }
 
   const dense::Attention& p_;
-  int64_t keys_, depth_;  // In whole panels.
+  int64_t keys_, padded_head_size_;  // In whole panels.
 };
 
 }  // namespace jitney::JITNEY_ISA::panels

@@ -4,7 +4,6 @@
 #include "ops/kernels/dense/depthwise.h"
 #include "ops/kernels/dense/grouped.h"
 #include "ops/kernels/dense/product.h"
-#include "ops/kernels/dense/transpose.h"
 #include "ops/kernels/dense/windows.h"
 #include "ops/kernels/dense/winograd.h"
 
@@ -19,66 +18,67 @@ JITNEY_INLINE void copy(const float* from, int64_t count, float* to) {
 }
 
 // Lays each window out as a row.
-void gather(const Windows& windows, int64_t first, int64_t count, float* to) {
+void im2col(const Windows& windows, int64_t first, int64_t count, float* to) {
   const Windows w = windows;  // A copy, which the stores cannot alias.
-  const int64_t run = w.across.kernel * w.channels;
+  const int64_t run = w.width.kernel * w.channels;
   for_windows(w, first, first + count, [&](const float* image, int64_t top, int64_t left) {
-    const bool whole = w.across.dilation == 1 && holds(w.across, left);
-    for (int64_t i = 0; i < w.down.kernel; ++i, to += run) {
-      const int64_t y = top + i * w.down.dilation;
-      if (whole && within(w.down, y)) {
-        copy(image + (y * w.across.size + left) * w.channels, run, to);
+    const bool whole = w.width.dilation == 1 && holds(w.width, left);
+    for (int64_t i = 0; i < w.height.kernel; ++i, to += run) {
+      const int64_t y = top + i * w.height.dilation;
+      if (whole && within(w.height, y)) {
+        copy(image + (y * w.width.size + left) * w.channels, run, to);
         continue;
       }
       std::memset(to, 0, run * sizeof(float));
-      for (int64_t j = 0; j < w.across.kernel && within(w.down, y); ++j) {
-        const int64_t x = left + j * w.across.dilation;
-        if (!within(w.across, x)) continue;
-        copy(image + (y * w.across.size + x) * w.channels, w.channels, to + j * w.channels);
+      for (int64_t j = 0; j < w.width.kernel && within(w.height, y); ++j) {
+        const int64_t x = left + j * w.width.dilation;
+        if (!within(w.width, x)) continue;
+        copy(image + (y * w.width.size + x) * w.channels, w.channels, to + j * w.channels);
       }
     }
   });
 }
 
-void linear(const dense::Linear& p, const Result& result, const cpu::Executor& executor) {
-  const auto rows_at = [&](int64_t first, int64_t, float*) { return p.input + first * p.depth; };
-  multiply_rows(p.rows, p.depth, p.weights, result, false, rows_at, executor);
+void linear(const dense::Linear& p, const FloatEpilogue& epilogue, const cpu::Executor& executor) {
+  const auto rows_at = [&](int64_t first, int64_t, float*) { return p.input + first * p.k_size; };
+  multiply_rows(p.rows, p.k_size, p.weights, epilogue, false, rows_at, executor);
 }
 
-void convolve(const dense::Convolution& p, const Result& result, const cpu::Executor& executor) {
+void convolve(const dense::Convolution& p, const FloatEpilogue& epilogue,
+              const cpu::Executor& executor) {
   const Windows& w = p.windows;
-  const auto pointwise = [](const Axis& a) {
+  const auto pointwise = [](const WindowAxis& a) {
     return a.kernel == 1 && a.stride == 1 && a.padding == 0;
   };
-  if (pointwise(w.down) && pointwise(w.across)) {
-    return linear({count_of(w), w.channels, w.input, p.weights}, result, executor);
+  if (pointwise(w.height) && pointwise(w.width)) {
+    return linear({count_of(w), w.channels, w.input, p.weights}, epilogue, executor);
   }
   if (p.transformed != nullptr) {
-    const Winograd winograd(p, result);
+    const Winograd winograd(p, epilogue);
     if (winograd.pays() && winograd.suits_the_data(executor) && winograd.run(executor)) return;
   }
   const auto rows_at = [&](int64_t first, int64_t count, float* scratch) {
-    gather(w, first, count, scratch);
+    im2col(w, first, count, scratch);
     return scratch;
   };
-  multiply_rows(count_of(w), w.down.kernel * w.across.kernel * w.channels, p.weights, result, true,
-                rows_at, executor);
+  multiply_rows(count_of(w), w.height.kernel * w.width.kernel * w.channels, p.weights, epilogue,
+                true, rows_at, executor);
 }
 
 void max_pool(const Windows& windows, float* output, const cpu::Executor& executor) {
-  const int64_t taps = windows.down.kernel * windows.across.kernel;
+  const int64_t taps = windows.height.kernel * windows.width.kernel;
   const auto part = [&](int64_t begin, int64_t end) {
     const Windows w = windows;
     const Buffer<const float*> pixels(taps);
     float* to = output + begin * w.channels;
     for_windows(w, begin, end, [&](const float* image, int64_t top, int64_t left) {
       int64_t count = 0;
-      for (int64_t i = 0; i < w.down.kernel; ++i) {
-        for (int64_t j = 0; j < w.across.kernel; ++j) {
-          const int64_t y = top + i * w.down.dilation;
-          const int64_t x = left + j * w.across.dilation;
-          if (!within(w.down, y) || !within(w.across, x)) continue;
-          pixels.data()[count++] = image + (y * w.across.size + x) * w.channels;
+      for (int64_t i = 0; i < w.height.kernel; ++i) {
+        for (int64_t j = 0; j < w.width.kernel; ++j) {
+          const int64_t y = top + i * w.height.dilation;
+          const int64_t x = left + j * w.width.dilation;
+          if (!within(w.height, y) || !within(w.width, x)) continue;
+          pixels.data()[count++] = image + (y * w.width.size + x) * w.channels;
         }
       }
       for (int64_t c = 0; c < w.channels; c += kLanes) {
@@ -104,36 +104,31 @@ void max_pool(const Windows& windows, float* output, const cpu::Executor& execut
 namespace jitney::dense {
 
 template <>
-void Multiply::run<JITNEY_ISA::kIsa>(const Linear& linear, const Result& result,
+void Multiply::run<JITNEY_ISA::kIsa>(const Linear& linear, const FloatEpilogue& epilogue,
                                      const cpu::Executor& executor) {
-  JITNEY_ISA::panels::linear(linear, result, executor);
+  JITNEY_ISA::panels::linear(linear, epilogue, executor);
 }
 
 template <>
-void Multiply::run<JITNEY_ISA::kIsa>(const Convolution& convolution, const Result& result,
+void Multiply::run<JITNEY_ISA::kIsa>(const Convolution& convolution, const FloatEpilogue& epilogue,
                                      const cpu::Executor& executor) {
-  JITNEY_ISA::panels::convolve(convolution, result, executor);
+  JITNEY_ISA::panels::convolve(convolution, epilogue, executor);
 }
 
 template <>
-void Multiply::run<JITNEY_ISA::kIsa>(const GroupedConvolution& convolution, const Result& result,
-                                     const cpu::Executor& executor) {
-  if (convolution.groups == convolution.windows.channels && convolution.groups == result.outputs) {
-    return JITNEY_ISA::panels::Depthwise(convolution, result).run(executor);
+void Multiply::run<JITNEY_ISA::kIsa>(const GroupedConvolution& convolution,
+                                     const FloatEpilogue& epilogue, const cpu::Executor& executor) {
+  if (convolution.groups == convolution.windows.channels &&
+      convolution.groups == epilogue.outputs) {
+    return JITNEY_ISA::panels::Depthwise(convolution, epilogue).run(executor);
   }
-  JITNEY_ISA::panels::Grouped(convolution, result).run(executor);
+  JITNEY_ISA::panels::Grouped(convolution, epilogue).run(executor);
 }
 
 template <>
 void Attend::run<JITNEY_ISA::kIsa>(const Attention& attention, bool* finite,
                                    const cpu::Executor& executor) {
   *finite = JITNEY_ISA::panels::Attention(attention).run(executor);
-}
-
-template <>
-void Transpose::run<JITNEY_ISA::kIsa>(const Matrices& matrices, float* output,
-                                      const cpu::Executor& executor) {
-  JITNEY_ISA::panels::transpose(matrices, output, executor);
 }
 
 template <>

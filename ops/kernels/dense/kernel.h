@@ -1,11 +1,13 @@
 // Float layers on weights that were packed when the model was loaded. BLAS and oneDNN pack them
 // anew on each call, which for few rows takes longer than the products.
 //
-// Packed weights are [panels][depth][panel_width()], with zeros past the last output.
+// Packed weights are [panels][K][panel_width()], with zeros past the last output.
 #pragma once
 
 #include <cstdint>
 
+#include "ops/kernels/convolution/window.h"
+#include "ops/kernels/elementwise/float_epilogue.h"
 #include "ops/kernels/isa/executor.h"
 #include "ops/kernels/isa/isa.h"
 
@@ -19,38 +21,17 @@ constexpr int64_t vector_width(cpu::Isa isa) {
   return isa >= cpu::Isa::avx512 ? 16 : isa == cpu::Isa::avx2 ? 8 : 4;
 }
 
-enum class Activation : uint8_t { none, clamp, leaky_relu, gelu, gelu_tanh, silu, hardswish };
-
-// output = activation(sum + bias + residual). Arrays are contiguous, and every size is at least 1.
-struct Result {
-  int64_t outputs;
-  const float* bias;      // [outputs]; optional.
-  const float* residual;  // Shaped as the output; optional.
-  Activation activation;
-  float low, high;  // Of the clamp. `low` is also the leak.
-  float* output;    // [rows, outputs]
-};
-
+// In all of these problems, arrays are contiguous and every size is at least 1.
 struct Linear {
-  int64_t rows, depth;
-  const float* input;  // [rows, depth]
+  int64_t rows, k_size;
+  const float* input;  // [rows, K]
   const float* weights;
-};
-
-// One direction of a sliding window.
-struct Axis {
-  int64_t size, kernel, stride, padding, dilation;
-  int64_t overhang = 0;  // More padding, at the end alone.
-
-  [[nodiscard]] constexpr int64_t steps() const {
-    return (size + 2 * padding + overhang - dilation * (kernel - 1) - 1) / stride + 1;
-  }
 };
 
 struct Windows {
   int64_t batch, channels;
-  Axis down, across;
-  const float* input;  // [batch, down.size, across.size, channels]
+  WindowAxis height, width;
+  const float* input;  // [batch, height.size, width.size, channels]
 };
 
 // Winograd's F(4x4, 3x3) interpolates at 0, ±kNear, ±kFar and infinity. These round several times
@@ -60,9 +41,9 @@ constexpr int64_t kPoints = 6;
 
 struct Convolution {
   Windows windows;
-  const float* weights;  // Their depth is [down.kernel][across.kernel][channels].
-  // Optional, for a 3x3 kernel with strides and dilations of 1: one packed matrix, of depth
-  // `channels`, for each of Winograd's 6x6 points.
+  const float* weights;  // K runs over [height.kernel][width.kernel][channels].
+  // Optional, for a 3x3 kernel with strides and dilations of 1: one packed matrix, with K equal
+  // to `channels`, for each of Winograd's 6x6 points.
   const float* transformed;
 };
 
@@ -70,18 +51,18 @@ struct Convolution {
 struct GroupedConvolution {
   Windows windows;
   int64_t groups;
-  // [groups][vectors][down.kernel][across.kernel][a group's channels][vector_width()]. Where each
+  // [groups][vectors][height.kernel][width.kernel][a group's channels][vector_width()]. Where each
   // group has one channel and one output, the vectors run over all outputs instead.
   const float* weights;
 };
 
 struct Multiply {
   template <cpu::Isa>
-  static void run(const Linear&, const Result&, const cpu::Executor&);
+  static void run(const Linear&, const FloatEpilogue&, const cpu::Executor&);
   template <cpu::Isa>
-  static void run(const Convolution&, const Result&, const cpu::Executor&);
+  static void run(const Convolution&, const FloatEpilogue&, const cpu::Executor&);
   template <cpu::Isa>
-  static void run(const GroupedConvolution&, const Result&, const cpu::Executor&);
+  static void run(const GroupedConvolution&, const FloatEpilogue&, const cpu::Executor&);
 };
 
 // [batch, heads, rows, columns], where a row is contiguous.
@@ -92,7 +73,7 @@ struct Heads {
 };
 
 struct Attention {
-  int64_t batch, heads, queries, keys, depth;
+  int64_t batch, heads, queries, keys, head_size;
   int64_t heads_per_key;  // So many heads of the query share one of the key and the value.
   float scale;
   bool causal;  // Query i sees the keys up to i.
@@ -105,19 +86,6 @@ struct Attention {
 struct Attend {
   template <cpu::Isa>
   static void run(const Attention&, bool* finite, const cpu::Executor&);
-};
-
-struct Matrices {
-  int64_t batch, rows, columns;
-  const float* input;
-};
-
-// To [batch, columns, rows].
-struct Transpose {
-  static constexpr int kLeast = 8;  // Rows and columns.
-
-  template <cpu::Isa>
-  static void run(const Matrices&, float* output, const cpu::Executor&);
 };
 
 // Each window must cover some of the input. A NaN wins.

@@ -1,7 +1,7 @@
 // Rows times packed weights.
 #pragma once
 
-#include "ops/kernels/dense/finishing.h"
+#include "ops/kernels/elementwise/float_epilogue_simd.h"
 #include "ops/kernels/gemm/matmul.h"
 
 namespace jitney::JITNEY_ISA::panels {
@@ -23,7 +23,7 @@ struct Tile {
   const float* left;
   int64_t left_stride;
   const float* panel;
-  int64_t depth;
+  int64_t k_size;
   float* sums;  // Whole vectors are stored.
   int64_t sums_stride;
   // Weights that are needed next are fetched meanwhile, this many for each of the panel's rows.
@@ -59,14 +59,14 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
     });
     panel += kWidth;
   };
-  const int64_t depth = tile.depth;
+  const int64_t k_size = tile.k_size;
   const int64_t ahead_step = tile.ahead_step;
   const float* ahead = tile.ahead;
   // With four steps of five rows, GCC regroups them and spills a sum.
   constexpr int kUnroll = Rows == 5 ? 2 : 4;
   int64_t k = 0;
-  for (; k < depth % kUnroll; ++k) step(std::integral_constant<int, 0>{}, k);
-  for (; k < depth; k += kUnroll) {
+  for (; k < k_size % kUnroll; ++k) step(std::integral_constant<int, 0>{}, k);
+  for (; k < k_size; k += kUnroll) {
     unrolled<kUnroll>([&](auto i) JITNEY_LAMBDA {
       __builtin_prefetch(ahead, 0, 2);
       ahead += ahead_step;
@@ -88,15 +88,15 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
 // The same as `multiply_tile`, summing each half of a deep tile by itself.
 inline void multiply_in_halves(void (*multiply_tile)(const Tile&), const Tile& tile, int64_t rows,
                                int64_t vectors) {
-  if (tile.depth <= kMostTerms) return multiply_tile(tile);
+  if (tile.k_size <= kMostTerms) return multiply_tile(tile);
   Tile half = tile;
-  half.depth = round_up(tile.depth / 2, 4);
+  half.k_size = round_up(tile.k_size / 2, 4);
   multiply_in_halves(multiply_tile, half, rows, vectors);
   F32 rest[kRows][kVectors];
-  half.left += half.depth;
-  half.panel += half.depth * kWidth;
-  half.ahead += half.depth * tile.ahead_step;
-  half.depth = tile.depth - half.depth;
+  half.left += half.k_size;
+  half.panel += half.k_size * kWidth;
+  half.ahead += half.k_size * tile.ahead_step;
+  half.k_size = tile.k_size - half.k_size;
   half.sums = reinterpret_cast<float*>(rest);
   half.sums_stride = kWidth;
   multiply_in_halves(multiply_tile, half, rows, vectors);
@@ -119,32 +119,33 @@ inline void multiply(Tile tile, int64_t rows, int64_t columns) {
     for (int64_t i = 0; i < tiles; ++i) {
       const int64_t height = least + (i < higher ? 1 : 0);
       with_constant<1, kRows>(height, [&](auto r) {
-        if (tile.depth <= kMostTerms) return multiply<r(), vectors()>(tile);
+        if (tile.k_size <= kMostTerms) return multiply<r(), vectors()>(tile);
         multiply_in_halves(multiply<r(), vectors()>, tile, r(), vectors());
       });
       tile.left += height * tile.left_stride;
       tile.sums += height * tile.sums_stride;
       tile.output += height * tile.output_stride;
-      tile.ahead += tile.ahead_step * tile.depth;
+      tile.ahead += tile.ahead_step * tile.k_size;
     }
   });
 }
 
-// `rows_at(first, count, scratch)` gives those rows, contiguous. If `gathers`, there is room for
-// them in `scratch`.
+// `rows_at(first, count, scratch)` gives those rows, contiguous. If `needs_im2col`, there is room
+// for them in `scratch`.
 template <class F>
-void multiply_rows(int64_t rows, int64_t depth, const float* weights, const Result& result,
-                   bool gathers, const F& rows_at, const cpu::Executor& executor) {
-  const int64_t count = ceil_div(result.outputs, kWidth);
+void multiply_rows(int64_t rows, int64_t k_size, const float* weights,
+                   const FloatEpilogue& epilogue, bool needs_im2col, const F& rows_at,
+                   const cpu::Executor& executor) {
+  const int64_t count = ceil_div(epilogue.outputs, kWidth);
   // A block of rows stays in L2 while the panels pass, unless it would have too few to repay them.
-  const int64_t most = depth * result.outputs <= kNearWeights
+  const int64_t most = k_size * epilogue.outputs <= kNearWeights
                            ? kLowRows
-                           : min(max<int64_t>(48 * 1024 / depth / kRows, 9) * kRows, kMostRows);
+                           : min(max<int64_t>(48 * 1024 / k_size / kRows, 9) * kRows, kMostRows);
   const int64_t tiles = ceil_div(rows, kRows);
   const int64_t blocks = ceil_div(rows, most);
   const int64_t span = min(count, kSums / (most * kWidth));  // In panels.
   const auto part = [&](int64_t begin, int64_t end) {
-    const Buffer<float> scratch(gathers ? min(most, rows) * depth : 0);
+    const Buffer<float> scratch(needs_im2col ? min(most, rows) * k_size : 0);
     F32 block_sums[kSums / kLanes];
     auto* sums = reinterpret_cast<float*>(block_sums);
     for (int64_t block = begin / count; block * count < end; ++block) {
@@ -156,23 +157,24 @@ void multiply_rows(int64_t rows, int64_t depth, const float* weights, const Resu
         const int64_t to = min(from + span, last);
         for (int64_t i = from; i < to; ++i) {
           multiply({.left = left,
-                    .left_stride = depth,
-                    .panel = weights + i * depth * kWidth,
-                    .depth = depth,
+                    .left_stride = k_size,
+                    .panel = weights + i * k_size * kWidth,
+                    .k_size = k_size,
                     .sums = sums + (i - from) * kWidth,
                     .sums_stride = span * kWidth,
-                    .ahead = weights + (i + 1 < last ? i + 1 : i) * depth * kWidth,
+                    .ahead = weights + (i + 1 < last ? i + 1 : i) * k_size * kWidth,
                     .ahead_step = 0,
-                    .output = result.output + first * result.outputs + i * kWidth,
-                    .output_stride = result.outputs},
-                   height, min(kWidth, result.outputs - i * kWidth));
+                    .output = epilogue.output + first * epilogue.outputs + i * kWidth,
+                    .output_stride = epilogue.outputs},
+                   height, min(kWidth, epilogue.outputs - i * kWidth));
         }
-        finish(result, sums, span * kWidth, first, height, from * kWidth,
-               min(to * kWidth, result.outputs) - from * kWidth);
+        apply_epilogue(epilogue, sums, span * kWidth, first, height, from * kWidth,
+                       min(to * kWidth, epilogue.outputs) - from * kWidth);
       }
     }
   };
-  executor.for_ranges(blocks * count, (rows + 1) * depth * result.outputs >= kWorkForThreads, part);
+  executor.for_ranges(blocks * count, (rows + 1) * k_size * epilogue.outputs >= kWorkForThreads,
+                      part);
 }
 
 }  // namespace jitney::JITNEY_ISA::panels

@@ -9,20 +9,21 @@ namespace jitney::JITNEY_ISA::panels {
 
 class Winograd {
  public:
-  Winograd(const dense::Convolution& convolution, const Result& result)
+  Winograd(const dense::Convolution& convolution, const FloatEpilogue& epilogue)
       : windows_(convolution.windows),
         weights_(convolution.transformed),
-        result_(result),
-        height_(windows_.down.steps()),
-        width_(windows_.across.steps()),
-        down_(ceil_div(height_, kOut)),
-        across_(ceil_div(width_, kOut)),
-        depth_(round_up(windows_.channels, kLanes)),
-        outputs_(round_up(result.outputs, kLanes)) {}
+        epilogue_(epilogue),
+        height_(windows_.height.output_size()),
+        width_(windows_.width.output_size()),
+        tile_rows_(ceil_div(height_, kOut)),
+        tile_columns_(ceil_div(width_, kOut)),
+        padded_channels_(round_up(windows_.channels, kLanes)),
+        outputs_(round_up(epilogue.outputs, kLanes)) {}
 
   // With few or half-empty tiles, reading four times the weights takes longer than it saves.
   [[nodiscard]] bool pays() const {
-    return windows_.batch * down_ * across_ >= 9 && down_ * across_ * 7 <= height_ * width_;
+    return windows_.batch * tile_rows_ * tile_columns_ >= 9 &&
+           tile_rows_ * tile_columns_ * 7 <= height_ * width_;
   }
 
   // Every output of a tile carries the rounding error of the tile's largest input. So this says
@@ -30,7 +31,7 @@ class Winograd {
   // other values, and a window beside an outlier.
   [[nodiscard]] bool suits_the_data(const cpu::Executor& executor) const {
     const int64_t channels = windows_.channels;
-    const int64_t area = windows_.down.size * windows_.across.size;
+    const int64_t area = windows_.height.size * windows_.width.size;
     const Buffer<float> peaks(windows_.batch * area);
     const bool is_large = windows_.batch * area * channels >= kWorkForThreads;
     executor.for_ranges(windows_.batch * area, is_large, [&](int64_t begin, int64_t end) {
@@ -58,8 +59,9 @@ class Winograd {
   // False if a sum was not finite: the transforms spread that over a tile, and turn infinities
   // into NaN, so the output is then of no use.
   [[nodiscard]] bool run(const cpu::Executor& executor) const {
-    const int64_t tiles = windows_.batch * down_ * across_;
-    const int64_t blocks = ceil_div(tiles, depth_ + outputs_ <= 128 ? 2 * kRows : 4 * kRows);
+    const int64_t tiles = windows_.batch * tile_rows_ * tile_columns_;
+    const int64_t blocks =
+        ceil_div(tiles, padded_channels_ + outputs_ <= 128 ? 2 * kRows : 4 * kRows);
     const int64_t most = ceil_div(tiles, blocks);
     // Threads take whole blocks if there are enough, and otherwise share each.
     const bool apart = blocks >= 4 * executor.threads || blocks % executor.threads == 0;
@@ -67,7 +69,7 @@ class Winograd {
     executor.for_ranges(blocks, apart, [&](int64_t begin, int64_t end) {
       const cpu::Executor team = apart ? cpu::Executor{} : executor;
       // An odd number of lines apart, so that the 36 do not meet in one set of the cache.
-      const int64_t in_stride = round_up(most * depth_, 32) + 16;
+      const int64_t in_stride = round_up(most * padded_channels_, 32) + 16;
       const int64_t out_stride = round_up(most * outputs_, 32) + 16;
       const Buffer<float> inputs(kSquare * in_stride);
       const Buffer<float> sums(kSquare * out_stride);
@@ -76,7 +78,7 @@ class Winograd {
         const int64_t count = tiles * (block + 1) / blocks - first;
         team.for_ranges(count, true, [&](int64_t from, int64_t to) {
           for (int64_t i = from; i < to; ++i) {
-            transform_input(first + i, inputs.data() + i * depth_, in_stride);
+            transform_input(first + i, inputs.data() + i * padded_channels_, in_stride);
           }
         });
         team.for_ranges(kSquare, true, [&](int64_t from, int64_t to) {
@@ -108,12 +110,12 @@ class Winograd {
   // `peaks` has the largest magnitude of each pixel, and the tile's outputs begin at `top`, `left`.
   [[nodiscard]] bool is_even(const float* peaks, int64_t top, int64_t left) const {
     const auto peak_in = [&](int64_t y, int64_t x, int64_t side) JITNEY_LAMBDA {
-      y -= windows_.down.padding;
-      x -= windows_.across.padding;
+      y -= windows_.height.padding;
+      x -= windows_.width.padding;
       float peak = 0;
-      for (int64_t i = max<int64_t>(y, 0); i < min(y + side, windows_.down.size); ++i) {
-        for (int64_t j = max<int64_t>(x, 0); j < min(x + side, windows_.across.size); ++j) {
-          peak = max(peak, peaks[i * windows_.across.size + j]);
+      for (int64_t i = max<int64_t>(y, 0); i < min(y + side, windows_.height.size); ++i) {
+        for (int64_t j = max<int64_t>(x, 0); j < min(x + side, windows_.width.size); ++j) {
+          peak = max(peak, peaks[i * windows_.width.size + j]);
         }
       }
       return peak;
@@ -163,11 +165,12 @@ class Winograd {
 
   void transform_input(int64_t tile, float* to, int64_t stride) const {
     const int64_t channels = windows_.channels;
-    const int64_t rows = windows_.down.size;
-    const int64_t columns = windows_.across.size;
-    const int64_t top = tile / across_ % down_ * kOut - windows_.down.padding;
-    const int64_t left = tile % across_ * kOut - windows_.across.padding;
-    const float* image = windows_.input + tile / (across_ * down_) * rows * columns * channels;
+    const int64_t rows = windows_.height.size;
+    const int64_t columns = windows_.width.size;
+    const int64_t top = tile / tile_columns_ % tile_rows_ * kOut - windows_.height.padding;
+    const int64_t left = tile % tile_columns_ * kOut - windows_.width.padding;
+    const float* image =
+        windows_.input + tile / (tile_columns_ * tile_rows_) * rows * columns * channels;
     const float* pixels[kIn][kIn];
     for (int64_t y = top; y < top + kIn; ++y) {
       for (int64_t x = left; x < left + kIn; ++x) {
@@ -192,21 +195,21 @@ class Winograd {
   }
 
   void multiply_point(int64_t point, const float* inputs, int64_t tiles, float* sums) const {
-    const int64_t count = ceil_div(result_.outputs, kWidth);
+    const int64_t count = ceil_div(epilogue_.outputs, kWidth);
     const int64_t size = windows_.channels * kWidth;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t index = point * count + i;
       multiply({.left = inputs,
-                .left_stride = depth_,
+                .left_stride = padded_channels_,
                 .panel = weights_ + index * size,
-                .depth = windows_.channels,
+                .k_size = windows_.channels,
                 .sums = sums + i * kWidth,
                 .sums_stride = outputs_,
                 .ahead = weights_ + min(index + 1, kSquare * count - 1) * size,
                 .ahead_step = 0,
                 .output = sums,
                 .output_stride = 0},
-               tiles, min(kWidth, result_.outputs - i * kWidth));
+               tiles, min(kWidth, epilogue_.outputs - i * kWidth));
     }
   }
 
@@ -236,21 +239,21 @@ class Winograd {
   }
 
   void finish_tile(int64_t tile, const float* pixels) const {
-    const int64_t top = tile / across_ % down_ * kOut;
-    const int64_t left = tile % across_ * kOut;
+    const int64_t top = tile / tile_columns_ % tile_rows_ * kOut;
+    const int64_t left = tile % tile_columns_ * kOut;
     for (int64_t y = top; y < min(top + kOut, height_); ++y) {
-      finish(result_, pixels + (y - top) * kOut * outputs_, outputs_,
-             (tile / (across_ * down_) * height_ + y) * width_ + left,
-             min<int64_t>(kOut, width_ - left), 0, result_.outputs);
+      apply_epilogue(epilogue_, pixels + (y - top) * kOut * outputs_, outputs_,
+                     (tile / (tile_columns_ * tile_rows_) * height_ + y) * width_ + left,
+                     min<int64_t>(kOut, width_ - left), 0, epilogue_.outputs);
     }
   }
 
   const dense::Windows& windows_;
   const float* weights_;
-  const Result& result_;
-  int64_t height_, width_;   // Of the output.
-  int64_t down_, across_;    // In tiles.
-  int64_t depth_, outputs_;  // In whole vectors.
+  const FloatEpilogue& epilogue_;
+  int64_t height_, width_;  // Of the output.
+  int64_t tile_rows_, tile_columns_;
+  int64_t padded_channels_, outputs_;  // In whole vectors.
 };
 
 }  // namespace jitney::JITNEY_ISA::panels

@@ -1,11 +1,11 @@
-// Elementwise functions on vectors. All of them keep a NaN.
+// Activation functions and exponentials on vectors. All of them propagate NaN.
 #pragma once
 
 #include "ops/kernels/isa/simd.h"
 
 namespace jitney::JITNEY_ISA {
 
-// e^x as power * (1 + rest), saturating at |x| = 87.
+// e^x = power * (1 + rest), where power is a power of two. x is clamped to [-87, 87].
 struct Exponential {
   F32 power, rest;
 };
@@ -25,14 +25,14 @@ JITNEY_INLINE Exponential exponential(F32 x) {
   return {bits_as<F32>(bits_as<U32>(biased) << 23), fma(p, r * r, r)};
 }
 
-// Zero for what would be near the least normal number, with which products are slow.
+// Returns zero below x = -80, since products with such small results would be slow denormals.
 JITNEY_INLINE F32 exp(F32 x) {
   const auto [power, rest] = exponential(x);
   return x < -80.0F ? F32{} : fma(power, rest, power);
 }
 
-// e^x - 1, to about two units in the last place. Subtracting one inside keeps tanh and ELU accurate
-// near zero.
+// e^x - 1, to about 2 ulp. Subtracting 1 before the last addition keeps tanh and ELU accurate near
+// zero.
 JITNEY_INLINE F32 expm1(F32 x) {
   const auto [power, rest] = exponential(x);
   return fma(power, rest, power - 1.0F);
@@ -42,7 +42,7 @@ JITNEY_INLINE Vec<double> expm1(Vec<double> x) {
   return from_lanes<Vec<double>>([&](int i) { return __builtin_expm1(min(x[i], 700.0)); });
 }
 
-// 1 + e^-x. Infinite far to the left, so that a closed gate lets nothing at all through.
+// 1 + e^-x. Infinite for very negative x, so that the sigmoid is exactly zero there.
 template <class V>
 JITNEY_INLINE V sigmoid_denominator(V x) {
   constexpr Lane<V> kClosed = sizeof(Lane<V>) == 4 ? -80 : -700;
@@ -60,7 +60,7 @@ JITNEY_INLINE V elu(V x) {
   return x > 0 ? x : expm1(x);
 }
 
-// x Φ(x), by Abramowitz and Stegun's 7.1.26, which gives erf to 1.5e-7.
+// x Φ(x), using formula 7.1.26 of Abramowitz and Stegun, which gives erf to within 1.5e-7.
 JITNEY_INLINE F32 gelu(F32 x) {
   const auto c = [](float value) JITNEY_LAMBDA { return splat<F32>(value); };
   const F32 t = 1.0F / fma(max(x, -x), c(0.3275911F * 0.70710678F), c(1.0F));

@@ -8,7 +8,7 @@
 
 namespace jitney::JITNEY_ISA {
 
-// Uninitialised, and aligned to a cache line.
+// An uninitialised array, aligned to a cache line.
 template <class T>
 class Buffer {
  public:

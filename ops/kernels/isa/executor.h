@@ -1,4 +1,4 @@
-// The threads that a kernel may use, without the kernel knowing where they come from.
+// A parallel-for interface, so that kernels do not depend on a particular thread pool.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,8 @@ struct Executor {
   // The ranges may run one after another, so they must not wait for each other.
   void (*split)(int64_t count, Body body, const void* context) = nullptr;
 
-  // Calls body(begin, end) over [0, count): on this thread alone unless `worth_threads`.
+  // Calls body(begin, end) on ranges that cover [0, count). If `worth_threads` is false, it makes
+  // one call on the calling thread.
   template <class F>
   void for_ranges(int64_t count, bool worth_threads, const F& body) const {
     if (count <= 0) return;
@@ -27,7 +28,7 @@ struct Executor {
   }
 };
 
-// torch's intra-op threads. Defined in libjitney_ops, not beside the kernels.
+// Runs on torch's intra-op thread pool. Defined in ops/torch, since the kernels do not link torch.
 Executor torch_executor();
 
 }  // namespace jitney::cpu

@@ -1,4 +1,4 @@
-// Loads that turn a few consecutive words at each of several addresses into vectors.
+// Gathers a few consecutive 32-bit words from each of several addresses into vectors.
 //
 // These use plain loads and shuffles. Gather instructions fetch one word per address, and are
 // slower than that on AMD and on Intel CPUs with the Downfall microcode.
@@ -13,11 +13,11 @@ struct Words {
   U32 word[N];
 };
 
-// How many words gather<N> reads at each address.
+// How many words gather<N> reads at each address: it loads four to get three.
 constexpr int words_read(int words) { return words % 4 == 3 ? words + 1 : words; }
 
 #ifdef __AVX2__
-// Up to four words from each of eight addresses.
+// Gathers N words, at most four, from each of eight addresses.
 template <int N, class Address>
 JITNEY_INLINE void gather_eight(const Address& address, __m256* out) {
   if constexpr (N == 1) {

@@ -6,19 +6,21 @@
 
 namespace jitney::cpu {
 
-// Each one implies those before it. The names are the values of JITNEY_CPU.
+// Each instruction set includes the earlier ones. The names are the values of JITNEY_CPU.
 enum class Isa : uint8_t { generic, avx2, avx512, avx512_vnni };
 
 std::string_view isa_name(Isa isa);
 
-// The best that this CPU and operating system support.
+// The best instruction set that this CPU and operating system support.
 Isa supported_isa();
 
-// supported_isa(), capped by JITNEY_CPU. Read once. Throws if JITNEY_CPU names none.
+// supported_isa(), capped by the environment variable JITNEY_CPU, which is read once. Throws
+// std::invalid_argument if its value is not the name of an instruction set.
 Isa active_isa();
 
-// A kernel is a struct with `template <Isa> static void run(...)`, which the kernel's source
-// file specialises for the instruction set that it is being compiled for.
+// Calls the variant of a kernel for `isa`. A kernel is a struct with `template <Isa> static void
+// run(...)`. Its source file is compiled once for each instruction set, and defines that
+// specialisation. Only a kernel that declares kUsesVnni has an avx512_vnni variant.
 template <class Kernel, class... Args>
 void dispatch([[maybe_unused]] Isa isa, const Args&... args) {
 #ifdef __x86_64__

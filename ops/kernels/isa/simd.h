@@ -1,5 +1,5 @@
-// Vectors of the width that this file is being compiled for, on the compiler's vector extensions.
-// Intrinsics appear only where the compiler cannot find the instruction by itself.
+// SIMD vectors for the instruction set that is being compiled, built on the compiler's vector
+// extensions. Intrinsics appear only where the compiler would not choose the instruction itself.
 //
 // Everything that a kernel defines lives in namespace jitney::JITNEY_ISA, so that no two
 // instruction sets share a symbol.
@@ -21,7 +21,7 @@
 #define JITNEY_LAMBDA __attribute__((always_inline))
 #define JITNEY_UNROLL _Pragma("GCC unroll 32")
 
-// Names an intrinsic at the native width.
+// JITNEY_MM(add_ps) is _mm512_add_ps or _mm256_add_ps, whichever has the native width.
 #ifdef __AVX512F__
 #define JITNEY_MM(name) _mm512_##name
 #elif defined(__AVX2__)
@@ -46,6 +46,7 @@ struct VectorType {
 template <class T, int N = kLanesOf<T>>
 using Vec = VectorType<T, N>::Type;
 
+// Native-width vectors, named by their element type.
 using F32 = Vec<float>;
 using I32 = Vec<int32_t>;
 using U32 = Vec<uint32_t>;
@@ -53,7 +54,7 @@ using I16 = Vec<int16_t>;
 using U16 = Vec<uint16_t>;
 using I8 = Vec<int8_t>;
 using U8 = Vec<uint8_t>;
-using Raw = Vec<long long>;  // What integer intrinsics take.
+using Raw = Vec<long long>;  // The argument type of integer intrinsics.
 
 template <class V>
 using Lane = std::remove_cvref_t<decltype(V{}[0])>;
@@ -68,7 +69,8 @@ JITNEY_INLINE void unrolled(const F& body) {
   }(std::make_integer_sequence<int, N>{});
 }
 
-// Calls body(integral_constant<int, value>) for a value in [First, Last].
+// Turns a run-time value in [First, Last] into a compile-time constant: calls
+// body(integral_constant<int, value>).
 template <int First, int Last, class F>
 JITNEY_INLINE void with_constant(int64_t value, const F& body) {
   if constexpr (First < Last) {
@@ -77,7 +79,7 @@ JITNEY_INLINE void with_constant(int64_t value, const F& body) {
   body(std::integral_constant<int, Last>{});
 }
 
-// For scalars and vectors. A NaN in `a` comes through.
+// min and max take scalars or vectors. If either argument is NaN, they return `a`.
 template <class V>
 JITNEY_INLINE V min(V a, V b) {
 #ifdef __AVX2__
@@ -149,8 +151,8 @@ JITNEY_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// Holds a value in a register here. In an unrolled loop the compiler would otherwise load it
-// again for each use, or regroup a sum and spill its terms.
+// Forces a vector into a register at this point. In an unrolled loop the compiler would otherwise
+// reload it for each use, or reorder a sum and spill its terms.
 template <class V>
 JITNEY_INLINE void pin([[maybe_unused]] V& v) {
 #ifdef __AVX2__
@@ -158,13 +160,13 @@ JITNEY_INLINE void pin([[maybe_unused]] V& v) {
 #endif
 }
 
-// Makes the compiler forget what it knows of an integer or a pointer.
+// An optimisation barrier: the compiler can assume nothing about this integer or pointer.
 template <class T>
 JITNEY_INLINE void hide(T& value) {
   asm volatile("" : "+r"(value));
 }
 
-// Any address is safe, also one outside the array at `base`.
+// Prefetches base[elements], which may lie outside the array.
 template <class T>
 JITNEY_INLINE void prefetch(const T* base, int64_t elements) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): such a pointer may not be formed by addition.
@@ -172,8 +174,8 @@ JITNEY_INLINE void prefetch(const T* base, int64_t elements) {
                                                    static_cast<uintptr_t>(elements) * sizeof(T)));
 }
 
-// The first `count` lanes, which may be all of them. Other lanes are zero, and their memory is
-// not touched.
+// Masked load and store of the first `count` lanes; `count` may exceed the vector's size. Memory
+// past those lanes is not accessed, and the load sets the other lanes to zero.
 template <class V>
 JITNEY_INLINE V load(const Lane<V>* from, int64_t count) {
   if (count >= kSize<V>) [[likely]] {
@@ -209,7 +211,7 @@ JITNEY_INLINE void store(Lane<V>* to, V v, int64_t count) {
   });
 }
 
-// Folds the lanes into one with `combine`, which takes vectors and scalars.
+// Reduces the lanes to one value with `combine`, which must accept both vectors and scalars.
 template <class V, class F>
 JITNEY_INLINE Lane<V> reduce(V v, const F& combine) {
   if constexpr (kSize<V> == 2) {
@@ -227,7 +229,7 @@ JITNEY_INLINE Lane<V> max_lane(V v) {
   return reduce(v, [](auto a, auto b) JITNEY_LAMBDA { return max(a, b); });
 }
 
-// Whether a comparison held in any lane.
+// Whether any lane of a comparison's result is true.
 JITNEY_INLINE bool any(I32 mask) {
 #ifdef __AVX512F__
   return _mm512_test_epi32_mask(bits_as<Raw>(mask), bits_as<Raw>(mask)) != 0;
@@ -238,7 +240,7 @@ JITNEY_INLINE bool any(I32 mask) {
 #endif
 }
 
-// a * b + c, rounded once where the CPU can.
+// a * b + c. Fused, with one rounding, on AVX2 and above.
 template <class V>
 JITNEY_INLINE V fma(V a, V b, V c) {
 #ifdef __AVX2__
@@ -251,7 +253,7 @@ JITNEY_INLINE V fma(V a, V b, V c) {
 // Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum.
 constexpr float kRoundingBias = 0x1.8p23F;
 
-// To the nearest integer, ties to even. |v| must be below 2^31.
+// Rounds to the nearest integer, ties to even. |v| must be below 2^31.
 JITNEY_INLINE I32 round_to_int(F32 v) {
 #ifdef __AVX2__
   return bits_as<I32>(JITNEY_MM(cvtps_epi32)(v));
@@ -293,7 +295,7 @@ JITNEY_INLINE U16 multiply_high(U16 a, U16 b) {
 #endif
 }
 
-// Rearranges the bytes of every word: byte k of the result is byte Bk, or zero where Bk is -1.
+// Permutes the bytes of each 32-bit lane: byte k of the result is byte Bk, or zero if Bk is -1.
 template <int B0, int B1, int B2, int B3>
 JITNEY_INLINE U32 pick_bytes(U32 words) {
 #ifdef __AVX2__
@@ -310,11 +312,11 @@ JITNEY_INLINE U32 pick_bytes(U32 words) {
 #endif
 }
 
-// The low sizeof(T) bytes of every word, side by side.
+// Truncates each 32-bit lane to a T.
 template <class T>
 JITNEY_INLINE Vec<T, kLanes> narrow(U32 words) {
 #ifdef __AVX512F__
-  // GCC 12 would move them one by one.
+  // GCC 12 would compile convert<T> to one move per lane.
   if constexpr (sizeof(T) == 1)
     return bits_as<Vec<T, kLanes>>(_mm512_cvtepi32_epi8(bits_as<Raw>(words)));
   if constexpr (sizeof(T) == 2)

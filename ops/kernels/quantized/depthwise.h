@@ -1,4 +1,5 @@
-// Depthwise convolution, with a vector across channels. Each channel of a sample has one scale.
+// Depthwise convolution, vectorized over channels. Each channel of each sample has its own
+// activation scale.
 #pragma once
 
 #include "ops/kernels/quantized/image.h"
@@ -14,45 +15,48 @@ class Depthwise {
             const cpu::Executor& executor)
       : layer_(layer),
         p_(problem),
-        tiles_(ceil_div(layer.depth * problem.channels, kTileCodes)),
+        output_height_(problem.height.output_size()),
+        output_width_(problem.width.output_size()),
+        tiles_(ceil_div(layer.k_size * problem.channels, kTileCodes)),
         weights_(tiles_ * kTileCodes + kLanes),
-        offsets_(layer.depth),
-        image_(problem, Sharing::channel, {}, executor) {
-    // These weights are few beside the work done with them, so each call widens them.
-    with_constant<2, 8>(layer.bits, [&](auto bits) { widen<bits()>(); });
-    for (int64_t tap = 0; tap < layer.depth; ++tap) {
-      offsets_.data()[tap] = p_.channels * image_.pixel(0, tap / p_.x.kernel * p_.y.dilation,
-                                                        tap % p_.x.kernel * p_.x.dilation);
+        tap_offsets_(layer.k_size),
+        image_(problem, ScaleGranularity::channel, {}, executor) {
+    // Depthwise weights are few relative to the arithmetic, so each call unpacks them.
+    with_constant<2, 8>(layer.bits, [&](auto bits) { widen_weights<bits()>(); });
+    for (int64_t tap = 0; tap < layer.k_size; ++tap) {
+      tap_offsets_.data()[tap] =
+          p_.channels * image_.pixel(0, tap / p_.width.kernel * p_.height.dilation,
+                                     tap % p_.width.kernel * p_.width.dilation);
     }
   }
 
   void run(const cpu::Executor& executor) const {
-    const int64_t line_size = p_.x.output * p_.channels;
-    const int64_t lines = p_.batch * p_.y.output;
-    executor.for_ranges(lines, lines * line_size >= 8192, [&](int64_t begin, int64_t end) {
-      const Buffer<float> scratch(p_.channels_last ? 0 : line_size);
-      for (int64_t line = begin; line < end; ++line) {
-        const int64_t n = line / p_.y.output;
-        const int64_t y = line % p_.y.output;
-        float* out = p_.channels_last ? p_.output + line * line_size : scratch.data();
-        convolve_line(n, y, out);
-        dense::Result result =
-            result_of(layer_, out, line_size,
-                      p_.residual == nullptr ? nullptr : p_.residual + line * line_size);
-        result.bias = nullptr;
-        panels::finish(result, out, line_size, 0, 1, 0, line_size);
+    const int64_t row_size = output_width_ * p_.channels;
+    const int64_t rows = p_.batch * output_height_;
+    executor.for_ranges(rows, rows * row_size >= 8192, [&](int64_t begin, int64_t end) {
+      const Buffer<float> scratch(p_.channels_last ? 0 : row_size);
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t n = row / output_height_;
+        const int64_t y = row % output_height_;
+        float* out = p_.channels_last ? p_.output + row * row_size : scratch.data();
+        convolve_row(n, y, out);
+        FloatEpilogue epilogue = epilogue_of(
+            layer_, out, row_size, p_.residual == nullptr ? nullptr : p_.residual + row * row_size);
+        epilogue.bias = nullptr;  // convolve_row has added the bias.
+        apply_epilogue(epilogue, out, row_size, 0, 1, 0, row_size);
         if (p_.channels_last) continue;
-        transpose(out, p_.channels, p_.x.output, p_.channels,
-                  p_.output + n * p_.y.output * line_size + y * p_.x.output,
-                  p_.y.output * p_.x.output);
+        transpose(out, p_.channels, output_width_, p_.channels,
+                  p_.output + n * output_height_ * row_size + y * output_width_,
+                  output_height_ * output_width_);
       }
     });
   }
 
  private:
-  // Each weight takes the low half of a word, so that a pair multiply gives one product.
+  // Puts each weight in the low half of a 32-bit word and zero in the high half, so that
+  // multiply_add_pairs gives a single product.
   template <int Bits>
-  void widen() const {
+  void widen_weights() const {
     int32_t* to = weights_.data();
     for (int64_t tile = 0; tile < tiles_; ++tile) {
       unrolled<kQuads>([&](auto quad) {
@@ -81,21 +85,21 @@ class Depthwise {
 #endif
   }
 
-  void convolve_line(int64_t n, int64_t y, float* out) const {
+  void convolve_row(int64_t n, int64_t y, float* out) const {
     const int64_t channels = p_.channels;
-    const int64_t step = p_.x.stride * channels;
-    const int8_t* line = image_.codes(image_.pixel(n, y * p_.y.stride, 0));
+    const int64_t step = p_.width.stride * channels;
+    const int8_t* row = image_.codes(image_.pixel(n, y * p_.height.stride, 0));
     for (int64_t c = 0; c < channels; c += kLanes) {
       const int64_t count = channels - c;
       const F32 scale =
           load<F32>(layer_.scales + c, count) * load<F32>(image_.scales(n) + c, count);
       const F32 bias = layer_.bias == nullptr ? F32{} : load<F32>(layer_.bias + c, count);
-      for (int64_t x = 0; x < p_.x.output; x += 4) {
-        with_constant<1, 4>(min<int64_t>(4, p_.x.output - x), [&](auto pixels) JITNEY_LAMBDA {
+      for (int64_t x = 0; x < output_width_; x += 4) {
+        with_constant<1, 4>(min<int64_t>(4, output_width_ - x), [&](auto pixels) JITNEY_LAMBDA {
           I32 sum[pixels()] = {};
-          for (int64_t tap = 0; tap < layer_.depth; ++tap) {
+          for (int64_t tap = 0; tap < layer_.k_size; ++tap) {
             const I16 weights = load<I16>(weights_.data() + tap * channels + c);
-            const int8_t* at = line + x * step + offsets_.data()[tap] + c;
+            const int8_t* at = row + x * step + tap_offsets_.data()[tap] + c;
             unrolled<pixels()>([&](auto i) JITNEY_LAMBDA {
               sum[i] += multiply_add_pairs(bits_as<I16>(widen_bytes(at + i * step)), weights);
             });
@@ -110,10 +114,10 @@ class Depthwise {
 
   const quantized::Layer& layer_;
   const quantized::Conv2d::Problem& p_;
-  int64_t tiles_;
+  int64_t output_height_, output_width_, tiles_;
   Buffer<int32_t> weights_;
-  Buffer<int64_t> offsets_;
-  RoundedImage image_;
+  Buffer<int64_t> tap_offsets_;
+  QuantizedImage image_;
 };
 
 }  // namespace jitney::JITNEY_ISA

@@ -1,4 +1,5 @@
-// One file for all three layers, so that the product's many tiles are compiled once.
+// All three layers are in one file, so that the microkernel's many instantiations are compiled
+// once.
 #include "ops/kernels/quantized/kernel.h"
 
 #include "ops/kernels/quantized/convolution.h"

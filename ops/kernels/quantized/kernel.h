@@ -1,22 +1,24 @@
-// The quantized layers' CPU kernels. docs/quantization.md specifies the packed format and how
-// activations are rounded.
+// The quantized layers' CPU kernels. docs/quantization.md specifies the packed weight format and
+// how activations are quantized. A "code" is a quantized integer value, and K is the dimension that
+// a matrix product sums over.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
+#include "ops/kernels/convolution/window.h"
+#include "ops/kernels/elementwise/activation.h"
 #include "ops/kernels/isa/executor.h"
 #include "ops/kernels/isa/isa.h"
 
 namespace jitney::quantized {
 
 constexpr int64_t kFormatVersion = 1;
-// A tile holds the codes of kBlock output channels for kChunk inputs, in `bits` lines.
+// A tile of packed weights holds the codes of kBlock output channels for kChunk values of K. It
+// takes `bits` lines of kLineBytes bytes.
 constexpr int64_t kBlock = 16;
 constexpr int64_t kChunk = 32;
 constexpr int64_t kLineBytes = 64;
-
-enum class Activation : uint8_t { none, relu, relu6, gelu, gelu_tanh, silu };
 
 // Any bytes are valid codes. Group sizes are multiples of kChunk.
 struct Layer {
@@ -24,18 +26,20 @@ struct Layer {
   const float* scales;
   const float* bias;  // Optional.
   int bits;
-  int64_t outputs, depth;  // Of one convolution group. Both at least 1.
+  int64_t outputs, k_size;  // Per convolution group. Both are at least 1.
+  // How many consecutive weights, and activations, share a scale. Without a size, a whole row does.
   std::optional<int64_t> group_size, activation_group;
-  Activation activation;
+  ActivationFunction activation;
 };
 
-// How many of a pixel's channels share a scale in a convolution with so many `inputs` to a group,
-// or 0 if a whole sample does. Static, so that no two instruction sets share it.
+// How many of a pixel's channels share an activation scale, in a convolution with `inputs` channels
+// per group. Returns 0 if a whole sample shares one scale. Static, so that each instruction set has
+// its own copy.
 static inline int64_t channels_per_scale(const Layer& layer, int64_t inputs) {
   if (!layer.activation_group || inputs % kChunk != 0) return 0;
-  int64_t run = inputs < *layer.activation_group ? inputs : *layer.activation_group;
-  while (inputs % run != 0) run -= kChunk;
-  return run;
+  int64_t channels = inputs < *layer.activation_group ? inputs : *layer.activation_group;
+  while (inputs % channels != 0) channels -= kChunk;
+  return channels;
 }
 
 struct Linear {
@@ -53,18 +57,17 @@ struct Linear {
 struct Conv2d {
   static constexpr bool kUsesVnni = true;
 
-  struct Axis {
-    int64_t input, output, kernel, stride, padding, dilation;
-  };
   struct Problem {
     int64_t batch, channels, groups;
-    Axis y, x;
-    bool channels_last;  // Of the input and the output, which are dense.
-    // One input and one output per group. It is packed apart, and layer.outputs is 1.
+    WindowAxis height, width;
+    bool channels_last;  // The layout of the input and the output, which are contiguous.
+    // One input and one output channel per group. The weights then have their own packed layout,
+    // and layer.outputs is 1.
     bool depthwise;
     const float* input;
     float* output;
-    // Laid out as the output, and added before the activation. Only with the channels last.
+    // Optional, and only with channels_last. Has the output's layout, and is added before the
+    // activation.
     const float* residual = nullptr;
   };
   template <cpu::Isa>

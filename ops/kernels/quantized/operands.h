@@ -1,10 +1,10 @@
-// What the integer product takes: rounded rows, cut into segments.
+// The operands of the integer matrix product: quantized rows of activations, divided into segments.
 #pragma once
 
-#include "ops/kernels/dense/finishing.h"
+#include "ops/kernels/elementwise/float_epilogue_simd.h"
 #include "ops/kernels/isa/buffer.h"
 #include "ops/kernels/quantized/kernel.h"
-#include "ops/kernels/quantized/rounding.h"
+#include "ops/kernels/quantized/quantize.h"
 
 namespace jitney::JITNEY_ISA {
 
@@ -13,109 +13,112 @@ using quantized::kChunk;
 
 constexpr int64_t gcd(int64_t a, int64_t b) { return b == 0 ? a : gcd(b, a % b); }
 
-// A segment is a stretch of the depth over which neither scale changes.
-struct Segments {
-  // Short enough that a block's weights for it fit in L1 when widened, and its sums in 32 bits.
-  static constexpr int64_t kLongest = 512;
+// A segment is a range of K over which neither the weight scale nor the activation scale changes,
+// so its dot product can be accumulated in integers.
+struct SegmentLayout {
+  // At this length a block's weights fit in L1 as 16-bit integers, and the sums fit in 32 bits.
+  static constexpr int64_t kMaxLength = 512;
 
-  int64_t padded_depth, length, count;
-  int64_t weight_groups, per_weight_group;
+  int64_t padded_k_size, length, count;
+  int64_t weight_groups, segments_per_weight_group;
 
   // `activation_group` is 0 where a whole row shares its scale.
-  Segments(const quantized::Layer& layer, int64_t activation_group)
-      : padded_depth(round_up(layer.depth, kChunk)) {
-    const auto boundary = [&](int64_t group) { return group < layer.depth ? group : 0; };
+  SegmentLayout(const quantized::Layer& layer, int64_t activation_group)
+      : padded_k_size(round_up(layer.k_size, kChunk)) {
+    const auto boundary = [&](int64_t group) { return group < layer.k_size ? group : 0; };
     const int64_t weight_group = boundary(layer.group_size ? *layer.group_size : 0);
     length = gcd(weight_group, boundary(activation_group));
-    if (length == 0) length = min(padded_depth, kLongest);
-    if (length > kLongest) length = gcd(length, kLongest);
-    count = ceil_div(padded_depth, length);
-    weight_groups = weight_group == 0 ? 1 : ceil_div(layer.depth, weight_group);
-    per_weight_group = weight_group == 0 ? count : weight_group / length;
+    if (length == 0) length = min(padded_k_size, kMaxLength);
+    if (length > kMaxLength) length = gcd(length, kMaxLength);
+    count = ceil_div(padded_k_size, length);
+    weight_groups = weight_group == 0 ? 1 : ceil_div(layer.k_size, weight_group);
+    segments_per_weight_group = weight_group == 0 ? count : weight_group / length;
   }
 
   [[nodiscard]] int64_t length_of(int64_t segment) const {
-    return min(length, padded_depth - segment * length);
+    return min(length, padded_k_size - segment * length);
   }
 };
 
 struct Segment {
   float scale;
-  // Weights are stored with an offset that makes them unsigned. This takes it out again.
+  // Weight codes are stored with an offset that makes them unsigned. Adding this term to the
+  // segment's dot product removes the offset's contribution.
   int32_t correction;
 };
 
-JITNEY_INLINE int32_t correction_for(const int8_t* codes, int64_t count, int bits) {
+JITNEY_INLINE int32_t offset_correction(const int8_t* codes, int64_t count, int bits) {
   return sum_codes(codes, count) * -(1 << (bits - 1));
 }
 
-struct Row {
+struct QuantizedRow {
   const int8_t* codes;
   const Segment* segments;
 };
 
-// Rounded rows, one after another.
-class RoundedRows {
+// A buffer of consecutive quantized rows.
+class QuantizedRows {
  public:
-  RoundedRows(const Segments& segments, int64_t rows)
-      : shape(segments),
-        codes_(rows * shape.padded_depth + kChunk),
-        segments_(rows * shape.count) {}
+  QuantizedRows(const SegmentLayout& segments, int64_t rows)
+      : layout(segments),
+        codes_(rows * layout.padded_k_size + kChunk),
+        segments_(rows * layout.count) {}
 
   // Writes may run up to a chunk past the last row.
   [[nodiscard]] int8_t* codes(int64_t row) const {
-    return codes_.data() + row * shape.padded_depth;
+    return codes_.data() + row * layout.padded_k_size;
   }
   [[nodiscard]] Segment* segments(int64_t row) const {
-    return segments_.data() + row * shape.count;
+    return segments_.data() + row * layout.count;
   }
 
-  // Call once the row's codes are written, with zeros past the depth.
-  [[nodiscard]] JITNEY_INLINE Row finish(int64_t row, const quantized::Layer& layer) const {
-    for (int64_t s = 0; s < shape.count; ++s) {
+  // Computes the row's corrections. Call it after writing the row's codes, padded with zeros.
+  [[nodiscard]] JITNEY_INLINE QuantizedRow add_corrections(int64_t row,
+                                                           const quantized::Layer& layer) const {
+    for (int64_t s = 0; s < layout.count; ++s) {
       segments(row)[s].correction =
-          correction_for(codes(row) + s * shape.length, shape.length_of(s), layer.bits);
+          offset_correction(codes(row) + s * layout.length, layout.length_of(s), layer.bits);
     }
     return {codes(row), segments(row)};
   }
 
-  const Segments shape;
+  const SegmentLayout layout;
 
  private:
   Buffer<int8_t> codes_;
   Buffer<Segment> segments_;
 };
 
-// What follows the layer's sums, as for a float layer. A row of `output` has `stride` values.
-inline dense::Result result_of(const quantized::Layer& layer, float* output, int64_t stride,
-                               const float* residual = nullptr) {
-  using enum dense::Activation;
-  constexpr dense::Activation kSame[] = {none, clamp, clamp, gelu, gelu_tanh, silu};
+// `stride` is the length of a row of `output`.
+inline FloatEpilogue epilogue_of(const quantized::Layer& layer, float* output, int64_t stride,
+                                 const float* residual = nullptr) {
   return {.outputs = stride,
           .bias = layer.bias,
           .residual = residual,
-          .activation = kSame[static_cast<int>(layer.activation)],
-          .low = 0,
-          .high = layer.activation == quantized::Activation::relu6 ? 6 : __builtin_inff(),
+          .activation = layer.activation,
           .output = output};
 }
 
-// Rows times blocks of `layer`. The result's column 0 is the layer's channel 0.
+// The product of `rows` and the weights of `layer`. Column 0 of the output is the layer's output
+// channel 0.
 struct IntegerProduct {
   const quantized::Layer& layer;
-  const Segments& shape;
-  const Row* rows;
-  // How many segments from a row's start each of its segments lies. Null if they follow each other.
-  const int64_t* places;
-  dense::Result result;
+  const SegmentLayout& layout;
+  const QuantizedRow* rows;
+  // For each segment of a row, its distance in segments from the row's start. Null if the segments
+  // are consecutive.
+  const int64_t* segment_offsets;
+  FloatEpilogue epilogue;
 
-  [[nodiscard]] int64_t place(int64_t segment) const {
-    return places == nullptr ? segment : places[segment];
+  [[nodiscard]] int64_t segment_offset(int64_t segment) const {
+    return segment_offsets == nullptr ? segment : segment_offsets[segment];
   }
 
-  // Makes outputs of the totals of `height` rows and `blocks` blocks, less their padding.
-  void finish(const F32* totals, int64_t row, int64_t height, int64_t block, int64_t blocks) const {
-    panels::finish(result, reinterpret_cast<const float*>(totals), blocks * kBlock, row, height,
+  // Applies the epilogue to the accumulators of `height` rows and `blocks` blocks, and skips the
+  // channels that pad the last block.
+  void write_output(const F32* totals, int64_t row, int64_t height, int64_t block,
+                    int64_t blocks) const {
+    apply_epilogue(epilogue, reinterpret_cast<const float*>(totals), blocks * kBlock, row, height,
                    block * kBlock, min(blocks * kBlock, layer.outputs - block * kBlock));
   }
 };

@@ -9,8 +9,8 @@
 
 namespace jitney::recurrent {
 
-// What the forward pass keeps for the backward pass, per step and sample: the input gate, the
-// output gate, the candidate and tanh(c), each of `state` values.
+// The forward pass saves four vectors of `state` values for each step and sample, for the backward
+// pass: the input gate, the output gate, the candidate and tanh(c).
 constexpr int64_t kSavedParts = 4;
 
 // Arrays are contiguous unless they have strides here. steps, batch and state are at least 1.
@@ -20,13 +20,13 @@ struct Problem {
   const T* input;  // [steps, batch, features]; the last dimension is contiguous.
   int64_t input_stride_t, input_stride_b;
   const T* weight;  // [3 state, state + features]
-  const T* h;       // [batch, state]
+  const T* h;       // [batch, state]: the initial hidden state.
 };
 
 template <class T>
 struct ForwardArrays {
   const T* bias;  // [3 state]
-  T* c;           // [batch, state]: the first on entry, the last on return.
+  T* c;           // [batch, state]: the initial cell state on entry, the final one on return.
   T* hs;          // [steps, batch, state]
   T* saved;       // [steps, batch, kSavedParts, state], optional.
 };
@@ -36,7 +36,7 @@ struct BackwardArrays {
   const T* hs;
   const T* saved;
   const T* grad_hs;  // Optional.
-  // [batch, state]: gradients of the last state on entry, of the first on return.
+  // [batch, state]: the gradients of the final state on entry, and of the initial state on return.
   T* grad_h;
   T* grad_c;
   T* grad_input;   // Optional, overwritten.

@@ -1,4 +1,5 @@
-// A task owns some channels of one image, so no two threads add to the same pixel.
+// The warp's backward pass. Each task owns some channels of one image, so no two threads add to the
+// same pixel.
 #include "ops/kernels/isa/buffer.h"
 #include "ops/kernels/warp/filters.h"
 #include "ops/kernels/warp/interleave.h"
@@ -14,40 +15,42 @@ class BackwardTask {
   using Real = Pixel::Real;
   using Stored = Pixel::Stored;
   using V = Reals<Pixel>;
-  using Windows = InnerWindows<Filter, 1>;
+  using Windows = InteriorWindows<Filter, 1>;
   static constexpr int kTaps = Filter::kTaps;
 
  public:
   BackwardTask(const warp::Problem& problem, const warp::Gradients& gradients, int64_t n,
                int64_t first_channel, int64_t channels)
       : problem_(problem),
-        in_(gradients.of_result),
-        out_(gradients.of_source),
+        grad_result_(gradients.grad_result),
+        grad_source_(gradients.grad_source),
         map_(problem.maps[n]),
         channels_(channels),
-        wants_map_(gradients.of_maps != nullptr && kTaps > 1),
+        needs_map_gradient_(gradients.grad_maps != nullptr && kTaps > 1),
         source_(static_cast<const Stored*>(problem.source.data) + n * problem.source.stride_n +
                 first_channel * problem.source.stride_c),
-        from_(static_cast<const Real*>(in_.data) + n * in_.stride_n + first_channel * in_.stride_c),
-        to_(out_.data == nullptr ? nullptr
-                                 : static_cast<Real*>(out_.data) + n * out_.stride_n +
-                                       first_channel * out_.stride_c),
-        // The inner path uses the span's offsets for the source and for its gradient.
-        bounds_(problem.source, sizeof(Real) == 4 && (to_ == nullptr ||
-                                                      (out_.stride_x == 1 &&
-                                                       out_.stride_y == problem.source.stride_y))) {
-  }
+        grad_result_data_(static_cast<const Real*>(grad_result_.data) + n * grad_result_.stride_n +
+                          first_channel * grad_result_.stride_c),
+        grad_source_data_(grad_source_.data == nullptr
+                              ? nullptr
+                              : static_cast<Real*>(grad_source_.data) + n * grad_source_.stride_n +
+                                    first_channel * grad_source_.stride_c),
+        // The interior path uses the span's offsets for the source and for its gradient.
+        bounds_(problem.source,
+                sizeof(Real) == 4 && (grad_source_data_ == nullptr ||
+                                      (grad_source_.stride_x == 1 &&
+                                       grad_source_.stride_y == problem.source.stride_y))) {}
 
-  // Returns these channels' share of the map's gradient.
+  // Returns these channels' contribution to the map's gradient.
   warp::Matrix run() {
-    if (to_ != nullptr) clear_source_gradient();
+    if (grad_source_data_ != nullptr) clear_source_gradient();
     const Locator<Filter> locator(problem_, map_);
-    for (int64_t y = 0; y < in_.height; ++y) {
-      for (int64_t x = 0; x < in_.width; x += kSpan) {
-        const auto count = static_cast<int>(min<int64_t>(kSpan, in_.width - x));
+    for (int64_t y = 0; y < grad_result_.height; ++y) {
+      for (int64_t x = 0; x < grad_result_.width; x += kSpanPixels) {
+        const auto count = static_cast<int>(min<int64_t>(kSpanPixels, grad_result_.width - x));
         locator.locate(x, y, count, std::integral_constant<int, 1>{}, span_);
-        run_span(from_ + y * in_.stride_y + x * in_.stride_x);
-        if (wants_map_) add_to_map_gradient(x, y);
+        run_span(grad_result_data_ + y * grad_result_.stride_y + x * grad_result_.stride_x);
+        if (needs_map_gradient_) add_to_map_gradient(x, y);
       }
     }
     return map_gradient_;
@@ -55,27 +58,27 @@ class BackwardTask {
 
  private:
   void clear_source_gradient() const {
-    const int64_t pixels = out_.height * out_.width;
-    if (out_.stride_x == 1 || out_.stride_x == channels_) {
-      std::memset(to_, 0, channels_ * pixels * sizeof(Real));
+    const int64_t pixels = grad_source_.height * grad_source_.width;
+    if (grad_source_.stride_x == 1 || grad_source_.stride_x == channels_) {
+      std::memset(grad_source_data_, 0, channels_ * pixels * sizeof(Real));
       return;
     }
     for (int64_t i = 0; i < pixels; ++i) {
-      std::memset(to_ + i * out_.stride_x, 0, channels_ * sizeof(Real));
+      std::memset(grad_source_data_ + i * grad_source_.stride_x, 0, channels_ * sizeof(Real));
     }
   }
 
   void run_span(const Real* row) {
-    const int whole = span_.count / kLanes * kLanes;
+    const int full_vectors_end = span_.count / kLanes * kLanes;
     for (int i = 0; i < span_.count; i += kLanes) {
-      store(by_u_ + i, V{});
-      store(by_v_ + i, V{});
+      store(grad_u_ + i, V{});
+      store(grad_v_ + i, V{});
     }
     for (int i = 0; i < span_.count;) {
       int end = i;
-      while (end < whole && bounds_.contain(span_, end)) end += kLanes;
+      while (end < full_vectors_end && bounds_.contain(span_, end)) end += kLanes;
       if (end > i) {
-        run_inner(row, i, end);
+        run_interior(row, i, end);
         i = end;
       } else {
         run_at_border(row, i);
@@ -94,88 +97,92 @@ class BackwardTask {
     return w;
   }
 
-  [[nodiscard]] JITNEY_INLINE V incoming(const Real* row, int i, int count) const {
-    prefetch(row, 4 * in_.stride_y + i * in_.stride_x);
-    if (in_.stride_x == 1) return load<V>(row + i, count);
-    if (in_.stride_x == 0 && count == kLanes) return splat<V>(*row);  // As sum() sends.
+  [[nodiscard]] JITNEY_INLINE V load_gradient(const Real* row, int i, int count) const {
+    prefetch(row, 4 * grad_result_.stride_y + i * grad_result_.stride_x);
+    if (grad_result_.stride_x == 1) return load<V>(row + i, count);
+    // The gradient of sum() is broadcast.
+    if (grad_result_.stride_x == 0 && count == kLanes) return splat<V>(*row);
     return from_lanes<V>([&](int lane) JITNEY_LAMBDA {
-      return lane < count ? row[(i + lane) * in_.stride_x] : Real{};
+      return lane < count ? row[(i + lane) * grad_result_.stride_x] : Real{};
     });
   }
 
   // Adds one channel's gradient with respect to the source coordinates.
   template <class Window>
-  JITNEY_INLINE void add_slopes(const Window& window, const Weights& w, V gradient, int i) {
+  JITNEY_INLINE void add_coordinate_gradients(const Window& window, const Weights& w, V gradient,
+                                              int i) {
     if constexpr (kTaps > 1) {
-      Weights slope;
-      Filter::slopes(load<V>(span_.fx + i), slope.x);
-      Filter::slopes(load<V>(span_.fy + i), slope.y);
+      Weights derivative;
+      Filter::derivatives(load<V>(span_.fx + i), derivative.x);
+      Filter::derivatives(load<V>(span_.fy + i), derivative.y);
       V along_x{};
       V along_y{};
       JITNEY_UNROLL
       for (int y = 0; y < kTaps; ++y) {
         V value{};
-        V change{};
+        V x_derivative{};
         JITNEY_UNROLL
         for (int x = 0; x < kTaps; ++x) {
           const V tap = Pixel::decode(window.tap(y, x));
           value = fma(tap, w.x[x], value);
-          change = fma(tap, slope.x[x], change);
+          x_derivative = fma(tap, derivative.x[x], x_derivative);
         }
-        along_x = fma(change, w.y[y], along_x);
-        along_y = fma(value, slope.y[y], along_y);
+        along_x = fma(x_derivative, w.y[y], along_x);
+        along_y = fma(value, derivative.y[y], along_y);
       }
-      // A pixel that the loss ignores adds nothing, even if its taps are NaN.
-      store(by_u_ + i, fma(gradient, gradient != 0 ? along_x : V{}, load<V>(by_u_ + i)));
-      store(by_v_ + i, fma(gradient, gradient != 0 ? along_y : V{}, load<V>(by_v_ + i)));
+      // A pixel with a zero gradient adds nothing, even if its taps are NaN.
+      store(grad_u_ + i, fma(gradient, gradient != 0 ? along_x : V{}, load<V>(grad_u_ + i)));
+      store(grad_v_ + i, fma(gradient, gradient != 0 ? along_y : V{}, load<V>(grad_v_ + i)));
     }
   }
 
-  __attribute__((noinline)) void run_inner(const Real* row, int begin, int end) {
+  __attribute__((noinline)) void run_interior(const Real* row, int begin, int end) {
     if constexpr (sizeof(Real) == 4) {
       const int64_t stride_y = problem_.source.stride_y;
       for (int64_t c = 0; c < channels_; ++c) {
-        const Real* from = row + c * in_.stride_c;
-        if (wants_map_) {
+        const Real* from = row + c * grad_result_.stride_c;
+        if (needs_map_gradient_) {
           const Stored* plane = source_ + c * problem_.source.stride_c;
           for (int i = begin; i < end; i += kLanes) {
-            prefetch(plane, span_.ahead + span_.offset[i]);
+            prefetch(plane, span_.prefetch_offset + span_.offset[i]);
             const Windows windows(plane, stride_y, span_.offset + i);
-            add_slopes(windows.template channel<0>(), weights_at(i), incoming(from, i, kLanes), i);
+            add_coordinate_gradients(windows.template channel<0>(), weights_at(i),
+                                     load_gradient(from, i, kLanes), i);
           }
         }
-        if (to_ != nullptr) scatter_inner(from, begin, end, to_ + c * out_.stride_c);
+        if (grad_source_data_ != nullptr)
+          scatter_interior(from, begin, end, grad_source_data_ + c * grad_source_.stride_c);
       }
     }
   }
 
-  // Adds a row of taps at a time. Neighbouring pixels overlap in part, and a load that overlaps a
-  // recent store in part stalls, so pixels are taken a vector apart.
-  __attribute__((noinline)) void scatter_inner(const Real* from, int begin, int end,
-                                               Real* plane) const {
+  // Adds one row of taps at a time. The taps of neighbouring pixels overlap, and a load that partly
+  // overlaps a recent store stalls, so consecutive iterations take pixels a vector apart.
+  __attribute__((noinline)) void scatter_interior(const Real* from, int begin, int end,
+                                                  Real* plane) const {
     using TapRow = Vec<Real, kTaps>;
-    alignas(64) Real shares[kTaps][kSpan * kTaps];
+    alignas(64) Real contributions[kTaps][kSpanPixels * kTaps];
     for (int i = begin; i < end; i += kLanes) {
       const Weights w = weights_at(i);
-      const V gradient = incoming(from, i, kLanes);
-      prefetch(plane, span_.ahead + span_.offset[i]);
+      const V gradient = load_gradient(from, i, kLanes);
+      prefetch(plane, span_.prefetch_offset + span_.offset[i]);
       JITNEY_UNROLL
       for (int y = 0; y < kTaps; ++y) {
-        U32 share[kTaps];
+        U32 contribution[kTaps];
         JITNEY_UNROLL
-        for (int x = 0; x < kTaps; ++x) share[x] = bits_as<U32>(gradient * w.y[y] * w.x[x]);
-        store_interleaved<uint32_t, kTaps>(reinterpret_cast<uint32_t*>(shares[y] + i * kTaps),
-                                           share);
+        for (int x = 0; x < kTaps; ++x) contribution[x] = bits_as<U32>(gradient * w.y[y] * w.x[x]);
+        store_interleaved<uint32_t, kTaps>(
+            reinterpret_cast<uint32_t*>(contributions[y] + i * kTaps), contribution);
       }
     }
-    const int64_t stride_y = out_.stride_y;
+    const int64_t stride_y = grad_source_.stride_y;
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int64_t i = begin + lane; i < end; i += kLanes) {
         Real* first = plane + span_.offset[i];
         JITNEY_UNROLL
         for (int y = 0; y < kTaps; ++y) {
           Real* to = first + y * stride_y;
-          store(to, load<TapRow>(to) + load<TapRow>(shares[y] + i * kTaps));
+          store(to, load<TapRow>(to) + load<TapRow>(contributions[y] + i * kTaps));
         }
       }
     }
@@ -187,76 +194,78 @@ class BackwardTask {
     const int count = min(span_.count - i, kLanes);
     const Weights w = weights_at(i);
     const auto gradient_of = [&](int64_t c) JITNEY_LAMBDA {
-      return mask_for<V>(taps.all_fill) ? V{} : incoming(row + c * in_.stride_c, i, count);
+      return mask_for<V>(taps.all_fill) ? V{}
+                                        : load_gradient(row + c * grad_result_.stride_c, i, count);
     };
-    if (wants_map_) {
+    if (needs_map_gradient_) {
       const warp::ConstImages& source = problem_.source;
       const TapOffsets offsets(taps, source.stride_y, source.stride_x);
       const auto fill = Pixel::encode(splat<V>(static_cast<Real>(problem_.fill)));
       for (int64_t c = 0; c < channels_; ++c) {
-        const BorderWindow<Filter> window(source_ + c * source.stride_c, taps, offsets, fill);
-        add_slopes(window, w, gradient_of(c), i);
+        const StridedWindow<Filter> window(source_ + c * source.stride_c, taps, offsets, fill);
+        add_coordinate_gradients(window, w, gradient_of(c), i);
       }
     }
-    if (to_ == nullptr) return;
-    const TapOffsets offsets(taps, out_.stride_y, out_.stride_x);
+    if (grad_source_data_ == nullptr) return;
+    const TapOffsets offsets(taps, grad_source_.stride_y, grad_source_.stride_x);
     for (int64_t c = 0; c < channels_; ++c) {
       const V gradient = gradient_of(c);
-      Real* plane = to_ + c * out_.stride_c;
+      Real* plane = grad_source_data_ + c * grad_source_.stride_c;
       for (int y = 0; y < kTaps; ++y) {
         for (int x = 0; x < kTaps; ++x) {
-          const V share =
+          const V contribution =
               mask_for<V>(taps.x_is_fill[x] | taps.y_is_fill[y]) ? V{} : gradient * w.y[y] * w.x[x];
           JITNEY_UNROLL
-          for (int lane = 0; lane < kLanes; ++lane) plane[offsets.at[y][x][lane]] += share[lane];
+          for (int lane = 0; lane < kLanes; ++lane)
+            plane[offsets.at[y][x][lane]] += contribution[lane];
         }
       }
     }
   }
 
-  // With (u, v) = (U / w, V / w), the map's three rows receive by_u / w, by_v / w and
-  // -(by_u u + by_v v) / w, each times (x, y, 1).
+  // With (u, v) = (U / w, V / w), the map's three rows receive grad_u / w, grad_v / w and
+  // -(grad_u u + grad_v v) / w, each times (x, y, 1).
   __attribute__((noinline)) void add_to_map_gradient(int64_t x, int64_t y) {
     using D = Vec<double>;
     const double* m = map_.m;
     const auto yd = static_cast<double>(y);
-    D plain[3] = {};
-    D times_x[3] = {};
+    D sums[3] = {};
+    D sums_times_x[3] = {};
     D xs = iota<D>() + static_cast<double>(x);
     const auto row = [&](int r) JITNEY_LAMBDA {
       return fma(xs, splat<D>(m[3 * r]), splat<D>(m[3 * r + 1] * yd + m[3 * r + 2]));
     };
     for (int i = 0; i < span_.count; i += kSize<D>, xs += kSize<D>) {
-      const D by_u = convert<double>(load<Vec<Real, kSize<D>>>(by_u_ + i));
-      const D by_v = convert<double>(load<Vec<Real, kSize<D>>>(by_v_ + i));
-      const D reciprocal = ((by_u != 0) | (by_v != 0)) ? 1 / row(2) : D{};
-      D share[3] = {by_u * reciprocal, by_v * reciprocal};
-      share[2] = -fma(share[0], row(0), share[1] * row(1)) * reciprocal;
+      const D grad_u = convert<double>(load<Vec<Real, kSize<D>>>(grad_u_ + i));
+      const D grad_v = convert<double>(load<Vec<Real, kSize<D>>>(grad_v_ + i));
+      const D reciprocal = ((grad_u != 0) | (grad_v != 0)) ? 1 / row(2) : D{};
+      D contribution[3] = {grad_u * reciprocal, grad_v * reciprocal};
+      contribution[2] = -fma(contribution[0], row(0), contribution[1] * row(1)) * reciprocal;
       JITNEY_UNROLL
       for (int r = 0; r < 3; ++r) {
-        plain[r] += share[r];
-        times_x[r] = fma(share[r], xs, times_x[r]);
+        sums[r] += contribution[r];
+        sums_times_x[r] = fma(contribution[r], xs, sums_times_x[r]);
       }
     }
     for (int r = 0; r < 3; ++r) {
-      const double total = sum_lanes(plain[r]);
-      map_gradient_.m[3 * r] += sum_lanes(times_x[r]);
+      const double total = sum_lanes(sums[r]);
+      map_gradient_.m[3 * r] += sum_lanes(sums_times_x[r]);
       map_gradient_.m[3 * r + 1] += total * yd;
       map_gradient_.m[3 * r + 2] += total;
     }
   }
 
   Span<Filter> span_;
-  alignas(64) Real by_u_[kSpan], by_v_[kSpan];
+  alignas(64) Real grad_u_[kSpanPixels], grad_v_[kSpanPixels];
   const warp::Problem& problem_;
-  const warp::ConstImages in_;
-  const warp::Images out_;
+  const warp::ConstImages grad_result_;
+  const warp::Images grad_source_;
   const warp::Matrix& map_;
   int64_t channels_;
-  bool wants_map_;
+  bool needs_map_gradient_;
   const Stored* source_;
-  const Real* from_;
-  Real* to_;
+  const Real* grad_result_data_;
+  Real* grad_source_data_;
   Windows::Bounds bounds_;
   warp::Matrix map_gradient_{};
 };
@@ -264,27 +273,27 @@ class BackwardTask {
 template <class Filter>
 void backward(const warp::Problem& problem, const warp::Gradients& gradients,
               const cpu::Executor& executor) {
-  // Channels are shared out only when there are too few images to go round, and never where
-  // they are interleaved, as threads would then fight over every cache line.
-  const bool planar = gradients.of_source.data == nullptr || gradients.of_source.stride_x == 1;
+  // Threads split the channels only if there are fewer images than threads. They never split
+  // interleaved channels, which would cause false sharing on every cache line.
+  const bool planar = gradients.grad_source.data == nullptr || gradients.grad_source.stride_x == 1;
   const int64_t parts =
       planar ? min(ceil_div(executor.threads, problem.batch), problem.channels) : 1;
-  const Buffer<warp::Matrix> shares(problem.batch * parts);
+  const Buffer<warp::Matrix> contributions(problem.batch * parts);
   const int64_t values =
-      problem.batch * problem.channels * gradients.of_result.height * gradients.of_result.width;
+      problem.batch * problem.channels * gradients.grad_result.height * gradients.grad_result.width;
   executor.for_ranges(problem.batch * parts, values >= 8192, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = problem.channels * (task % parts) / parts;
       const int64_t last = problem.channels * (task % parts + 1) / parts;
-      shares.data()[task] =
+      contributions.data()[task] =
           BackwardTask<Filter>(problem, gradients, task / parts, first, last - first).run();
     }
   });
-  if (gradients.of_maps == nullptr) return;
+  if (gradients.grad_maps == nullptr) return;
   for (int64_t task = 0; task < problem.batch * parts; ++task) {
-    warp::Matrix& total = gradients.of_maps[task / parts];
+    warp::Matrix& total = gradients.grad_maps[task / parts];
     if (task % parts == 0) total = {};
-    for (int k = 0; k < 9; ++k) total.m[k] += shares.data()[task].m[k];
+    for (int k = 0; k < 9; ++k) total.m[k] += contributions.data()[task].m[k];
   }
 }
 

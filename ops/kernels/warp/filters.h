@@ -1,5 +1,6 @@
-// Interpolation. A filter says how a coordinate splits into a first tap and a fraction, and
-// blends kTaps x kTaps values. `Window` supplies them: window.tap(row, column) as Pixel::Bits.
+// Interpolation filters. A tap is a source pixel that contributes to a sample. A filter splits a
+// coordinate into a first tap and a fraction, and blends kTaps x kTaps taps, which it reads as
+// Pixel::Bits from window.tap(row, column).
 //
 // A sample that falls exactly on a pixel centre ignores its neighbours, even if they are NaN.
 #pragma once
@@ -9,14 +10,15 @@
 
 namespace jitney::JITNEY_ISA {
 
-// Splits a coordinate into its floor and what is left.
+// Splits a coordinate into its floor and its fractional part.
 template <class P, int Taps>
 struct FloorSplit {
   using Pixel = P;
   using Fraction = Pixel::Real;
   static constexpr int kTaps = Taps;
-  static constexpr int kFirstTap = 1 - Taps / 2;  // Relative to the whole part.
-  static constexpr float kUnit = 1;               // One pixel, in the vector split's argument.
+  static constexpr int kFirstTap = 1 - Taps / 2;  // Relative to the floor.
+  // The scale of the vector split's argument.
+  static constexpr float kUnitsPerPixel = 1;
 
   static JITNEY_INLINE void split(F32 at, I32& whole, F32& fraction) {
     const F32 below = floor(at);
@@ -37,7 +39,7 @@ struct Nearest {
   using Fraction = Pixel::Real;
   static constexpr int kTaps = 1;
   static constexpr int kFirstTap = 0;
-  static constexpr float kUnit = 1;
+  static constexpr float kUnitsPerPixel = 1;
 
   static JITNEY_INLINE void split(F32 at, I32& whole, F32& fraction) {
     whole = round_to_int(at);
@@ -67,9 +69,9 @@ struct Bilinear : FloorSplit<Pixel, 2> {
     weight[0] = 1 - f;
     weight[1] = f;
   }
-  static JITNEY_INLINE void slopes(V, V* slope) {
-    slope[0] = splat<V>(-1);
-    slope[1] = splat<V>(1);
+  static JITNEY_INLINE void derivatives(V, V* derivative) {
+    derivative[0] = splat<V>(-1);
+    derivative[1] = splat<V>(1);
   }
 
   JITNEY_INLINE Bilinear(V x, V y) : fx(x), fy(y) {}
@@ -84,14 +86,14 @@ struct Bilinear : FloorSplit<Pixel, 2> {
 };
 
 // For bytes, coordinates carry 16 fractional bits and the four weights sum to exactly 2^14.
-// Before rounding, that is within 0.05 of a grey level of the exact blend.
+// Before rounding, that is within 0.05 of a grey level of the exact value.
 template <>
 struct Bilinear<Uint8> {
   using Pixel = Uint8;
   using Fraction = int32_t;  // In the low 16 bits.
   static constexpr int kTaps = 2;
   static constexpr int kFirstTap = 0;
-  static constexpr float kUnit = 65536;
+  static constexpr float kUnitsPerPixel = 65536;
   I16 top, bottom;  // Left and right weights, side by side.
 
   static JITNEY_INLINE void split(F32 at, I32& whole, I32& fraction) {
@@ -99,20 +101,20 @@ struct Bilinear<Uint8> {
     whole = fraction >> 16;
   }
   static JITNEY_INLINE void split(double at, int32_t& whole, int32_t& fraction) {
-    const auto fixed = static_cast<int64_t>(__builtin_rint(at * kUnit));
+    const auto fixed = static_cast<int64_t>(__builtin_rint(at * kUnitsPerPixel));
     whole = static_cast<int32_t>(fixed >> 16);
     fraction = static_cast<int32_t>(fixed & 0xFFFF);
   }
 
   JITNEY_INLINE Bilinear(I32 x, I32 y) {
-    const auto twice = [](I32 f) JITNEY_LAMBDA {
+    const auto duplicate = [](I32 f) JITNEY_LAMBDA {
       return bits_as<U16>(pick_bytes<0, 1, 0, 1>(bits_as<U32>(f)));
     };
     // (2^14 - f, f), by negating the first of (f, f) as ~f + 1.
-    const U16 across = ((twice(x) >> 2) ^ bits_as<U16>(splat<U32>(0xFFFF))) +
-                       bits_as<U16>(splat<U32>((1 << 14) + 1));
-    const U16 lower = multiply_high(across, twice(y));
-    top = bits_as<I16>(across - lower);
+    const U16 x_weights = ((duplicate(x) >> 2) ^ bits_as<U16>(splat<U32>(0xFFFF))) +
+                          bits_as<U16>(splat<U32>((1 << 14) + 1));
+    const U16 lower = multiply_high(x_weights, duplicate(y));
+    top = bits_as<I16>(x_weights - lower);
     bottom = bits_as<I16>(lower);
   }
   template <class Window>
@@ -126,7 +128,7 @@ struct Bilinear<Uint8> {
 template <class Pixel>
 struct Bicubic : FloorSplit<Pixel, 4> {
   using V = Reals<Pixel>;
-  static constexpr Pixel::Real kA = warp::kCubic;
+  static constexpr Pixel::Real kA = warp::kCubicA;
   V wx[4], wy[4], fx, fy;
 
   static JITNEY_INLINE void weights(V f, V* weight) {
@@ -137,11 +139,11 @@ struct Bicubic : FloorSplit<Pixel, 4> {
     weight[1] = fma(fma(splat<V>(kA + 2), f, splat<V>(-kA - 3)), f * f, splat<V>(1));
     weight[2] = 1 - outer - weight[1];
   }
-  static JITNEY_INLINE void slopes(V f, V* slope) {
-    slope[0] = kA * (1 - f) * (1 - 3 * f);
-    slope[3] = kA * f * (2 - 3 * f);
-    slope[1] = (3 * (kA + 2) * f - 2 * (kA + 3)) * f;
-    slope[2] = -(slope[0] + slope[1] + slope[3]);
+  static JITNEY_INLINE void derivatives(V f, V* derivative) {
+    derivative[0] = kA * (1 - f) * (1 - 3 * f);
+    derivative[3] = kA * f * (2 - 3 * f);
+    derivative[1] = (3 * (kA + 2) * f - 2 * (kA + 3)) * f;
+    derivative[2] = -(derivative[0] + derivative[1] + derivative[3]);
   }
 
   JITNEY_INLINE Bicubic(V x, V y) : fx(x), fy(y) {

@@ -1,5 +1,6 @@
-// Each span of destination pixels is located, then sampled. Every layout goes through the same
-// filter arithmetic, so strides never change a result.
+// The warp's forward pass. For each span of destination pixels, it computes the source coordinates
+// and then samples them. Every layout uses the same filter arithmetic, so strides never change a
+// result.
 #include "ops/kernels/warp/filters.h"
 #include "ops/kernels/warp/interleave.h"
 #include "ops/kernels/warp/kernel.h"
@@ -8,13 +9,13 @@
 namespace jitney::JITNEY_ISA {
 namespace {
 
-// Spans are taken in bands of rows, so that under a steep rotation the source lines that one row
-// brings into the cache are still there for the next.
+// The image is processed in bands of rows. Under a steep rotation, the source cache lines that one
+// row loads are then still cached for the next row.
 constexpr int64_t kBandRows = 256;
 
-// What the samplers share for one image.
+// The arguments that the sampling functions share for one image.
 template <class Filter>
-struct Job {
+struct ImageContext {
   using Stored = Filter::Pixel::Stored;
   const warp::Problem& problem;
   const warp::Images& result;
@@ -29,22 +30,25 @@ JITNEY_INLINE Filter filter_at(const Span<Filter>& span, int i) {
   return Filter(load<Fractions>(span.fx + i), load<Fractions>(span.fy + i));
 }
 
-// Samples the vector of pixels at `i` wherever it lies. `row` is where the span's result begins.
+// The general path, for any position and any strides: samples the vector of pixels at index `i` of
+// the span. `row` points at the span's first result.
 template <class Filter>
-__attribute__((noinline)) void sample_anywhere(const Job<Filter>& job, const Span<Filter>& span,
-                                               int i, const BorderTaps<Filter::kTaps>& taps,
-                                               typename Job<Filter>::Stored* row) {
+__attribute__((noinline)) void sample_strided(const ImageContext<Filter>& context,
+                                              const Span<Filter>& span, int i,
+                                              const BorderTaps<Filter::kTaps>& taps,
+                                              typename ImageContext<Filter>::Stored* row) {
   using Bits = Filter::Pixel::Bits;
   using Stored = Filter::Pixel::Stored;
-  const warp::ConstImages& source = job.problem.source;
+  const warp::ConstImages& source = context.problem.source;
   const TapOffsets offsets(taps, source.stride_y, source.stride_x);
   const Filter filter = filter_at(span, i);
   const int count = min(span.count - i, kLanes);
-  const int64_t stride_x = job.result.stride_x;
-  for (int64_t c = 0; c < job.problem.channels; ++c) {
-    const BorderWindow<Filter> window(job.source + c * source.stride_c, taps, offsets, job.fill);
-    const Bits value = mask_for<Bits>(taps.all_fill) ? job.fill : filter(window);
-    Stored* to = row + c * job.result.stride_c + i * stride_x;
+  const int64_t stride_x = context.result.stride_x;
+  for (int64_t c = 0; c < context.problem.channels; ++c) {
+    const StridedWindow<Filter> window(context.source + c * source.stride_c, taps, offsets,
+                                       context.fill);
+    const Bits value = mask_for<Bits>(taps.all_fill) ? context.fill : filter(window);
+    Stored* to = row + c * context.result.stride_c + i * stride_x;
     if constexpr (std::is_same_v<Bits, U32>) {
       if (stride_x == 1 && count == kLanes) {
         store(to, narrow<Stored>(value));
@@ -57,62 +61,64 @@ __attribute__((noinline)) void sample_anywhere(const Job<Filter>& job, const Spa
   }
 }
 
-// Warps spans of an image whose pixels hold `Channels` values side by side; of planes, for 1.
+// Samples spans of an image with `Channels` interleaved channels. `Channels` is 1 for planar
+// images.
 template <class Filter, int Channels>
 class Sampler {
   using Stored = Filter::Pixel::Stored;
-  using Windows = InnerWindows<Filter, Channels>;
-  static constexpr bool kHasInnerPath = sizeof(Stored) <= 4;
+  using Windows = InteriorWindows<Filter, Channels>;
+  static constexpr bool kHasInteriorPath = sizeof(Stored) <= 4;
 
  public:
-  explicit Sampler(const Job<Filter>& job)
-      : job_(job),
-        dense_(kHasInnerPath && job.result.stride_x == Channels),
-        planes_(job.problem.channels / Channels),
-        bounds_(job.problem.source, dense_) {}
+  explicit Sampler(const ImageContext<Filter>& context)
+      : context_(context),
+        result_is_contiguous_(kHasInteriorPath && context.result.stride_x == Channels),
+        planes_(context.problem.channels / Channels),
+        bounds_(context.problem.source, result_is_contiguous_) {}
 
   JITNEY_INLINE void sample(const Span<Filter>& span, Stored* row) const {
-    const int whole = span.count / kLanes * kLanes;
+    const int full_vectors_end = span.count / kLanes * kLanes;
     int i = 0;
     if (bounds_.contain(span)) {
-      sample_inner(span, 0, whole, row);
-      i = whole;
+      sample_interior(span, 0, full_vectors_end, row);
+      i = full_vectors_end;
     }
     while (i < span.count) {
       int end = i;
-      while (end < whole && bounds_.contain(span, end)) end += kLanes;
+      while (end < full_vectors_end && bounds_.contain(span, end)) end += kLanes;
       if (end > i) {
-        sample_inner(span, i, end, row);
+        sample_interior(span, i, end, row);
         i = end;
         continue;
       }
       BorderTaps<Filter::kTaps> taps;
-      if (!taps.resolve(job_.problem, load<I32>(span.x + i), load<I32>(span.y + i))) {
+      if (!taps.resolve(context_.problem, load<I32>(span.x + i), load<I32>(span.y + i))) {
         fill(i, min(span.count - i, kLanes), row);
-      } else if (i >= whole || !sample_at_border(span, i, taps, row)) {
-        sample_anywhere(job_, span, i, taps, row);
+      } else if (i >= full_vectors_end || !sample_at_border(span, i, taps, row)) {
+        sample_strided(context_, span, i, taps, row);
       }
       i += kLanes;
     }
   }
 
  private:
-  __attribute__((noinline)) void sample_inner(const Span<Filter>& span, int begin, int end,
-                                              Stored* row) const {
-    if constexpr (kHasInnerPath) {
-      const int64_t stride_y = job_.problem.source.stride_y;
-      const int64_t ahead = span.ahead;
-      const int64_t below = 2 * job_.result.stride_y;
+  __attribute__((noinline)) void sample_interior(const Span<Filter>& span, int begin, int end,
+                                                 Stored* row) const {
+    if constexpr (kHasInteriorPath) {
+      const int64_t stride_y = context_.problem.source.stride_y;
+      const int64_t prefetch_offset = span.prefetch_offset;
+      const int64_t result_prefetch_offset = 2 * context_.result.stride_y;
       for (int64_t plane = 0; plane < planes_; ++plane) {
-        const Stored* from = job_.source + plane * job_.problem.source.stride_c;
-        Stored* to = row + plane * job_.result.stride_c;
+        const Stored* from = context_.source + plane * context_.problem.source.stride_c;
+        Stored* to = row + plane * context_.result.stride_c;
         for (int64_t i = begin; i < end; i += kLanes) {
-          // A slanted walk meets the cache's lines unevenly, so it takes more than one for each.
-          constexpr int kApart = sizeof(Stored) * Channels > 8 ? 4 : 8;
+          // A slanted path crosses cache lines irregularly, so each vector needs several
+          // prefetches.
+          constexpr int kPixelsPerPrefetch = sizeof(Stored) * Channels > 8 ? 4 : 8;
           JITNEY_UNROLL
-          for (int lane = 0; lane < kLanes; lane += kApart) {
-            prefetch(from, ahead + span.offset[i + lane]);
-            prefetch(to, below + (i + lane) * Channels);
+          for (int lane = 0; lane < kLanes; lane += kPixelsPerPrefetch) {
+            prefetch(from, prefetch_offset + span.offset[i + lane]);
+            prefetch(to, result_prefetch_offset + (i + lane) * Channels);
           }
           const Windows windows(from, stride_y, span.offset + i);
           const Filter filter = filter_at(span, static_cast<int>(i));
@@ -125,31 +131,32 @@ class Sampler {
     }
   }
 
-  // Returns false, with nothing done, where this cannot be read by words.
+  // Returns false, and writes nothing, if the taps cannot be loaded as whole 32-bit words.
   __attribute__((noinline)) bool sample_at_border(const Span<Filter>& span, int i,
                                                   const BorderTaps<Filter::kTaps>& taps,
                                                   Stored* row) const {
-    if constexpr (kHasInnerPath) {
+    if constexpr (kHasInteriorPath) {
       BorderPixels<Filter, Channels> pixels;
-      if (!bounds_.usable() || !pixels.locate(job_.problem.source, taps)) return false;
+      if (!bounds_.usable() || !pixels.locate(context_.problem.source, taps)) return false;
       const Filter filter = filter_at(span, i);
       for (int64_t plane = 0; plane < planes_; ++plane) {
-        pixels.fetch(job_.source + plane * job_.problem.source.stride_c, taps, job_.fill);
+        pixels.fetch(context_.source + plane * context_.problem.source.stride_c, taps,
+                     context_.fill);
         U32 values[Channels];
         unrolled<Channels>([&](auto c) JITNEY_LAMBDA {
-          values[c] = taps.all_fill != 0 ? job_.fill : filter(pixels.template channel<c()>());
+          values[c] = taps.all_fill != 0 ? context_.fill : filter(pixels.template channel<c()>());
         });
-        store_interleaved<Stored, Channels>(row + plane * job_.result.stride_c + i * Channels,
+        store_interleaved<Stored, Channels>(row + plane * context_.result.stride_c + i * Channels,
                                             values);
       }
     }
-    return kHasInnerPath;
+    return kHasInteriorPath;
   }
 
   JITNEY_INLINE void fill(int i, int count, Stored* row) const {
-    const auto value = static_cast<Stored>(job_.fill[0]);
-    const warp::Images& result = job_.result;
-    if (dense_ && count == kLanes) {
+    const auto value = static_cast<Stored>(context_.fill[0]);
+    const warp::Images& result = context_.result;
+    if (result_is_contiguous_ && count == kLanes) {
       for (int64_t plane = 0; plane < planes_; ++plane) {
         Stored* to = row + plane * result.stride_c + i * Channels;
         prefetch(to, 2 * result.stride_y);
@@ -160,19 +167,19 @@ class Sampler {
       return;
     }
     for (int x = i; x < i + count; ++x) {
-      for (int64_t c = 0; c < job_.problem.channels; ++c) {
+      for (int64_t c = 0; c < context_.problem.channels; ++c) {
         store(row + c * result.stride_c + x * result.stride_x, value);
       }
     }
   }
 
-  const Job<Filter>& job_;
-  bool dense_;
+  const ImageContext<Filter>& context_;
+  bool result_is_contiguous_;
   int64_t planes_;
   Windows::Bounds bounds_;
 };
 
-// Warps rows [begin, end), counted through the whole batch.
+// Warps rows [begin, end), where rows are numbered through the whole batch.
 template <class Filter, int Channels>
 void warp_rows(const warp::Problem& problem, const warp::Images& result, int64_t begin,
                int64_t end) {
@@ -184,14 +191,14 @@ void warp_rows(const warp::Problem& problem, const warp::Images& result, int64_t
     const int64_t n = begin / result.height;
     const int64_t top = begin % result.height;
     const int64_t rows = min(min(kBandRows, result.height - top), end - begin);
-    const Job<Filter> job{
+    const ImageContext<Filter> context{
         problem, result,
         static_cast<const Stored*>(problem.source.data) + n * problem.source.stride_n, fill};
     const Locator<Filter> locator(problem, problem.maps[n]);
-    const Sampler<Filter, Channels> sampler(job);
+    const Sampler<Filter, Channels> sampler(context);
     Stored* image = static_cast<Stored*>(result.data) + n * result.stride_n;
-    for (int64_t x = 0; x < result.width; x += kSpan) {
-      const auto count = static_cast<int>(min<int64_t>(kSpan, result.width - x));
+    for (int64_t x = 0; x < result.width; x += kSpanPixels) {
+      const auto count = static_cast<int>(min<int64_t>(kSpanPixels, result.width - x));
       for (int64_t y = top; y < top + rows; ++y) {
         locator.locate(x, y, count, std::integral_constant<int, Channels>{}, span);
         sampler.sample(span, image + y * result.stride_y + x * result.stride_x);

@@ -1,4 +1,5 @@
-// Turns the user's matrix into the map that the kernels take, and the map's gradient back.
+// Converts the user's matrix to the destination-to-source map that the kernels take, and converts
+// the map's gradient to the matrix's gradient.
 #pragma once
 
 #include <cfloat>
@@ -13,8 +14,8 @@ class Homography {
   // `matrix` maps source to destination or, if `inverse`, destination to source.
   JITNEY_HOST_DEVICE Homography(const Matrix& matrix, bool inverse);
 
-  // Destination to source, up to scale. All zeros, which sends every pixel to the fill value,
-  // for a matrix that is not finite or that has to be inverted and cannot be.
+  // The map from destination to source, up to scale. If the matrix is not finite, or must be
+  // inverted and is singular, the map is all zeros, which gives every pixel the fill value.
   [[nodiscard]] JITNEY_HOST_DEVICE const Matrix& map() const { return map_; }
 
   [[nodiscard]] JITNEY_HOST_DEVICE Matrix matrix_gradient(const Matrix& map_gradient) const;
@@ -38,7 +39,7 @@ inline JITNEY_HOST_DEVICE Homography::Homography(const Matrix& matrix, bool inve
   }
   if (largest < DBL_MIN) return;
 
-  // A homography has no scale of its own. A power of two avoids overflow and rounds nothing.
+  // A homography is invariant to scale. Scaling by a power of two avoids overflow, and is exact.
   const double scale = std::ldexp(1.0, -std::ilogb(largest));
   Matrix a = matrix;
   for (double& value : a.m) value *= scale;
@@ -48,7 +49,8 @@ inline JITNEY_HOST_DEVICE Homography::Homography(const Matrix& matrix, bool inve
     return;
   }
 
-  // The adjugate stands in for the inverse: with no division, whole-pixel shifts stay exact.
+  // The adjugate is the inverse up to scale. It needs no division, so whole-pixel shifts stay
+  // exact.
   Matrix adjugate{};
   double determinant = 0;
   double magnitude = 0;
@@ -74,7 +76,7 @@ inline JITNEY_HOST_DEVICE Matrix Homography::matrix_gradient(const Matrix& map_g
   for (int r = 0; r < 3; ++r) {
     for (int c = 0; c < 3; ++c) {
       double value = entry(map_gradient, r, c);
-      if (!inverse_) {  // Through an inversion A, a gradient G becomes -A' G A'.
+      if (!inverse_) {  // For the inverse A, a gradient G becomes -A' G A'.
         value = 0;
         for (int i = 0; i < 3; ++i) {
           for (int j = 0; j < 3; ++j) {

@@ -40,8 +40,8 @@ JITNEY_INLINE void store_interleaved(T* to, const U32* channel) {
       store(to, words | (channel[3] << 24));
     }
   } else if constexpr (Channels == 3) {
-    // Three and the lane count are coprime, so one permutation puts every value of a channel in
-    // the lane that it will be stored from. What remains is blending.
+    // Three and the lane count are coprime, so one permutation per channel puts each value in the
+    // lane that it is stored from. The three vectors then only need blending.
     U32 placed[3];
     unrolled<3>([&](auto c) JITNEY_LAMBDA {
       constexpr int kInverseOfThree = 11;  // Modulo 4, 8 and 16.

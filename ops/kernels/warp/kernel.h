@@ -1,4 +1,4 @@
-// The warp's CPU kernels. Pixel centres lie on integers, and x is the column.
+// The CPU kernels of warp_perspective. Pixel centres lie on integers, and x is the column.
 #pragma once
 
 #include <cstdint>
@@ -13,26 +13,27 @@ enum class PixelType : uint8_t { uint8, uint16, float16, bfloat16, float32, floa
 enum class Mode : uint8_t { nearest, bilinear, bicubic };
 enum class Border : uint8_t { constant, replicate, reflect, reflect_101, wrap };
 
-// Coordinates, and twice a side for the reflecting borders, must fit in 32 bits.
+// The largest height or width. Coordinates, and twice this size for the reflecting borders, must
+// fit in 32 bits.
 constexpr int64_t kMaxSide = int64_t{1} << 28;
 
-// The a of Keys' cubic, as in OpenCV and grid_sample.
-constexpr double kCubic = -0.75;
+// The parameter a of Keys' cubic convolution, as in OpenCV and grid_sample.
+constexpr double kCubicA = -0.75;
 
-// Moves a far coordinate near the image without changing what the border makes of it.
-// Static, so that no two instruction sets share it.
-static inline JITNEY_HOST_DEVICE double bring_near(double at, int64_t side, Border border) {
+// Reduces a very large coordinate to one that fits in 32 bits and that the border mode maps to the
+// same pixel. Static, so that each instruction set has its own copy.
+static inline JITNEY_HOST_DEVICE double reduce_coordinate(double at, int64_t side, Border border) {
   constexpr double kFar = 2.0 * kMaxSide;
   if (at > -kFar && at < kFar) return at;
   if (border == Border::constant || border == Border::replicate) {
     return at < 0 ? -kFar : kFar;
   }
-  // Even multiples of the period, so that rounding to even is kept.
+  // Subtracts an even number of pixels, so that ties still round to the same pixel.
   const int64_t period = border == Border::reflect_101 ? 2 * side - 2 : 2 * side;
   return fmod(at, static_cast<double>(period < 2 ? 2 : period));
 }
 
-// A 3x3 matrix by rows.
+// A row-major 3x3 matrix.
 struct Matrix {
   double m[9];
 };
@@ -54,8 +55,8 @@ struct Problem {
   double fill;  // Rounded and saturated to `type`.
   int64_t batch, channels;
   ConstImages source;  // At least one pixel.
-  // From destination to source, one per image. Any values are safe: a pixel whose source is
-  // not finite takes `fill`.
+  // The homographies from destination to source, one per image. Any values are safe: a pixel whose
+  // source coordinates are not finite gets `fill`.
   const Matrix* maps;
 };
 
@@ -65,9 +66,9 @@ struct Forward {
 };
 
 struct Gradients {
-  ConstImages of_result;
-  Images of_source;  // Optional, dense within each image. Overwritten.
-  Matrix* of_maps;   // Optional, one per image. Overwritten.
+  ConstImages grad_result;
+  Images grad_source;  // Optional, without gaps within each image. Overwritten.
+  Matrix* grad_maps;   // Optional, one per image. Overwritten.
 };
 
 // For float32 and float64. The result does not depend on how threads are scheduled.

@@ -1,4 +1,4 @@
-// How each pixel type is stored, and converted to and from the numbers that filters work on.
+// How each pixel type is stored, and converted to and from the floats that filters compute with.
 // `Bits` holds one stored value per lane, zero-extended.
 #pragma once
 
@@ -51,19 +51,23 @@ struct Float16 : WordPixel<uint16_t> {
 #else
   static constexpr uint32_t kExponentShift = (127 - 15) << 23;
   static JITNEY_INLINE F32 decode(U32 bits) {
-    const U32 size = bits & 0x7FFF;
-    const U32 subnormal = bits_as<U32>(convert<float>(bits_as<I32>(size)) * 0x1p-24F);
-    const U32 normal = (size << 13) + kExponentShift;
-    const U32 result = size < 0x400 ? subnormal : size < 0x7C00 ? normal : normal + kExponentShift;
+    const U32 magnitude = bits & 0x7FFF;
+    const U32 subnormal = bits_as<U32>(convert<float>(bits_as<I32>(magnitude)) * 0x1p-24F);
+    const U32 normal = (magnitude << 13) + kExponentShift;
+    const U32 result = magnitude < 0x400    ? subnormal
+                       : magnitude < 0x7C00 ? normal
+                                            : normal + kExponentShift;
     return bits_as<F32>(result | ((bits & 0x8000) << 16));
   }
   static JITNEY_INLINE U32 encode(F32 value) {
-    const U32 size = bits_as<U32>(value) & 0x7FFFFFFF;
-    // The last place of 0.5 is worth one subnormal half, so adding it does the rounding.
-    const U32 subnormal = bits_as<U32>(bits_as<F32>(size) + 0.5F) - bits_as<uint32_t>(0.5F);
-    const U32 normal = (size - kExponentShift + 0xFFF + ((size >> 13) & 1)) >> 13;
-    const U32 number = bits_as<F32>(size) < 0x1p-14F ? subnormal : min(normal, splat<U32>(0x7C00));
-    return (size > 0x7F800000 ? splat<U32>(0x7E00) : number) | (bits_as<U32>(value) >> 31 << 15);
+    const U32 magnitude = bits_as<U32>(value) & 0x7FFFFFFF;
+    // One ulp of 0.5F equals the smallest subnormal float16, so the addition does the rounding.
+    const U32 subnormal = bits_as<U32>(bits_as<F32>(magnitude) + 0.5F) - bits_as<uint32_t>(0.5F);
+    const U32 normal = (magnitude - kExponentShift + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+    const U32 number =
+        bits_as<F32>(magnitude) < 0x1p-14F ? subnormal : min(normal, splat<U32>(0x7C00));
+    return (magnitude > 0x7F800000 ? splat<U32>(0x7E00) : number) |
+           (bits_as<U32>(value) >> 31 << 15);
   }
 #endif
 };

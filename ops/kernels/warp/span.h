@@ -1,4 +1,4 @@
-// Finds where a run of destination pixels in one row lies in the source.
+// Computes the source coordinates of a span: consecutive destination pixels in one row.
 #pragma once
 
 #include "ops/kernels/isa/simd.h"
@@ -6,24 +6,26 @@
 
 namespace jitney::JITNEY_ISA {
 
-constexpr int kSpan = 256;
+constexpr int kSpanPixels = 256;
 
-// The CPU cannot foresee a slanted walk through memory, so samplers prefetch this far below.
-constexpr int kRowsAhead = 12;
+// The hardware prefetcher cannot predict a slanted path through the source, so samplers prefetch
+// the source of the pixels this many destination rows below.
+constexpr int kPrefetchRows = 12;
 
-// The column of a pixel whose source is not finite.
-constexpr int32_t kNowhere = INT32_MIN;
+// The value of x that marks a pixel whose source coordinates are not finite.
+constexpr int32_t kNonFiniteX = INT32_MIN;
 
-// Entries past `count`, up to a whole vector, hold positions too.
+// The arrays hold valid entries past `count`, up to a whole vector.
 template <class Filter>
 struct Span {
-  alignas(64) int32_t x[kSpan], y[kSpan];  // The first tap.
-  alignas(64) Filter::Fraction fx[kSpan], fy[kSpan];
-  // In elements. Meaningful only for a first tap inside an image whose offsets fit.
-  alignas(64) uint32_t offset[kSpan];
+  alignas(64) int32_t x[kSpanPixels], y[kSpanPixels];  // The first tap.
+  alignas(64) Filter::Fraction fx[kSpanPixels], fy[kSpanPixels];
+  // The first tap's offset in elements. Valid only if the tap is inside the image, and the image's
+  // offsets fit in 32 bits.
+  alignas(64) uint32_t offset[kSpanPixels];
   int count;
-  int64_t ahead;  // From an offset to about where it will be kRowsAhead later.
-  // The largest x and y of each lane, unsigned so that negative ones are larger than any side.
+  int64_t prefetch_offset;  // The approximate change in `offset` after kPrefetchRows rows.
+  // The largest x and y in each lane. Unsigned, so that a negative coordinate exceeds any size.
   U32 max_x, max_y;
 };
 
@@ -32,27 +34,29 @@ class Locator {
  public:
   Locator(const warp::Problem& problem, const warp::Matrix& map) : problem_(problem), m_(map.m) {}
 
-  // `stride_x` is the source's, as a constant where the caller knows it.
+  // `stride_x` is the source's stride. It is a std::integral_constant if known at compile time.
   template <class Stride>
   JITNEY_INLINE void locate(int64_t x, int64_t y, int count, Stride stride_x,
                             Span<Filter>& span) const {
     span.count = count;
     if constexpr (std::is_same_v<typename Filter::Pixel::Real, float>) {
-      if (from_anchor(x, y, stride_x, span)) [[likely]] {
+      if (locate_from_anchor(x, y, stride_x, span)) [[likely]] {
         return;
       }
     }
-    one_by_one(x, y, span);
+    locate_in_double(x, y, span);
   }
 
  private:
   // A float cannot hold a coordinate in a large image to a useful fraction of a pixel. So the
-  // middle of the span is located in double, and the other pixels in float relative to it:
+  // span's middle pixel, the anchor, is located in double, and the other pixels in float relative
+  // to it:
   //   u(t) = u(0) + t a / (1 + t g), exactly.
-  // Fails near the horizon and under strong reduction, where those distances grow large.
+  // Returns false near the horizon and under strong downscaling, where those distances grow large.
   template <class Stride>
-  JITNEY_INLINE bool from_anchor(int64_t x, int64_t y, Stride stride_x, Span<Filter>& span) const {
-    // The same lanes on every instruction set, so that all of them choose the same anchor.
+  JITNEY_INLINE bool locate_from_anchor(int64_t x, int64_t y, Stride stride_x,
+                                        Span<Filter>& span) const {
+    // Rounds to 16 on every instruction set, so that all of them choose the same anchor.
     const int half = static_cast<int>(round_up(span.count, 16)) / 2;
     const auto xd = static_cast<double>(x + half);
     const auto yd = static_cast<double>(y);
@@ -68,17 +72,17 @@ class Locator {
     }
 
     const auto drift = [&](double along_y, double at) JITNEY_LAMBDA {
-      const double pixels = kRowsAhead * (along_y - m_[7] * at) / w;
+      const double pixels = kPrefetchRows * (along_y - m_[7] * at) / w;
       return abs(pixels) < 4096 ? static_cast<int64_t>(pixels) : 0;
     };
-    span.ahead = (drift(m_[4], v) + Filter::kTaps / 2) * problem_.source.stride_y +
-                 drift(m_[1], u) * stride_x;
+    span.prefetch_offset = (drift(m_[4], v) + Filter::kTaps / 2) * problem_.source.stride_y +
+                           drift(m_[1], u) * stride_x;
 
     // An even base keeps ties rounding to even.
     const int32_t base_x = static_cast<int32_t>(u) & ~1;
     const int32_t base_y = static_cast<int32_t>(v) & ~1;
     const auto scaled = [](double value) JITNEY_LAMBDA {
-      return splat<F32>(static_cast<float>(value * Filter::kUnit));
+      return splat<F32>(static_cast<float>(value * Filter::kUnitsPerPixel));
     };
     const F32 u0 = scaled(u - base_x);
     const F32 v0 = scaled(v - base_y);
@@ -115,7 +119,7 @@ class Locator {
     return true;
   }
 
-  __attribute__((noinline)) void one_by_one(int64_t x, int64_t y, Span<Filter>& span) const {
+  __attribute__((noinline)) void locate_in_double(int64_t x, int64_t y, Span<Filter>& span) const {
     const warp::ConstImages& source = problem_.source;
     const auto yd = static_cast<double>(y);
     for (int i = 0; i < round_up(span.count, kLanes); ++i) {
@@ -124,20 +128,22 @@ class Locator {
       const double u = (m_[0] * xd + (m_[1] * yd + m_[2])) / w;
       const double v = (m_[3] * xd + (m_[4] * yd + m_[5])) / w;
       if (__builtin_isfinite(u) != 0 && __builtin_isfinite(v) != 0) {
-        Filter::split(warp::bring_near(u, source.width, problem_.border), span.x[i], span.fx[i]);
-        Filter::split(warp::bring_near(v, source.height, problem_.border), span.y[i], span.fy[i]);
+        Filter::split(warp::reduce_coordinate(u, source.width, problem_.border), span.x[i],
+                      span.fx[i]);
+        Filter::split(warp::reduce_coordinate(v, source.height, problem_.border), span.y[i],
+                      span.fy[i]);
         span.x[i] += Filter::kFirstTap;
         span.y[i] += Filter::kFirstTap;
       } else {
-        span.x[i] = kNowhere;
+        span.x[i] = kNonFiniteX;
         span.y[i] = 0;
         span.fx[i] = span.fy[i] = 0;
       }
       span.offset[i] = static_cast<uint32_t>(span.y[i]) * static_cast<uint32_t>(source.stride_y) +
                        static_cast<uint32_t>(span.x[i]) * static_cast<uint32_t>(source.stride_x);
     }
-    span.ahead = 0;
-    span.max_x = span.max_y = splat<U32>(UINT32_MAX);  // Not tracked: each vector gets checked.
+    span.prefetch_offset = 0;
+    span.max_x = span.max_y = splat<U32>(UINT32_MAX);  // Unknown, so each vector is checked.
   }
 
   const warp::Problem& problem_;

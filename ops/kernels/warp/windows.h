@@ -1,5 +1,6 @@
-// Three ways to fetch the taps of a vector of pixels: by rows where all of them lie inside the
-// image, by whole pixels through the border rule, and value by value for any strides.
+// Three ways to load the interpolation windows of a vector of pixels. InteriorWindows loads rows of
+// taps that lie inside the image. BorderPixels loads whole pixels, after the border mode is
+// applied. StridedWindow loads single values, for any strides.
 #pragma once
 
 #include "ops/kernels/isa/gather.h"
@@ -7,7 +8,7 @@
 
 namespace jitney::JITNEY_ISA {
 
-// The value at `index` among those of type T that gathered words hold, zero-extended.
+// Element `index` of the gathered words, read as an array of T and zero-extended.
 template <class T, int N>
 JITNEY_INLINE U32 element_of(const Words<N>& words, int index) {
   constexpr int kBytes = sizeof(T);
@@ -19,15 +20,15 @@ JITNEY_INLINE U32 element_of(const Words<N>& words, int index) {
   return byte == 1 ? pick_bytes<1, -1, -1, -1>(word) : pick_bytes<2, -1, -1, -1>(word);
 }
 
-// The taps of `Channels` interleaved channels, where the pixels of a row are side by side.
+// The taps of `Channels` interleaved channels, in an image whose rows are contiguous.
 template <class Filter, int Channels>
-class InnerWindows {
+class InteriorWindows {
   using Stored = Filter::Pixel::Stored;
   static constexpr int kBytes = sizeof(Stored);
   static constexpr int kWords = ceil_div(Filter::kTaps * Channels * kBytes, 4);
 
  public:
-  // The first taps for which nothing is read outside the rows of the image.
+  // The range of first taps for which every load stays inside the image's rows.
   class Bounds {
    public:
     Bounds(const warp::ConstImages& source, bool usable) {
@@ -38,7 +39,7 @@ class InnerWindows {
         end_y_ = static_cast<uint32_t>(max<int64_t>(source.height - Filter::kTaps + 1, 0));
       }
     }
-    // False for a layout that cannot be read by words at all.
+    // False if the image's layout does not allow loading whole 32-bit words.
     [[nodiscard]] bool usable() const { return end_x_ > 0; }
     [[nodiscard]] JITNEY_INLINE bool contain(const Span<Filter>& span) const {
       return contain(span.max_x, span.max_y);
@@ -56,13 +57,13 @@ class InnerWindows {
 
   template <int Channel>
   struct Window {
-    const InnerWindows& all;
+    const InteriorWindows& all;
 
     [[nodiscard]] JITNEY_INLINE U32 tap(int y, int x) const {
       return element_of<Stored>(all.rows_[y], x * Channels + Channel);
     }
 
-    // The first two taps of a row of bytes, as 16-bit numbers side by side.
+    // The first two taps of row `y` of a uint8 image, as a pair of 16-bit integers.
     [[nodiscard]] JITNEY_INLINE I16 byte_pair(int y) const {
       constexpr int kSecond = Channel + Channels;
       const U32* words = all.rows_[y].word;
@@ -75,10 +76,11 @@ class InnerWindows {
     }
   };
 
-  JITNEY_INLINE InnerWindows(const Stored* image, int64_t stride_y, const uint32_t* offsets) {
+  JITNEY_INLINE InteriorWindows(const Stored* image, int64_t stride_y, const uint32_t* offsets) {
     unrolled<Filter::kTaps>([&](auto y) JITNEY_LAMBDA {
       const Stored* row = image + y * stride_y;
-      asm("" : "+r"(row));  // Or the compiler adds each offset to the image first, then the stride.
+      // Otherwise the compiler adds each offset to `image` first, and then the stride.
+      asm("" : "+r"(row));
       rows_[y] = gather<kWords>([&](int lane) JITNEY_LAMBDA { return row + offsets[lane]; });
     });
   }
@@ -92,7 +94,7 @@ class InnerWindows {
   Words<kWords> rows_[Filter::kTaps];
 };
 
-// The pixel in [0, side) that the border rule puts at `at`. The constant border clamps.
+// The index in [0, side) that the border mode maps `at` to. The constant border clamps.
 JITNEY_INLINE I32 resolve_border(I32 at, int32_t side, warp::Border border) {
   if (border == warp::Border::constant || border == warp::Border::replicate || side == 1) {
     return min(max(at, I32{}), splat<I32>(side - 1));
@@ -107,19 +109,19 @@ JITNEY_INLINE I32 resolve_border(I32 at, int32_t side, warp::Border border) {
   return at >= side ? mirror - at : at;
 }
 
-// The taps of a vector of pixels anywhere, in an image with any strides.
+// The tap coordinates of a vector of pixels, after the border mode is applied.
 template <int Taps>
 struct BorderTaps {
   alignas(64) int32_t x[Taps][kLanes], y[Taps][kLanes];  // Always inside the image.
   I32 x_is_fill[Taps], y_is_fill[Taps];
-  I32 all_fill;  // Lanes that take nothing from the image.
+  I32 all_fill;  // Lanes in which every tap is the fill value.
 
-  // Returns false, and sets nothing else, if every lane is all fill.
+  // Returns false, and sets only `all_fill`, if every tap of every lane is the fill value.
   JITNEY_INLINE bool resolve(const warp::Problem& problem, I32 first_x, I32 first_y) {
     const auto width = static_cast<int32_t>(problem.source.width);
     const auto height = static_cast<int32_t>(problem.source.height);
     const bool constant = problem.border == warp::Border::constant;
-    all_fill = first_x == kNowhere;
+    all_fill = first_x == kNonFiniteX;
     if (constant) {
       all_fill = (first_x <= -Taps) | (first_x >= width) | (first_y <= -Taps) | (first_y >= height);
     }
@@ -156,8 +158,8 @@ class BorderPixels {
     }
   };
 
-  // The image's offsets must fit in 32 bits. Whole words may reach into the next pixel, so this
-  // returns false where they would reach outside the image.
+  // The image's offsets must fit in 32 bits. Loading whole words may read into the next pixel, so
+  // this returns false if a load would reach outside the image.
   JITNEY_INLINE bool locate(const warp::ConstImages& source, const BorderTaps<kTaps>& taps) {
     constexpr uint32_t kRead = 4 * words_read(kWords) / sizeof(Stored);
     U32 furthest{};
@@ -179,7 +181,7 @@ class BorderPixels {
   }
 
   JITNEY_INLINE void fetch(const Stored* image, const BorderTaps<kTaps>& taps, U32 fill) {
-    const U32 fills = fill * (UINT32_MAX / static_cast<Stored>(-1));  // In each place of a word.
+    const U32 fills = fill * (UINT32_MAX / static_cast<Stored>(-1));  // Repeated to fill a word.
     for (int y = 0; y < kTaps; ++y) {
       for (int x = 0; x < kTaps; ++x) {
         const auto words =
@@ -202,7 +204,7 @@ class BorderPixels {
   Words<kWords> pixels_[kTaps][kTaps];
 };
 
-// Where the taps lie in an image with given strides.
+// The taps' offsets in an image with the given strides.
 template <int Taps>
 struct TapOffsets {
   int64_t at[Taps][Taps][kLanes];
@@ -223,22 +225,22 @@ struct TapOffsets {
   }
 };
 
-// A comparison's result at the lane width of V.
+// Converts a comparison's result to the lane width of V.
 template <class V>
 JITNEY_INLINE auto mask_for(I32 mask) {
   return convert<std::conditional_t<sizeof(Lane<V>) == 8, int64_t, int32_t>>(mask) != 0;
 }
 
-// The taps of one channel, fetched through BorderTaps.
+// The taps of one channel, loaded one value at a time.
 template <class Filter>
-class BorderWindow {
+class StridedWindow {
   using Bits = Filter::Pixel::Bits;
   using Stored = Filter::Pixel::Stored;
   static constexpr int kTaps = Filter::kTaps;
 
  public:
-  JITNEY_INLINE BorderWindow(const Stored* plane, const BorderTaps<kTaps>& taps,
-                             const TapOffsets<kTaps>& offsets, Bits fill) {
+  JITNEY_INLINE StridedWindow(const Stored* plane, const BorderTaps<kTaps>& taps,
+                              const TapOffsets<kTaps>& offsets, Bits fill) {
     for (int y = 0; y < kTaps; ++y) {
       for (int x = 0; x < kTaps; ++x) {
         const Bits value = from_lanes<Bits>(

@@ -45,7 +45,7 @@ bool fit(const Tensor& query, const Tensor& key, const Tensor& value, bool share
 Tensor additive(const Tensor& mask, at::IntArrayRef sizes) {
   const bool flags = mask.is_cpu() && mask.layout() == at::kStrided && !mask.is_nested() &&
                      mask.scalar_type() == at::kBool;
-  if (!(flags || is_plain(mask)) || (mask.dim() != 2 && mask.dim() != 4) ||
+  if (!(flags || is_cpu_float32(mask)) || (mask.dim() != 2 && mask.dim() != 4) ||
       mask.size(-1) != sizes.back() || !at::is_expandable_to(mask.sizes(), sizes)) {
     return {};
   }
@@ -71,7 +71,7 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                     .heads = sizes[1],
                     .queries = sizes[2],
                     .keys = sizes[3],
-                    .depth = query.size(3),
+                    .head_size = query.size(3),
                     .heads_per_key = query.size(1) / key.size(1),
                     .scale = static_cast<float>(scale.value_or(1 / std::sqrt(query.size(3)))),
                     .causal = causal,

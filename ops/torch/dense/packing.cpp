@@ -9,7 +9,7 @@
 namespace jitney::dense {
 namespace {
 
-// [..., outputs, depth] to [..., panels, depth, width]
+// [..., outputs, K] to [..., panels, K, width]
 at::Tensor in_panels(const at::Tensor& matrices, int64_t width) {
   const int64_t missing = -matrices.size(-2) & (width - 1);
   const at::Tensor whole =
@@ -46,41 +46,11 @@ Layout::Layout(int64_t outputs, int64_t channels, int64_t groups)
       parts(channels == 1 && outputs == groups ? 1 : groups),
       width(groups == 1 ? panel_width(cpu::active_isa()) : vector_width(cpu::active_isa())) {}
 
-at::Tensor summed(const at::Tensor& y, const at::Tensor& r, Sum form) {
-  return form == Sum::y_in_place ? y.add_(r) : form == Sum::y_plus_r ? y.add(r) : r.add(y);
-}
-
 bool packing_pays() { return cpu::active_isa() != cpu::Isa::generic; }
 
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         tensor.scalar_type() == at::kFloat && !tensor.is_neg();
-}
-
 bool suits_kernels(const at::Tensor& input) {
-  return is_plain(input) && input.numel() > 0 &&
+  return is_cpu_float32(input) && input.numel() > 0 &&
          c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
-}
-
-at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format) {
-  if (!is_plain(tensor) || tensor.requires_grad() || tensor.dim() < 3 ||
-      tensor.is_contiguous(format) || tensor.numel() == 0) {
-    return tensor.contiguous(format);
-  }
-  const bool to_first = format == at::MemoryFormat::Contiguous;
-  const int64_t channels = tensor.size(1);
-  const int64_t pixels = tensor.numel() / tensor.size(0) / channels;
-  if (std::min(channels, pixels) < Transpose::kLeast ||
-      !(to_first ? tensor.movedim(1, -1) : tensor).is_contiguous()) {
-    return tensor.contiguous(format);
-  }
-  at::Tensor output = empty_on_cpu(tensor.sizes(), at::kFloat, format);
-  run_kernel<Transpose>(Matrices{.batch = tensor.size(0),
-                                 .rows = to_first ? pixels : channels,
-                                 .columns = to_first ? channels : pixels,
-                                 .input = tensor.const_data_ptr<float>()},
-                        output.mutable_data_ptr<float>());
-  return output;
 }
 
 at::Tensor pack(const at::Tensor& weight, int64_t groups) {

@@ -4,27 +4,18 @@
 
 #include "jitney/ops.h"
 #include "ops/kernels/dense/kernel.h"
+#include "ops/torch/epilogue.h"
+#include "ops/torch/memory_format.h"
 
 namespace jitney::dense {
-
-// How a residual r meets a layer's result y. The forms differ in strides, and in dtype promotion.
-enum class Sum : uint8_t { y_plus_r, r_plus_y, y_in_place };
-
-at::Tensor summed(const at::Tensor& y, const at::Tensor& r, Sum form);
 
 // Whether jitney's kernels are a match for BLAS on this CPU.
 JITNEY_API bool packing_pays();
 
-// On the CPU, float32 and dense.
-JITNEY_API bool is_plain(const at::Tensor& tensor);
-
-// Plain, not empty, and not about to be cast by autocast.
+// A float32 CPU tensor that is not empty and not about to be cast by autocast.
 bool suits_kernels(const at::Tensor& input);
 
-// As tensor.contiguous(format), but several times faster where that moves the channels.
-JITNEY_API at::Tensor laid_out(const at::Tensor& tensor, at::MemoryFormat format);
-
-// From [outputs, depth] or [outputs, a group's channels, height, width].
+// From [outputs, K] or [outputs, a group's channels, height, width].
 JITNEY_API at::Tensor pack(const at::Tensor& weight, int64_t groups);
 
 // The inverse of pack(), for a weight of these sizes.

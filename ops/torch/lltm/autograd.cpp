@@ -24,7 +24,8 @@ struct Lltm : torch::autograd::Function<Lltm> {
     auto [hs, last_c, saved] = op.call(input, weight, bias, h, c);
     context->set_materialize_grads(false);
     context->saved_data["bias_is_row"] = bias.dim() == 2;
-    // A single step's gradient needs only the shape of hs, so users may write to the h they get.
+    // A single step's gradient needs only the shape of hs. Saving h instead lets users modify the
+    // returned state in place.
     const bool single = input.dim() == 2;
     context->save_for_backward({input, weight, h, single ? h : hs, saved});
     if (single) return {hs, last_c};
@@ -32,10 +33,10 @@ struct Lltm : torch::autograd::Function<Lltm> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    using Maybe = const std::optional<Tensor>&;
+    using OptionalTensor = const std::optional<Tensor>&;
     static const auto op = find_operator<std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>(
-        Maybe, Maybe, Maybe, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-        const Tensor&, bool, bool)>("jitney::_lltm_backward");
+        OptionalTensor, OptionalTensor, OptionalTensor, const Tensor&, const Tensor&, const Tensor&,
+        const Tensor&, const Tensor&, bool, bool)>("jitney::_lltm_backward");
     const auto incoming = [&](size_t from_end) -> std::optional<Tensor> {
       if (from_end > gradients.size() || !gradients[gradients.size() - from_end].defined())
         return {};
@@ -62,7 +63,7 @@ auto with_autograd(const Tensor& input, const Tensor& weight, const Tensor& bias
     const at::AutoDispatchBelowADInplaceOrView below;
     return Op(input, weight, bias, h, c);
   }
-  check(kIsSequence<Op>, input, weight, bias, h, c);
+  check_arguments(kIsSequence<Op>, input, weight, bias, h, c);
   const variable_list results = Lltm::apply(input, weight, bias, h, c);
   if constexpr (kIsSequence<Op>) {
     return {results[0], results[1], results[2]};
@@ -71,15 +72,14 @@ auto with_autograd(const Tensor& input, const Tensor& weight, const Tensor& bias
   }
 }
 
-// c sums over every step, which 16 bits do badly, so autocast runs the LLTM in float32.
+// c accumulates over every step, which is inaccurate in 16 bits, so autocast runs the LLTM in
+// float32.
 template <auto Op>
 auto with_autocast(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& h,
                    const Tensor& c) -> decltype(Op(input, weight, bias, h, c)) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto widen = [](const Tensor& tensor) {
-    return c10::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
-  };
-  return Op(widen(input), widen(weight), widen(bias), widen(h), widen(c));
+  const NoAutocast no_autocast;
+  return Op(widen_to_float32(input), widen_to_float32(weight), widen_to_float32(bias),
+            widen_to_float32(h), widen_to_float32(c));
 }
 
 TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
@@ -89,13 +89,13 @@ TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
   m.impl("_lltm_backward", torch::autograd::autogradNotImplementedFallback());
 }
 
-void cast(torch::Library& m) {
+void register_autocast(torch::Library& m) {
   m.impl("lltm", TORCH_FN(with_autocast<lltm>));
   m.impl("lltm_sequence", TORCH_FN(with_autocast<lltm_sequence>));
 }
 
-TORCH_LIBRARY_IMPL(jitney, AutocastCPU, m) { cast(m); }
-TORCH_LIBRARY_IMPL(jitney, AutocastCUDA, m) { cast(m); }
+TORCH_LIBRARY_IMPL(jitney, AutocastCPU, m) { register_autocast(m); }
+TORCH_LIBRARY_IMPL(jitney, AutocastCUDA, m) { register_autocast(m); }
 
 }  // namespace
 }  // namespace jitney::recurrent

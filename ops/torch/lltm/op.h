@@ -1,4 +1,4 @@
-// What the LLTM's gradient needs from its operators.
+// The parts of op.cpp that autograd.cpp also uses.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,10 +6,10 @@
 namespace jitney::recurrent {
 
 // Throws unless these are valid arguments of lltm_sequence or, if not `sequence`, of lltm.
-void check(bool sequence, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-           const at::Tensor& h, const at::Tensor& c);
+void check_arguments(bool sequence, const at::Tensor& input, const at::Tensor& weight,
+                     const at::Tensor& bias, const at::Tensor& h, const at::Tensor& c);
 
-// A new tensor with the last of `hs`, or with `h` where there were no steps.
+// A copy of the last step of `hs`, or of `h` if there are no steps.
 at::Tensor last_state(const at::Tensor& hs, const at::Tensor& h);
 
 }  // namespace jitney::recurrent

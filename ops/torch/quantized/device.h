@@ -1,6 +1,6 @@
-// The quantized layers where the CPU kernels do not serve. With few rows, a linear layer has a CUDA
-// kernel. Otherwise the weights are unpacked, and the device's own float product takes the rounded
-// activations. Arguments are checked, and inputs are float32 and have elements.
+// The quantized layers on devices other than the CPU. A linear layer with few rows has a CUDA
+// kernel. Otherwise the weights and the quantized activations are dequantized, and multiplied by
+// the device's float kernels. The caller checks the arguments. Inputs are float32 and not empty.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,18 +9,16 @@
 
 namespace jitney::quantized {
 
-// Dense. The bias may be undefined.
-struct Tensors {
+// All are contiguous. The bias may be undefined.
+struct LayerTensors {
   at::Tensor tiles, scales, bias;
 };
 
-// In place.
-at::Tensor activated(Activation activation, at::Tensor y);
+// `rows` is a contiguous matrix.
+at::Tensor linear_on_device(const Layer& layer, const LayerTensors& tensors,
+                            const at::Tensor& rows);
 
-// `rows` is dense, and has two dimensions.
-at::Tensor linear_on_device(const Layer& layer, const Tensors& tensors, const at::Tensor& rows);
-
-at::Tensor conv2d_on_device(const Layer& layer, const Tensors& tensors,
+at::Tensor conv2d_on_device(const Layer& layer, const LayerTensors& tensors,
                             const Conv2d::Problem& problem, const at::Tensor& input);
 
 }  // namespace jitney::quantized

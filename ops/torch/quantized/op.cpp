@@ -6,9 +6,10 @@
 #include "ops/kernels/isa/sizes.h"
 #include "ops/kernels/quantized/kernel.h"
 #include "ops/torch/adapter.h"
-#include "ops/torch/dense/packing.h"
+#include "ops/torch/epilogue.h"
+#include "ops/torch/implementation.h"
+#include "ops/torch/memory_format.h"
 #include "ops/torch/quantized/device.h"
-#include "ops/torch/route.h"
 
 namespace jitney::quantized {
 namespace {
@@ -20,7 +21,7 @@ constexpr int64_t kMaxSize = int64_t{1} << 28;
 constexpr int64_t kMaxTaps = int64_t{1} << 16;
 
 // The arguments that both operators take.
-struct Packed {
+struct LayerArguments {
   const char* op;
   const Tensor& weight;
   const Tensor& scales;
@@ -32,7 +33,7 @@ struct Packed {
   std::string_view activation;
 };
 
-void check_settings(const Packed& p, const Tensor& input, size_t rank) {
+void check_settings(const LayerArguments& p, const Tensor& input, size_t rank) {
   TORCH_CHECK(p.version == kFormatVersion, p.op, ": the weights are in packed format ", p.version,
               " and this jitney reads format ", kFormatVersion, "; upgrade jitney");
   check_same_device(p.op, input, {&p.weight, &p.scales, &p.bias});
@@ -50,8 +51,8 @@ void check_settings(const Packed& p, const Tensor& input, size_t rank) {
   }
 }
 
-void check_tensor(const Packed& p, const char* name, const Tensor& tensor, at::ScalarType dtype,
-                  at::IntArrayRef sizes) {
+void check_tensor(const LayerArguments& p, const char* name, const Tensor& tensor,
+                  at::ScalarType dtype, at::IntArrayRef sizes) {
   TORCH_CHECK(
       tensor.scalar_type() == dtype && tensor.sym_sizes() == c10::fromIntArrayRefSlow(sizes), p.op,
       ": ", name, " is ", dtype_name(tensor), " ", tensor.sym_sizes(), ", expected ",
@@ -59,28 +60,36 @@ void check_tensor(const Packed& p, const char* name, const Tensor& tensor, at::S
       " bits; quantize the model again, and do not cast it afterwards");
 }
 
-// A checked layer, and the dense tensors that it points into.
+// The names are those that saved models hold.
+ActivationFunction parse_activation(const LayerArguments& p) {
+  using enum Activation;
+  constexpr ActivationFunction kFunctions[] = {{none}, {clamp},     {clamp, 0, 6},
+                                               {gelu}, {gelu_tanh}, {silu}};
+  return kFunctions[parse_choice<size_t>(p.op, "activation", p.activation,
+                                         {"none", "relu", "relu6", "gelu", "gelu_tanh", "silu"})];
+}
+
+// A Layer whose sizes have been checked, and the contiguous tensors that it points into.
 class CheckedLayer {
  public:
-  CheckedLayer(const Packed& p, int64_t groups, int64_t depth, bool depthwise) {
+  CheckedLayer(const LayerArguments& p, int64_t groups, int64_t k_size, bool depthwise) {
     const int64_t outputs = p.shape[0] / groups;
     const int64_t blocks =
         depthwise ? ceil_div(groups, kBlock) : groups * ceil_div(outputs, kBlock);
     const int64_t tiles =
-        depthwise ? ceil_div(groups * depth, kBlock * kChunk) : blocks * ceil_div(depth, kChunk);
+        depthwise ? ceil_div(groups * k_size, kBlock * kChunk) : blocks * ceil_div(k_size, kChunk);
     TORCH_CHECK(!depthwise || !p.group_size, p.op,
                 ": a depthwise layer has one scale per channel; pass group_size=None");
     check_tensor(p, "weight", p.weight, at::kByte, {tiles, p.bits, kLineBytes});
     check_tensor(p, "scales", p.scales, at::kFloat,
-                 {blocks, p.group_size ? ceil_div(depth, *p.group_size) : 1, kBlock});
+                 {blocks, p.group_size ? ceil_div(k_size, *p.group_size) : 1, kBlock});
     if (p.bias.defined()) check_tensor(p, "bias", p.bias, at::kFloat, {p.shape[0]});
     layer_.bits = static_cast<int>(p.bits);
     layer_.outputs = outputs;
-    layer_.depth = depth;
+    layer_.k_size = k_size;
     layer_.group_size = p.group_size;
     layer_.activation_group = p.activation_group;
-    layer_.activation = parse_choice<Activation>(
-        p.op, "activation", p.activation, {"none", "relu", "relu6", "gelu", "gelu_tanh", "silu"});
+    layer_.activation = parse_activation(p);
     if (p.weight.is_meta()) return;
     tensors_.tiles = p.weight.contiguous();
     tensors_.scales = p.scales.contiguous();
@@ -92,27 +101,27 @@ class CheckedLayer {
   }
 
   [[nodiscard]] const Layer& get() const { return layer_; }
-  [[nodiscard]] const Tensors& tensors() const { return tensors_; }
+  [[nodiscard]] const LayerTensors& tensors() const { return tensors_; }
 
  private:
   Layer layer_{};
-  Tensors tensors_;
+  LayerTensors tensors_;
 };
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& scales,
               const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
               int64_t bits, std::optional<int64_t> group_size,
               std::optional<int64_t> activation_group, std::string_view activation) {
-  const Packed p{"quantized_linear",
-                 weight,
-                 scales,
-                 bias.value_or(Tensor()),
-                 version,
-                 shape,
-                 bits,
-                 group_size,
-                 activation_group,
-                 activation};
+  const LayerArguments p{"quantized_linear",
+                         weight,
+                         scales,
+                         bias.value_or(Tensor()),
+                         version,
+                         shape,
+                         bits,
+                         group_size,
+                         activation_group,
+                         activation};
   check_settings(p, input, 2);
   const CheckedLayer layer(p, 1, shape[1], false);
   TORCH_CHECK(input.dim() >= 1 && input.sym_size(-1) == shape[1], p.op, ": input has shape ",
@@ -120,7 +129,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& scales,
   c10::SymDimVector sizes(input.sym_sizes().begin(), input.sym_sizes().end());
   sizes.back() = shape[0];
   const bool has_work = !input.is_meta() && input.numel() > 0;
-  if (has_work && route_for(input) != Route::cpu) {
+  if (has_work && implementation_for(input) != Implementation::cpu) {
     const NoAutocast in_full_precision;
     const Tensor rows = as_dtype(input, at::kFloat).contiguous();
     const bool flat = rows.dim() == 2;
@@ -138,12 +147,12 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& scales,
   return as_dtype(output, input.scalar_type());
 }
 
-// The value for one axis, from one value or a pair.
-int64_t along(size_t axis, const char* name, at::IntArrayRef values, int64_t least) {
-  const auto in_range = [&](int64_t value) { return value >= least && value <= kMaxTaps; };
+// Checks an argument that is one value or a (height, width) pair, and returns its value for `axis`.
+int64_t value_for_axis(size_t axis, const char* name, at::IntArrayRef values, int64_t minimum) {
+  const auto in_range = [&](int64_t value) { return value >= minimum && value <= kMaxTaps; };
   TORCH_CHECK((values.size() == 1 || values.size() == 2) && std::ranges::all_of(values, in_range),
               "quantized_conv2d: ", name, " is ", values, ", expected one or two values from ",
-              least, " to ", kMaxTaps);
+              minimum, " to ", kMaxTaps);
   return values[axis % values.size()];
 }
 
@@ -152,17 +161,17 @@ struct Geometry {
   int64_t groups;
 };
 
-// What the runtime's passes may ask of a convolution.
+// The extra arguments of jitney_runtime::quantized_conv2d, which the runtime's passes insert.
 struct Fusion {
-  bool any_strides = false;
-  Tensor residual;  // Added before the activation. It may be undefined.
-  dense::Sum sum = dense::Sum::y_plus_r;
+  bool any_strides = false;  // The result may be channels-last, whatever the input's layout.
+  Tensor residual;           // Added before the activation. It may be undefined.
+  ResidualForm residual_form = ResidualForm::y_plus_r;
 };
 
-Tensor convolve(const Tensor& given, const Packed& p, const Geometry& geometry,
+Tensor convolve(const Tensor& any_input, const LayerArguments& p, const Geometry& geometry,
                 const Fusion& fusion) {
-  const bool batched = given.dim() != 3;
-  const Tensor input = batched ? given : given.unsqueeze(0);
+  const bool batched = any_input.dim() != 3;
+  const Tensor input = batched ? any_input : any_input.unsqueeze(0);
   const at::IntArrayRef shape = p.shape;
   const int64_t groups = geometry.groups;
   check_settings(p, input, 4);
@@ -177,21 +186,20 @@ Tensor convolve(const Tensor& given, const Packed& p, const Geometry& geometry,
               ": input has shape ", input.sym_sizes(), ", expected [N, ", groups * shape[1],
               ", H, W]");
 
-  Conv2d::Axis axes[2];
+  WindowAxis axes[2] = {};
   c10::SymDimVector sizes{input.sym_size(0), shape[0]};
   for (size_t i = 0; i < 2; ++i) {
-    Conv2d::Axis& axis = axes[i];
+    WindowAxis& axis = axes[i];
     axis.kernel = shape[2 + i];
-    axis.stride = along(i, "stride", geometry.stride, 1);
-    axis.padding = along(i, "padding", geometry.padding, 0);
-    axis.dilation = along(i, "dilation", geometry.dilation, 1);
+    axis.stride = value_for_axis(i, "stride", geometry.stride, 1);
+    axis.padding = value_for_axis(i, "padding", geometry.padding, 0);
+    axis.dilation = value_for_axis(i, "dilation", geometry.dilation, 1);
     const c10::SymInt& side = input.sym_sizes()[2 + i];
-    const int64_t least =
-        std::max<int64_t>(1, axis.dilation * (axis.kernel - 1) + 1 - 2 * axis.padding);
-    TORCH_CHECK(side >= least, p.op, ": input has shape ", input.sym_sizes(),
-                ", and the kernel needs a ", i == 0 ? "height" : "width", " of at least ", least);
-    sizes.push_back(
-        (side + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1) / axis.stride + 1);
+    const int64_t minimum = std::max<int64_t>(1, axis.dilated_kernel() - 2 * axis.padding);
+    TORCH_CHECK(side >= minimum, p.op, ": input has shape ", input.sym_sizes(),
+                ", and the kernel needs a ", i == 0 ? "height" : "width", " of at least ", minimum);
+    // axis.output_size(), for an input size that may be symbolic.
+    sizes.push_back((side + 2 * axis.padding - axis.dilated_kernel()) / axis.stride + 1);
   }
   constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
   const at::MemoryFormat format =
@@ -199,30 +207,29 @@ Tensor convolve(const Tensor& given, const Packed& p, const Geometry& geometry,
   const Tensor output = empty_on(input, sizes, at::kFloat, format);
   const Tensor& residual = fusion.residual;
   const bool has_work = !input.is_meta() && output.numel() > 0;
-  const bool fuses = residual.defined() && has_work && batched && route_for(input) == Route::cpu &&
-                     format == kChannelsLast && dense::is_plain(input) &&
-                     dense::is_plain(residual) && residual.sizes() == output.sizes() &&
-                     residual.is_contiguous(format);
-  const bool adds_after = residual.defined() && !fuses;
+  const bool fuses_residual = residual.defined() && has_work && batched &&
+                              implementation_for(input) == Implementation::cpu &&
+                              format == kChannelsLast && is_cpu_float32(input) &&
+                              is_cpu_float32(residual) && residual.sizes() == output.sizes() &&
+                              residual.is_contiguous(format);
+  const bool adds_residual_after = residual.defined() && !fuses_residual;
   if (has_work) {
     Layer settings = layer.get();
-    if (adds_after) settings.activation = Activation::none;
-    const Tensor images = dense::laid_out(as_dtype(input, at::kFloat), format);
-    for (int i = 0; i < 2; ++i) {
-      axes[i].input = input.size(2 + i);
-      axes[i].output = output.size(2 + i);
-    }
-    const Conv2d::Problem problem{.batch = input.size(0),
-                                  .channels = input.size(1),
-                                  .groups = groups,
-                                  .y = axes[0],
-                                  .x = axes[1],
-                                  .channels_last = format == kChannelsLast,
-                                  .depthwise = depthwise,
-                                  .input = images.const_data_ptr<float>(),
-                                  .output = output.mutable_data_ptr<float>(),
-                                  .residual = fuses ? residual.const_data_ptr<float>() : nullptr};
-    if (route_for(input) == Route::cpu) {
+    if (adds_residual_after) settings.activation = {};
+    const Tensor images = to_memory_format(as_dtype(input, at::kFloat), format);
+    for (int i = 0; i < 2; ++i) axes[i].size = input.size(2 + i);
+    const Conv2d::Problem problem{
+        .batch = input.size(0),
+        .channels = input.size(1),
+        .groups = groups,
+        .height = axes[0],
+        .width = axes[1],
+        .channels_last = format == kChannelsLast,
+        .depthwise = depthwise,
+        .input = images.const_data_ptr<float>(),
+        .output = output.mutable_data_ptr<float>(),
+        .residual = fuses_residual ? residual.const_data_ptr<float>() : nullptr};
+    if (implementation_for(input) == Implementation::cpu) {
       run_kernel<Conv2d>(settings, problem);
     } else {
       const NoAutocast in_full_precision;
@@ -231,7 +238,8 @@ Tensor convolve(const Tensor& given, const Packed& p, const Geometry& geometry,
   }
   Tensor y = as_dtype(output, input.scalar_type());
   if (!batched) y.squeeze_(0);
-  return adds_after ? activated(layer.get().activation, dense::summed(y, residual, fusion.sum)) : y;
+  if (!adds_residual_after) return y;
+  return activate_in_place(add_residual(y, residual, fusion.residual_form), layer.get().activation);
 }
 
 Tensor fused_conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
@@ -240,12 +248,13 @@ Tensor fused_conv2d(const Tensor& input, const Tensor& weight, const Tensor& sca
                     std::optional<int64_t> activation_group, std::string_view activation,
                     at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
                     int64_t groups, bool any_strides, const std::optional<Tensor>& residual,
-                    int64_t sum) {
-  return convolve(input,
-                  {"quantized_conv2d", weight, scales, bias.value_or(Tensor()), version, shape,
-                   bits, group_size, activation_group, activation},
-                  {stride, padding, dilation, groups},
-                  {any_strides, residual.value_or(Tensor()), static_cast<dense::Sum>(sum)});
+                    int64_t residual_form) {
+  return convolve(
+      input,
+      {"quantized_conv2d", weight, scales, bias.value_or(Tensor()), version, shape, bits,
+       group_size, activation_group, activation},
+      {stride, padding, dilation, groups},
+      {any_strides, residual.value_or(Tensor()), static_cast<ResidualForm>(residual_form)});
 }
 
 Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
@@ -259,25 +268,23 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
                       0);
 }
 
-void implement(torch::Library& m) {
+void register_operators(torch::Library& m) {
   m.impl("quantized_linear", TORCH_FN(linear));
   m.impl("quantized_conv2d", TORCH_FN(conv2d));
 }
 
-TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
-TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
-TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
+JITNEY_REGISTER_FOR_ALL_DEVICES(register_operators)
 
 TORCH_LIBRARY_FRAGMENT(jitney_runtime, m) {
   m.def(
       "quantized_conv2d(Tensor input, Tensor weight, Tensor scales, Tensor? bias, int version, "
       "int[] shape, int bits, int? group_size, int? activation_group, str activation, "
       "int[] stride, int[] padding, int[] dilation, int groups, bool any_strides, "
-      "Tensor? residual, int sum) -> Tensor",
+      "Tensor? residual, int residual_form) -> Tensor",
       fused_conv2d);
 }
 
-// Rounding has no useful gradient. A backward pass through these fails and says so.
+// Quantization has no useful gradient, so a backward pass through these operators raises an error.
 TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
   m.impl("quantized_linear", torch::autograd::autogradNotImplementedFallback());
   m.impl("quantized_conv2d", torch::autograd::autogradNotImplementedFallback());

@@ -35,13 +35,13 @@ struct WarpPerspective : torch::autograd::Function<WarpPerspective> {
     auto& options = context->saved_data;
     const bool for_image = context->needs_input_grad(0);
     const bool for_matrix = context->needs_input_grad(1);
-    auto [of_image, of_matrix] =
+    auto [grad_image, grad_matrix] =
         op.call(gradients[0], saved[0], saved[1], options["mode"].toStringView(),
                 options["border"].toStringView(), options["fill"].toDouble(),
                 options["inverse"].toBool(), for_image, for_matrix);
     variable_list result(7);
-    if (for_image) result[0] = std::move(of_image);
-    if (for_matrix) result[1] = std::move(of_matrix);
+    if (for_image) result[0] = std::move(grad_image);
+    if (for_matrix) result[1] = std::move(grad_matrix);
     return result;
   }
 };
@@ -60,10 +60,8 @@ at::Tensor with_autograd(const at::Tensor& image, const at::Tensor& matrix,
 at::Tensor with_autocast(const at::Tensor& image, const at::Tensor& matrix,
                          at::OptionalIntArrayRef size, std::string_view mode,
                          std::string_view border, double fill, bool inverse) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const bool reduced = c10::isReducedFloatingType(matrix.scalar_type());
-  return warp_perspective(image, reduced ? matrix.to(at::kFloat) : matrix, size, mode, border, fill,
-                          inverse);
+  const NoAutocast no_autocast;
+  return warp_perspective(image, widen_to_float32(matrix), size, mode, border, fill, inverse);
 }
 
 TORCH_LIBRARY_IMPL(jitney, Autograd, m) {

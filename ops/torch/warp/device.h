@@ -1,5 +1,5 @@
-// The warp where the CPU kernels do not serve. Arguments are checked, and results have elements.
-// A Problem comes without its maps.
+// The warp on devices other than the CPU. The caller checks the arguments, and results are not
+// empty. The Problem's `maps` is not set.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,7 +9,7 @@
 namespace jitney::warp {
 
 template <class Data>
-BasicImages<Data> describe(const at::Tensor& image, Data* data) {
+BasicImages<Data> as_images(const at::Tensor& image, Data* data) {
   return {.data = data,
           .height = image.size(-2),
           .width = image.size(-1),
@@ -19,25 +19,28 @@ BasicImages<Data> describe(const at::Tensor& image, Data* data) {
           .stride_x = image.stride(-1)};
 }
 
-struct Call {
+struct Arguments {
   Problem problem;
   const at::Tensor& image;
   const at::Tensor& matrix;
   bool inverse;
 };
 
-void forward_on_device(Call call, const at::Tensor& result);
+void forward_on_device(Arguments arguments, const at::Tensor& result);
 
-// A gradient that has no elements is not wanted. That of the matrix is float64.
-void backward_on_device(Call call, const at::Tensor& of_result, const at::Tensor& of_image,
-                        const at::Tensor& of_matrix);
+// Pass an empty tensor for a gradient that is not needed. `grad_matrix` is float64.
+void backward_on_device(Arguments arguments, const at::Tensor& grad_result,
+                        const at::Tensor& grad_image, const at::Tensor& grad_matrix);
 
-// With plain ATen operations. `maps` is [batch, 3, 3] and `pixels` [height * width, 3], both
-// float64.
-at::Tensor sample_with_aten(const Call& call, const at::Tensor& maps, const at::Tensor& pixels);
-// Gives the gradients of the image, and of each pixel's three sums as [batch, pixels, 3].
-std::pair<at::Tensor, at::Tensor> differentiate_with_aten(const Call& call, const at::Tensor& maps,
-                                                          const at::Tensor& pixels,
-                                                          const at::Tensor& of_result);
+// The implementation in plain ATen operations. `maps` is [batch, 3, 3] and `pixels` is [height *
+// width, 3], both float64.
+at::Tensor forward_with_aten(const Arguments& arguments, const at::Tensor& maps,
+                             const at::Tensor& pixels);
+// Returns the image's gradient, and the gradient of each pixel's homogeneous source coordinates as
+// [batch, pixels, 3].
+std::pair<at::Tensor, at::Tensor> backward_with_aten(const Arguments& arguments,
+                                                     const at::Tensor& maps,
+                                                     const at::Tensor& pixels,
+                                                     const at::Tensor& grad_result);
 
 }  // namespace jitney::warp

@@ -9,7 +9,7 @@
 #include "ops/kernels/warp/homography.h"
 #include "ops/kernels/warp/kernel.h"
 #include "ops/torch/adapter.h"
-#include "ops/torch/route.h"
+#include "ops/torch/implementation.h"
 #include "ops/torch/warp/device.h"
 
 namespace jitney {
@@ -41,11 +41,12 @@ PixelType pixel_type(const at::Tensor& image) {
 void check_matrix(const at::Tensor& image, const at::Tensor& matrix) {
   TORCH_CHECK(matrix.scalar_type() == at::kFloat || matrix.scalar_type() == at::kDouble, kName,
               ": matrix has dtype ", dtype_name(matrix), "; convert it to float32 or float64");
-  const bool ranked = matrix.dim() == 2 || matrix.dim() == 3;
-  TORCH_CHECK(
-      ranked && matrix.sym_size(-2) == 3 && matrix.sym_size(-1) == 3, kName, ": matrix has shape ",
-      matrix.sym_sizes(), ", expected [3, 3] or [N, 3, 3]",
-      ranked && matrix.sym_size(-2) == 2 ? "; append the row [0, 0, 1] to an affine matrix" : "");
+  const bool has_valid_rank = matrix.dim() == 2 || matrix.dim() == 3;
+  TORCH_CHECK(has_valid_rank && matrix.sym_size(-2) == 3 && matrix.sym_size(-1) == 3, kName,
+              ": matrix has shape ", matrix.sym_sizes(), ", expected [3, 3] or [N, 3, 3]",
+              has_valid_rank && matrix.sym_size(-2) == 2
+                  ? "; append the row [0, 0, 1] to an affine matrix"
+                  : "");
   if (matrix.dim() == 2) return;
   const c10::SymInt images = image.dim() == 4 ? image.sym_size(0) : 1;
   TORCH_CHECK(matrix.sym_size(0) == images || matrix.sym_size(0) == 1, kName, ": there are ",
@@ -53,9 +54,9 @@ void check_matrix(const at::Tensor& image, const at::Tensor& matrix) {
               "; pass one [3, 3] matrix, or [N, 3, 3] with images [N, C, H, W]");
 }
 
-// Checks the arguments and describes them, except for the source and the maps.
-Problem check(const at::Tensor& image, const at::Tensor& matrix, std::string_view mode,
-              std::string_view border, double fill) {
+// Checks the arguments, and returns a Problem whose source and maps are not yet set.
+Problem check_arguments(const at::Tensor& image, const at::Tensor& matrix, std::string_view mode,
+                        std::string_view border, double fill) {
   check_same_device(kName, image, {&matrix});
   TORCH_CHECK(image.dim() >= 2 && image.dim() <= 4, kName, ": image has shape ", image.sym_sizes(),
               ", expected [H, W], [C, H, W] or [N, C, H, W]");
@@ -71,7 +72,7 @@ Problem check(const at::Tensor& image, const at::Tensor& matrix, std::string_vie
   return problem;
 }
 
-// A dense tensor with the image's leading sizes, interleaved if the image is.
+// An uninitialised tensor with the image's batch and channels. It is channels-last if the image is.
 at::Tensor empty_image(const at::Tensor& image, c10::SymInt height, c10::SymInt width,
                        at::ScalarType dtype) {
   c10::SymDimVector sizes(image.sym_sizes().begin(), image.sym_sizes().end() - 2);
@@ -92,22 +93,22 @@ void set_source(Problem& problem, const at::Tensor& image) {
   problem.type = pixel_type(image);
   problem.batch = image.dim() == 4 ? image.size(0) : 1;
   problem.channels = image.dim() >= 3 ? image.size(-3) : 1;
-  problem.source = describe(image, image.const_data_ptr());
+  problem.source = as_images(image, image.const_data_ptr());
 }
 
-// Completes a problem with its maps, and owns them.
-struct Inputs {
+// Computes the maps, owns them, and sets problem.maps.
+struct Maps {
   std::vector<Homography> homographies;  // One per matrix.
   std::vector<Matrix> maps;              // One per image.
 
-  Inputs(Problem& problem, const at::Tensor& matrix, bool inverse) {
-    const at::Tensor dense = matrix.contiguous();
-    for (int64_t first = 0; first < dense.numel(); first += 9) {
+  Maps(Problem& problem, const at::Tensor& matrix, bool inverse) {
+    const at::Tensor contiguous = matrix.contiguous();
+    for (int64_t first = 0; first < contiguous.numel(); first += 9) {
       Matrix values{};
-      if (dense.scalar_type() == at::kFloat) {
-        std::copy_n(dense.const_data_ptr<float>() + first, 9, values.m);
+      if (contiguous.scalar_type() == at::kFloat) {
+        std::copy_n(contiguous.const_data_ptr<float>() + first, 9, values.m);
       } else {
-        std::copy_n(dense.const_data_ptr<double>() + first, 9, values.m);
+        std::copy_n(contiguous.const_data_ptr<double>() + first, 9, values.m);
       }
       maps.push_back(homographies.emplace_back(values, inverse).map());
     }
@@ -118,78 +119,78 @@ struct Inputs {
 
 at::Tensor forward(const at::Tensor& image, const at::Tensor& matrix, at::OptionalIntArrayRef size,
                    std::string_view mode, std::string_view border, double fill, bool inverse) {
-  Problem problem = check(image, matrix, mode, border, fill);
+  Problem problem = check_arguments(image, matrix, mode, border, fill);
   TORCH_CHECK(!size || (size->size() == 2 && std::min((*size)[0], (*size)[1]) >= 0), kName,
               ": size is ", *size, ", expected (height, width), neither negative");
   at::Tensor result = empty_image(image, size ? (*size)[0] : image.sym_size(-2),
                                   size ? (*size)[1] : image.sym_size(-1), image.scalar_type());
   if (image.is_meta() || result.numel() == 0) return result;
   set_source(problem, image);
-  if (route_for(image) != Route::cpu) {
+  if (implementation_for(image) != Implementation::cpu) {
     forward_on_device({problem, image, matrix, inverse}, result);
     return result;
   }
-  const Inputs inputs(problem, matrix, inverse);
-  run_kernel<Forward>(problem, describe(result, result.mutable_data_ptr()));
+  const Maps owned_maps(problem, matrix, inverse);
+  run_kernel<Forward>(problem, as_images(result, result.mutable_data_ptr()));
   return result;
 }
 
-void store_matrix_gradient(const Inputs& inputs, const std::vector<Matrix>& of_maps,
+void store_matrix_gradient(const Maps& owned_maps, const std::vector<Matrix>& grad_maps,
                            const at::Tensor& result) {
   auto* out = result.mutable_data_ptr<double>();
-  for (size_t n = 0; n < of_maps.size(); ++n) {
-    const size_t index = n % inputs.homographies.size();
-    const Matrix gradient = inputs.homographies[index].matrix_gradient(of_maps[n]);
+  for (size_t n = 0; n < grad_maps.size(); ++n) {
+    const size_t index = n % owned_maps.homographies.size();
+    const Matrix gradient = owned_maps.homographies[index].matrix_gradient(grad_maps[n]);
     for (size_t k = 0; k < 9; ++k) out[9 * index + k] += gradient.m[k];
   }
 }
 
-// A gradient that is not asked for comes back with no elements.
+// A gradient that is not requested is returned empty.
 std::tuple<at::Tensor, at::Tensor> backward(const at::Tensor& grad, const at::Tensor& image,
                                             const at::Tensor& matrix, std::string_view mode,
                                             std::string_view border, double fill, bool inverse,
                                             bool for_image, bool for_matrix) {
-  // Gradients add up, which 16 bits do badly.
-  const at::ScalarType real = image.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-  Problem problem = check(image, matrix, mode, border, fill);
+  // Gradients are accumulated, which is inaccurate in 16 bits.
+  const at::ScalarType compute_type = compute_dtype(image);
+  Problem problem = check_arguments(image, matrix, mode, border, fill);
   check_same_device(kName, image, {&grad});
   TORCH_CHECK(
       image.is_floating_point() && grad.dim() == image.dim() &&
           grad.sym_sizes().slice(0, grad.dim() - 2) == image.sym_sizes().slice(0, image.dim() - 2),
       kName, ": a gradient of shape ", grad.sym_sizes(), " does not belong to a ",
       dtype_name(image), " image of shape ", image.sym_sizes());
-  const at::Tensor of_image = for_image
-                                  ? empty_image(image, image.sym_size(-2), image.sym_size(-1), real)
-                                  : empty_on(image, {0}, real);
-  const at::Tensor of_matrix = for_matrix ? empty_on(image, matrix.sym_sizes(), at::kDouble).zero_()
-                                          : empty_on(image, {0}, at::kDouble);
-  const at::Tensor source = as_dtype(image, real);
-  const at::Tensor incoming = as_dtype(grad, real);
+  const at::Tensor grad_image =
+      for_image ? empty_image(image, image.sym_size(-2), image.sym_size(-1), compute_type)
+                : empty_on(image, {0}, compute_type);
+  const at::Tensor grad_matrix = for_matrix
+                                     ? empty_on(image, matrix.sym_sizes(), at::kDouble).zero_()
+                                     : empty_on(image, {0}, at::kDouble);
+  const at::Tensor source = as_dtype(image, compute_type);
+  const at::Tensor incoming = as_dtype(grad, compute_type);
   if (image.is_meta() || grad.numel() == 0) {
-    of_image.zero_();
-  } else if (set_source(problem, source); route_for(image) != Route::cpu) {
-    backward_on_device({problem, source, matrix, inverse}, incoming, of_image, of_matrix);
+    grad_image.zero_();
+  } else if (set_source(problem, source); implementation_for(image) != Implementation::cpu) {
+    backward_on_device({problem, source, matrix, inverse}, incoming, grad_image, grad_matrix);
   } else {
-    const Inputs inputs(problem, matrix, inverse);
-    std::vector<Matrix> of_maps(for_matrix ? problem.batch : 0);
+    const Maps owned_maps(problem, matrix, inverse);
+    std::vector<Matrix> grad_maps(for_matrix ? problem.batch : 0);
     run_kernel<Backward>(
-        problem, Gradients{.of_result = describe(incoming, incoming.const_data_ptr()),
-                           .of_source = for_image ? describe(of_image, of_image.mutable_data_ptr())
-                                                  : Images{},
-                           .of_maps = for_matrix ? of_maps.data() : nullptr});
-    store_matrix_gradient(inputs, of_maps, of_matrix);
+        problem,
+        Gradients{.grad_result = as_images(incoming, incoming.const_data_ptr()),
+                  .grad_source =
+                      for_image ? as_images(grad_image, grad_image.mutable_data_ptr()) : Images{},
+                  .grad_maps = for_matrix ? grad_maps.data() : nullptr});
+    store_matrix_gradient(owned_maps, grad_maps, grad_matrix);
   }
-  return {as_dtype(of_image, image.scalar_type()), as_dtype(of_matrix, matrix.scalar_type())};
+  return {as_dtype(grad_image, image.scalar_type()), as_dtype(grad_matrix, matrix.scalar_type())};
 }
 
-void implement(torch::Library& m) {
+void register_operators(torch::Library& m) {
   m.impl("warp_perspective", TORCH_FN(forward));
   m.impl("_warp_perspective_backward", TORCH_FN(backward));
 }
 
-TORCH_LIBRARY_IMPL(jitney, CompositeExplicitAutograd, m) { implement(m); }
-TORCH_LIBRARY_IMPL(jitney, CPU, m) { implement(m); }
-TORCH_LIBRARY_IMPL(jitney, Meta, m) { implement(m); }
+JITNEY_REGISTER_FOR_ALL_DEVICES(register_operators)
 
 }  // namespace
 }  // namespace warp

@@ -3,7 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
-#include "ops/torch/dense/packing.h"
+#include "ops/torch/memory_format.h"
 #include "runtime/backends/torchscript/errors.h"
 #include "runtime/backends/torchscript/guards.h"
 #include "runtime/common/values.h"
@@ -81,7 +81,7 @@ at::Tensor Callable::own_result(at::Tensor tensor) const {
   if (effects_.may_return_own_memory) tensor = tensor.clone();
   const bool reorders =
       effects_.any_strides && tensor.layout() == at::kStrided && !tensor.is_nested();
-  return reorders ? dense::laid_out(tensor, at::MemoryFormat::Contiguous) : tensor;
+  return reorders ? to_memory_format(tensor, at::MemoryFormat::Contiguous) : tensor;
 }
 
 }  // namespace jitney::torchscript

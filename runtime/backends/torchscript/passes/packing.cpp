@@ -9,7 +9,6 @@
 namespace jitney::torchscript {
 namespace {
 
-using dense::Activation;
 using Pair = std::vector<int64_t>;
 
 // With fewer, most lanes of a vector would idle.
@@ -55,14 +54,14 @@ Node* sum_after(Node* layer) {
 
 // The arguments that stand for that node, which may be null.
 void add_sum(const Node* layer, Node* sum, std::vector<torch::jit::NamedValue>& inputs) {
-  auto form = dense::Sum::y_plus_r;
+  auto form = ResidualForm::y_plus_r;
   if (sum == nullptr) {
     inputs.emplace_back(c10::IValue());
   } else {
     const bool first = sum->input(0) == layer->output();
     inputs.emplace_back(sum->input(first ? 1 : 0));
-    if (!first) form = dense::Sum::r_plus_y;
-    if (is(sum, {"add_"})) form = dense::Sum::y_in_place;
+    if (!first) form = ResidualForm::r_plus_y;
+    if (is(sum, {"add_"})) form = ResidualForm::y_in_place;
   }
   inputs.emplace_back(static_cast<int64_t>(form));
 }
@@ -99,7 +98,7 @@ std::optional<Pair> padding_of(Node* node, int64_t directions, const at::Tensor&
 }
 
 bool is_worth_packing(const at::Tensor& weight, int64_t groups) {
-  if (!dense::is_plain(weight) || weight.numel() == 0 || groups < 1 ||
+  if (!is_cpu_float32(weight) || weight.numel() == 0 || groups < 1 ||
       weight.size(0) % groups != 0) {
     return false;
   }
@@ -184,7 +183,7 @@ void Packer::pack_convolution(Node* node) {
   const auto groups = torch::jit::constant_as<int64_t>(node->namedInput("groups")).value_or(0);
   if (directions < 1 || directions > 2 || !is_worth_packing(given, groups) ||
       is(node, {directions == 1 ? "conv2d" : "conv1d"}) ||
-      (bias.defined() && !(dense::is_plain(bias) && bias.sizes() == given.sizes().slice(0, 1)))) {
+      (bias.defined() && !(is_cpu_float32(bias) && bias.sizes() == given.sizes().slice(0, 1)))) {
     return;
   }
   const at::Tensor weight = directions == 1 ? given.unsqueeze(2) : given;

@@ -1,4 +1,4 @@
-#include "ops/torch/route.h"
+#include "ops/torch/implementation.h"
 
 #include <cstdlib>
 
@@ -14,17 +14,20 @@ bool has_cuda_kernels() {
 #endif
 }
 
-Route route_for(const at::Tensor& tensor) {
-  static const Route on_cpu = [] {
+Implementation implementation_for(const at::Tensor& tensor) {
+  static const Implementation on_cpu = [] {
     const char* set = std::getenv("JITNEY_KERNELS");  // NOLINT(concurrency-mt-unsafe)
     const std::string_view name = set == nullptr ? "" : set;
     TORCH_CHECK(name.empty() || name == "aten" || name == "cuda-on-host", "JITNEY_KERNELS is '",
                 name, "'; set it to aten or cuda-on-host, or unset it");
-    return name.empty() ? Route::cpu : name == "aten" ? Route::aten : Route::cuda;
+    return name.empty()     ? Implementation::cpu
+           : name == "aten" ? Implementation::aten
+                            : Implementation::cuda;
   }();
   if (tensor.is_cpu()) return on_cpu;
-  return tensor.is_cuda() && has_cuda_kernels() && on_cpu != Route::aten ? Route::cuda
-                                                                         : Route::aten;
+  return tensor.is_cuda() && has_cuda_kernels() && on_cpu != Implementation::aten
+             ? Implementation::cuda
+             : Implementation::aten;
 }
 
 }  // namespace jitney

@@ -1,4 +1,5 @@
-// The integer product for a few rows and blocks, straight from the packed weights.
+// The integer product's microkernel. It keeps the accumulators of a few rows and blocks in
+// registers, and unpacks the weights as it reads them.
 #pragma once
 
 #include "ops/kernels/quantized/operands.h"
@@ -6,7 +7,7 @@
 
 namespace jitney::JITNEY_ISA {
 
-// Sums of products of unsigned weight codes and signed activation codes, four to a lane.
+// Accumulates dot products of unsigned weight codes and signed activation codes, four per lane.
 template <int Bits>
 struct Dot {
 #ifdef __AVX512VNNI__
@@ -14,13 +15,14 @@ struct Dot {
   static constexpr int kQuadsPerPartial = kQuads;
   using Partial = I32;
   static JITNEY_INLINE I32 add(I32 partial, U8 weights, I8 values) {
-    // With the intrinsic, GCC copies sums from register to register, and spills some.
+    // With the intrinsic, GCC copies accumulators between registers and spills some.
     asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(weights), "v"(values));
     return partial;
   }
 #elif defined(__AVX2__)
-  // The pair multiply saturates at 16 bits. Narrow weights leave room to add several results
-  // there. 8-bit weights leave none even for one, so their sign moves over to the activation.
+  // vpmaddubsw saturates at 16 bits. With narrow weights, several of its results can be added in 16
+  // bits. With unsigned 8-bit weights even one could saturate, so those are made signed, and their
+  // sign is moved to the activation.
   static constexpr bool kSigned = Bits == 8;
   static constexpr int kQuadsPerPartial = Bits <= 4 || Bits >= 7 ? kQuads : 1 << (7 - Bits);
   using Partial = std::conditional_t<Bits <= 6, I16, I32>;
@@ -59,57 +61,58 @@ struct Dot {
 #endif
 };
 
-constexpr int kProductRows = kIsa == cpu::Isa::generic ? 2 : 4;
-constexpr int kProductBlocks = kIsa >= cpu::Isa::avx512 ? 4 : 1;
+constexpr int kMicrokernelRows = kIsa == cpu::Isa::generic ? 2 : 4;
+constexpr int kMicrokernelBlocks = kIsa >= cpu::Isa::avx512 ? 4 : 1;
 
-// Weights that are needed next. A tile fetches some, `step` bytes for each line of one block.
-struct Ahead {
+// The weights of the next call. The microkernel prefetches from `from`, and advances by `step`
+// bytes for each line of one block that it reads.
+struct Prefetch {
   const uint8_t* from;
   int64_t step;
 };
 
 template <int Bits, int Rows, int Blocks>
-__attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row, int64_t block,
-                                            Ahead ahead) {
+__attribute__((noinline)) void integer_microkernel(const IntegerProduct& p, int64_t row,
+                                                   int64_t block, Prefetch upcoming) {
   using D = Dot<Bits>;
   constexpr int kVectors = Blocks * kVectorsPerLine;
   constexpr int64_t kTileBytes = Bits * quantized::kLineBytes;
   constexpr bool kNarrowPartials = sizeof(Lane<typename D::Partial>) == 2;
-  const auto each = [](const auto& body) JITNEY_LAMBDA {
+  const auto for_each_accumulator = [](const auto& body) JITNEY_LAMBDA {
     unrolled<Rows * kVectors>([&](auto i) JITNEY_LAMBDA { body(i / kVectors, i % kVectors); });
   };
-  const Segments shape = p.shape;
-  const int64_t block_bytes = shape.padded_depth / kChunk * kTileBytes;
+  const SegmentLayout layout = p.layout;
+  const int64_t block_bytes = layout.padded_k_size / kChunk * kTileBytes;
   const uint8_t* tile = p.layer.tiles + block * block_bytes;
-  const float* scales = p.layer.scales + block * shape.weight_groups * kBlock;
-  const Row* rows = p.rows + row;
-  if constexpr (Rows > 1 &&
-                Blocks > 1) {  // Results go down the output, which the CPU does not foresee.
-    each([&](int r, int v) JITNEY_LAMBDA {
-      const int64_t at = (row + r) * p.result.outputs + (block + v) * kBlock;
-      prefetch(p.result.output, at);
+  const float* scales = p.layer.scales + block * layout.weight_groups * kBlock;
+  const QuantizedRow* rows = p.rows + row;
+  // The stores go down columns of the output, which the hardware prefetcher does not predict.
+  if constexpr (Rows > 1 && Blocks > 1) {
+    for_each_accumulator([&](int r, int v) JITNEY_LAMBDA {
+      const int64_t at = (row + r) * p.epilogue.outputs + (block + v) * kBlock;
+      prefetch(p.epilogue.output, at);
     });
   }
 
   F32 totals[Rows][kVectors];
-  each([&](int r, int v) JITNEY_LAMBDA { totals[r][v] = F32{}; });
-  for (int64_t s = 0, left_in_group = shape.per_weight_group; s < shape.count; ++s) {
-    const int64_t place = p.place(s);
+  for_each_accumulator([&](int r, int v) JITNEY_LAMBDA { totals[r][v] = F32{}; });
+  for (int64_t s = 0, left_in_group = layout.segments_per_weight_group; s < layout.count; ++s) {
+    const int64_t segment_offset = p.segment_offset(s);
     I32 sum[Rows][kVectors];
-    each([&](int r, int v) JITNEY_LAMBDA {
-      sum[r][v] = D::kSigned ? I32{} : splat<I32>(rows[r].segments[place].correction);
+    for_each_accumulator([&](int r, int v) JITNEY_LAMBDA {
+      sum[r][v] = D::kSigned ? I32{} : splat<I32>(rows[r].segments[segment_offset].correction);
     });
-    int64_t k = place * shape.length;
-    const int64_t end = k + shape.length_of(s);
+    int64_t k = segment_offset * layout.length;
+    const int64_t end = k + layout.length_of(s);
     do {
-      if constexpr (Rows == 1) {  // Nothing else hides the memory's latency.
+      if constexpr (Rows == 1) {  // One row has too little arithmetic to hide memory latency.
         unrolled<Blocks * Bits>([&](auto i) JITNEY_LAMBDA {
           prefetch(tile, i / Bits * block_bytes + i % Bits * 64 + 2048);
         });
       } else if constexpr (Blocks > 1) {
         unrolled<Bits>([&](auto) JITNEY_LAMBDA {
-          __builtin_prefetch(ahead.from, 0, 2);
-          ahead.from += ahead.step;
+          __builtin_prefetch(upcoming.from, 0, 2);
+          upcoming.from += upcoming.step;
         });
       }
       I16 partial[Rows][kVectors];
@@ -119,7 +122,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
           weights[v] = unpack_quad<Bits, quad()>(tile + v / kVectorsPerLine * block_bytes +
                                                  v % kVectorsPerLine * kVectorBytes);
         });
-        each([&](int r, int v) JITNEY_LAMBDA {
+        for_each_accumulator([&](int r, int v) JITNEY_LAMBDA {
           const I8 values = bits_as<I8>(splat<I32>(load<int32_t>(rows[r].codes + k + 4 * quad)));
           if constexpr (kNarrowPartials) {
             partial[r][v] =
@@ -135,30 +138,30 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& p, int64_t row
       });
       tile += kTileBytes;
       k += kChunk;
-      hide(k);  // Or the pointers are worked out anew for each segment.
+      hide(k);  // Otherwise the compiler recomputes the row pointers for each segment.
     } while (k < end);
 
     auto* total = totals;
-    // Where they do not fit beside the sums, the compiler is kept from trying.
+    // If the float totals do not fit in registers beside the integer sums, keep them in memory.
     if constexpr (4 * Rows * kVectors > kRegisters) hide(total);
     F32 scale[kVectors];
     unrolled<kVectors>([&](auto v) JITNEY_LAMBDA {
-      scale[v] = load<F32>(scales + v / kVectorsPerLine * shape.weight_groups * kBlock +
+      scale[v] = load<F32>(scales + v / kVectorsPerLine * layout.weight_groups * kBlock +
                            v % kVectorsPerLine * kLanes);
     });
     unrolled<Rows>([&](auto r) JITNEY_LAMBDA {
-      const float own = rows[r].segments[place].scale;
+      const float row_scale = rows[r].segments[segment_offset].scale;
       unrolled<kVectors>([&](auto v) JITNEY_LAMBDA {
-        total[r][v] = fma(convert<float>(sum[r][v]), scale[v] * own, total[r][v]);
+        total[r][v] = fma(convert<float>(sum[r][v]), scale[v] * row_scale, total[r][v]);
       });
     });
     if (--left_in_group == 0) {
-      left_in_group = shape.per_weight_group;
+      left_in_group = layout.segments_per_weight_group;
       scales += kBlock;
     }
   }
 
-  p.finish(totals[0], row, Rows, block, Blocks);
+  p.write_output(totals[0], row, Rows, block, Blocks);
 }
 
 }  // namespace jitney::JITNEY_ISA
