@@ -39,5 +39,5 @@ def randomize(model: nn.Module, inputs: Inputs) -> None:
 def _normalize(layer: nn.Module, _: object, output: Tensor) -> Tensor:
     size = output.square().mean().sqrt()
     for parameter in layer.parameters():
-        parameter /= size
+        parameter.div_(size)
     return output / size
