@@ -5,7 +5,7 @@ import zipfile
 
 
 def holds(path, tensor):
-    """Whether a file or a folder has the tensor's first values, in an archive or as base64 too."""
+    """Whether a file or folder holds the tensor's first values: raw, zipped or as base64."""
     if path.is_dir():
         return any(holds(file, tensor) for file in path.iterdir())
     contents, start = [path.read_bytes()], tensor.numpy().tobytes()[:24]

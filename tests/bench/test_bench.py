@@ -1,4 +1,4 @@
-"""jitney bench. Times are compared only with delays that a test put in, and from below."""
+"""jitney bench. Measured times are only checked to be at least a delay that the test added."""
 
 import json
 import subprocess

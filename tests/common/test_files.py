@@ -1,4 +1,4 @@
-"""No writer replaces what it reads, loses an old file, widens permissions or leaves litter."""
+"""No writer replaces its input, loses an old file, widens permissions or leaves temporary files."""
 
 import errno
 import json

@@ -1,4 +1,4 @@
-"""The inputs that each model is called on, most of them hostile to fast arithmetic."""
+"""The inputs that each model is called on. Most are chosen to break fast algorithms."""
 
 import random
 

@@ -10,10 +10,10 @@ from differential.judging import answers, call, compare, judge
 
 def check_load(path, example, calls):
     model = jitney.load(path)
-    # The second call shows what the first has left behind.
+    # The second call reveals any state that the first left behind.
     for label, verdict, seen in compare(model, path, calls, 2):
         yield label, "WRONG_REFUSAL" if verdict == "refused" else verdict, seen
-    # Counted, so that right answers cannot come from falling back to torch everywhere.
+    # Count the passes, so that the test fails if every model falls back to torch.
     for line in model.info.optimizations:
         yield "", "pass:" + line.split(":")[0].split(",")[0].replace(" ", "_"), line
 

@@ -12,7 +12,7 @@ from differential.recipes import Writer
 
 
 def is_small(value):
-    """The next layer may have a weight for each pair of its channels or features."""
+    """Bounds the sizes, since the next layer's weights may grow with their square."""
     return 0 < value.numel() < 300_000 and max(value.shape[1:]) <= 2000
 
 

@@ -16,8 +16,8 @@ BFLOAT16_TOLERANCE = 5e-2
 
 
 def call(model, label, make, optimised=True):
-    """Copies of the results, or the exception. The results themselves are then spoilt, which must
-    not reach the model."""
+    """Returns copies of the results, or the exception. It then overwrites jitney's results, which
+    must not affect the model's weights or state."""
     with torch.no_grad(), torch.jit.optimized_execution(optimised):
         try:
             with torch.autocast("cpu", enabled=label == "caller_autocast"):
@@ -26,20 +26,20 @@ def call(model, label, make, optimised=True):
             return error
         copies = [result.clone() for result in results]
         for result in results if isinstance(model, jitney.Model) else ():
-            with contextlib.suppress(RuntimeError):  # An expanded one.
+            with contextlib.suppress(RuntimeError):  # An expanded tensor cannot be written.
                 result.fill_(77)
         return copies
 
 
 @functools.lru_cache(2)
 def original(path):
-    """The model, and each of its tensors beside a copy."""
+    """Loads the model, with a saved copy of each tensor for restoring its state."""
     model = torch.jit.load(path)
     return model, [(tensor, tensor.clone()) for tensor in model.state_dict().values()]
 
 
 def answers(path, label, make, repeats, jitter=None):
-    """Those of torch.jit.load, from the saved state. `jitter` seeds a change in the last bits."""
+    """The original's answers from its saved state. `jitter` seeds a change in the last bits."""
     model, saved = original(path)
     for tensor, values in saved:
         tensor.copy_(values)
@@ -48,16 +48,17 @@ def answers(path, label, make, repeats, jitter=None):
     generator = torch.Generator().manual_seed(jitter)
     bits = 2.0**-8 if label == "caller_autocast" else 2.0**-22
 
-    def shake(x):
+    def perturb(x):
         return x.mul_(1 + bits * torch.randn(x.shape, generator=generator))
 
     for weight in model.parameters():
-        shake(weight.data)
-    return [call(model, label, lambda: tuple(map(shake, make())), False) for _ in range(repeats)]
+        perturb(weight.data)
+    return [call(model, label, lambda: tuple(map(perturb, make())), False) for _ in range(repeats)]
 
 
-def judge(actual, expected, shaken, tolerance=None):
-    """A verdict, and what was seen. `shaken()` gives other answers of the original's."""
+def judge(actual, expected, perturbed, tolerance=None):
+    """Returns a verdict and its details. `perturbed()` gives other valid answers of the
+    original."""
     if isinstance(expected, Exception):
         return ("both_refuse" if isinstance(actual, Exception) else "only_torch_refuses"), ""
     if isinstance(actual, Exception):
@@ -65,7 +66,7 @@ def judge(actual, expected, shaken, tolerance=None):
     verdict = "same"
     for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
         if (a.dtype, a.shape) != (e.dtype, e.shape):
-            forms = [(o[index].dtype, o[index].shape) for o in shaken() if isinstance(o, list)]
+            forms = [(o[index].dtype, o[index].shape) for o in perturbed() if isinstance(o, list)]
             if (a.dtype, a.shape) in forms:
                 return "noise", ""
             return "WRONG_FORM", f"{a.dtype} {list(a.shape)} for {e.dtype} {list(e.shape)}"
@@ -73,7 +74,9 @@ def judge(actual, expected, shaken, tolerance=None):
         beyond = mismatches(a, e, tolerance or usual)
         if not beyond.any():
             continue
-        others = [o[index] for o in shaken() if isinstance(o, list) and o[index].shape == e.shape]
+        others = [
+            o[index] for o in perturbed() if isinstance(o, list) and o[index].shape == e.shape
+        ]
         noise = max((float(absolute_error(other, e).max()) for other in others), default=0.0)
         worst = float(absolute_error(a, e)[beyond].max())
         if worst > NOISE_FACTOR * noise:
@@ -93,7 +96,7 @@ def excuse(actual, expected, excused):
     ]
 
 
-def shaken_answers(path, label, make, repeats, turn, stateful):
+def perturbed_answers(path, label, make, repeats, turn, stateful):
     others = [answers(path, label, make, repeats, jitter)[turn] for jitter in range(3)]
     optimising = torch.jit.load(path)
     turns = [call(optimising, label, make) for _ in range(3)]
@@ -102,7 +105,7 @@ def shaken_answers(path, label, make, repeats, turn, stateful):
 
 
 def in_float64(path, label, make, turn, like):
-    """Shows the rounding of torch's own sums, which changing last bits may leave as it is."""
+    """The answer in float64, which reveals rounding in torch's sums that perturbing may miss."""
     model = torch.jit.load(path).double()
     for _ in range(turn + 1):
         results = call(model, label, lambda: [x.double() for x in make()], False)
@@ -126,10 +129,10 @@ def compare(model, path, calls, repeats, tolerance=None):
             if label in ("nan", "inf") and model.info.format == "onnx":
                 # An export may spread a NaN further than torch does, but may not lose one.
                 actual = excuse(actual, expected[turn], lambda a, e: a.isnan())
-            shaken = functools.partial(
-                shaken_answers, path, label, make, repeats, turn, model.stateful
+            perturbed = functools.partial(
+                perturbed_answers, path, label, make, repeats, turn, model.stateful
             )
-            verdict, seen = judge(actual, expected[turn], shaken, loose)
+            verdict, seen = judge(actual, expected[turn], perturbed, loose)
             if verdict not in ("same", "noise"):
                 break
         yield label, verdict, seen

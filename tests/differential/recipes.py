@@ -2,7 +2,8 @@
 
 
 class Writer:
-    """Each recipe gives lines in which $a is its source, $b another value and $v its result."""
+    """Each recipe returns lines of code, where $a is the input, $b another value and $v the
+    result."""
 
     def __init__(self, rng, traced):
         self.rng, self.traced, self.parts, self.count = rng, traced, [], 0
@@ -35,7 +36,7 @@ class Writer:
         )
 
     def tail(self, layer, same_shape):
-        """What the passes fuse: a sum and an activation."""
+        """An epilogue that the passes can fuse: a residual add and an activation."""
         other = self.pick("$a", "$a", "$b", "$a[:1]", "$a.mean(-1, keepdim=True)", "$a.double()")
         other = other if same_shape else self.pick("$a.mean()", "$b")
         sums = self.pick(
@@ -169,7 +170,7 @@ class Writer:
         ones = self.part(f"torch.ones({a.size(1)}, {a.size(1)}, 3, 3)")
         return [f"$v = $a * (F.conv2d((y > 0).to($a.dtype), {ones}, padding=1) > 0)"]
 
-    # Layers that stay torch's, and so may meet other strides than in the original.
+    # Layers that torch still runs, possibly on other strides than in the original.
 
     def image(self, a):
         c = a.size(1)
@@ -316,7 +317,7 @@ class Writer:
         return [f"{alias}.{write}", "$v = $a"]
 
     def constant(self, a):
-        """What freezing folds, and each call must still get afresh."""
+        """A value that freezing folds to a constant, although each call needs a new copy."""
         weight = self.part(f"torch.randn({a.size(-1)})")
         fresh = self.pick(f"{weight} * 2", f"{weight}.clone()", f"torch.ones({a.size(-1)})")
         alias = self.pick(
@@ -341,7 +342,7 @@ class Writer:
         self.parts.append("self._forward_pre_hooks or self.register_forward_pre_hook(negated)")
         return ["$v = $a + y.mean()"]
 
-    # What only a script can hold.
+    # Code that can be scripted but not traced.
 
     def device(self, a):
         return ["$v = $a * 2 if $a.device == torch.device('cuda') else $a + 1"]
@@ -417,7 +418,7 @@ class Writer:
         ]
 
     def recipes(self, rank):
-        """Their names, and how often each comes."""
+        """The recipes' names, and how often each is chosen."""
         weights = {
             "linear": 8,
             "function": 8,

@@ -1,4 +1,4 @@
-"""Files of labels, as people keep them."""
+"""Reading label files in the formats that people use."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Layers that train on a grid."""
+"""The layers for quantization-aware training."""
 
 import copy
 import math
@@ -93,7 +93,7 @@ def test_adaptive_optimisers_do_not_empty_a_ternary_layer(kind):
     optimizer = kind([layer.delta_th], 0.01)
     for _ in range(50):
         optimizer.zero_grad()
-        (-layer.effective_weight().abs().sum()).backward()  # It always wants a larger scale.
+        (-layer.effective_weight().abs().sum()).backward()  # This loss favours a larger scale.
         optimizer.step()
     assert layer.sparsity() == pytest.approx(68.3, abs=1)  # Within one deviation.
 

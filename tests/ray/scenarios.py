@@ -55,7 +55,7 @@ def on_ray(*arguments, **options):
 
 @contextmanager
 def load(ask, clients=4):
-    """Yields the answers so far. It ends only when each client has had another."""
+    """Yields a growing list of answers. On exit, each client makes one more request."""
     answers, done = [], threading.Event()
 
     def work():
@@ -136,7 +136,7 @@ def replicas(folder):
 
 
 def lost_node(folder):
-    """Also an operator library, a bare file, and a key."""
+    """Loses a node while serving an operator library and a bare file, with an API key."""
     (folder / "far.cpp").write_text(LIBRARY)
     home = Path(torch.__file__).parent
     link = f"-L{home}/lib", "-ltorch_cpu", "-lc10", "-o", folder / "far.so"
@@ -254,7 +254,7 @@ def application(folder):
         assert_grpc_answers([2, 4], key)
         assert_keeps_pages_out(8000, key)
         assert infer(8000, "scale", [[1, 2]], sequence_id=1)[0] == 401
-        for _ in range(3):  # Crowds that leave without their answers.
+        for _ in range(3):  # Many clients disconnect before they get their answers.
             crowd = [http.client.HTTPConnection("127.0.0.1", 8000) for _ in range(64)]
             for client in crowd:
                 client.request("POST", "/v2/models/scale/infer", json.dumps(body), key)

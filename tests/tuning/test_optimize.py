@@ -27,7 +27,7 @@ QUICK = ["onnx", "aot"]
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
-    """A bare file, its folder and the report, from the command."""
+    """Runs `jitney optimize` on a file without a signature."""
     folder = tmp_path_factory.mktemp("tuned")
     torch.jit.script(mlp()).save(str(folder / "small.pt"))
     flags = "--input", "float32:batch,4", "--goal", "throughput", "--json"
@@ -155,7 +155,7 @@ def test_a_program_that_a_candidate_starts_does_not_wait_for_input():
 
 
 class Modelled:
-    """A call takes a fixed time, and some more for each row."""
+    """A fake candidate, whose calls take a fixed time plus a time for each row."""
 
     def __init__(self, fixed, each):
         self.fixed, self.each = fixed, each
