@@ -8,6 +8,7 @@
 #include "python/bindings/hosted.h"
 #include "python/bindings/serving.h"
 #include "python/bindings/specs.h"
+#include "python/bindings/torchscript.h"
 #include "python/bindings/values.h"
 #include "python/bindings/verify.h"
 
@@ -129,6 +130,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("set_thread_budget", set_thread_budget);
   bind_model(m);
   bind_serving(m);
+  bind_torchscript(m);
   bind_verify(m);
   refuse_pickling(m);
 }

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/backends/torchscript/constants.h"
-#include "runtime/backends/torchscript/data_flow.h"
+#include "runtime/backends/torchscript/analysis.h"
 #include "runtime/backends/torchscript/errors.h"
 #include "runtime/backends/torchscript/guards.h"
 #include "runtime/backends/torchscript/rewrites.h"
@@ -18,34 +17,6 @@ namespace {
 
 using Arguments = std::vector<c10::IValue>;
 
-// The methods' graphs in eval mode, and what they do.
-struct Survey {
-  Survey(const torch::jit::Module& module, const std::vector<MethodGraph>& methods) {
-    for (const MethodGraph& method : methods) graphs.push_back(&eval_graphs.of(*method.graph));
-    effects = find_effects(module, graphs, eval_graphs);
-  }
-
-  EvalGraphs eval_graphs;
-  std::vector<torch::jit::Graph*> graphs;
-  Effects effects;
-};
-
-// The survey after every constant that may be state has become an attribute.
-Survey survey_with_state(torch::jit::Module& module, const std::vector<MethodGraph>& methods) {
-  Survey survey(module, methods);
-  std::set<const void*> memory = survey.effects.written_constants;
-  memory.merge(survey.effects.exposed_constants);
-  if (memory.empty()) return survey;
-  lift_constants(module, methods, memory);
-  survey = Survey(module, methods);
-  if (!survey.effects.written_constants.empty()) {
-    fail<LoadError>(
-        "a forked or interface call writes to a traced constant, which all streams would share; "
-        "register that tensor as a buffer, and trace the module again");
-  }
-  return survey;
-}
-
 class TorchScriptBackend : public Backend {
  public:
   TorchScriptBackend(const torch::jit::Module& module, c10::Device device,
@@ -55,28 +26,28 @@ class TorchScriptBackend : public Backend {
     const auto follow = [&](torch::jit::Node* node) { follow_device(node, device); };
     edit_nodes(module_, follow);
     const std::vector<MethodGraph> methods = find_methods(module_, options.method);
-    // Inlining shows the devices that were passed as optional arguments.
+    // Again, since inlining reveals the devices that were passed as optional arguments.
     for (const MethodGraph& method : methods)
       std::ranges::for_each(nodes_of(*method.graph), follow);
-    Survey survey = survey_with_state(module_, methods);
-    written_ = survey.effects.written;
-    exposed_ = survey.effects.exposed;
+    ModuleAnalysis analysis = analyze(module_, methods);
+    written_ = analysis.effects.written;
+    exposed_ = analysis.effects.exposed;
     state_ = written_;
     state_.insert(exposed_.begin(), exposed_.end());
     for (size_t i = 0; i < methods.size(); ++i) {
       schemas_.push_back(methods[i].schema);
-      originals_.emplace_back(schemas_[i].name(), methods[i].graph, survey.effects.methods[i],
+      originals_.emplace_back(schemas_[i].name(), methods[i].graph, analysis.effects.methods[i],
                               device);
       if (!exposed_.empty()) unwatched_.insert(i);
     }
     separates_streams_ = !state_.empty();
-    describe(survey);
+    amend_info([&](ModelInfo& info) { info = describe_module(module_, methods, analysis); });
     edit_nodes(module_, add_guards);  // Forks and interfaces call these, not the inlined copies.
 
     std::vector<std::optional<Arguments>> examples(methods.size());
     for (size_t i = 0; i < methods.size(); ++i) examples[i] = example_arguments(i);
     if (!exposed_.empty()) watch_examples(examples);
-    if (options.optimize) rewrite(survey, examples);
+    if (options.optimize) rewrite(analysis, examples);
   }
 
   [[nodiscard]] const c10::FunctionSchema& schema(size_t method) const override {
@@ -118,32 +89,19 @@ class TorchScriptBackend : public Backend {
     c10::IValue self_;
   };
 
-  void describe(const Survey& survey) {
-    amend_info([&](ModelInfo& info) {
-      info.format = "torchscript";
-      info.operators = survey.eval_graphs.operators();
-      info.warnings = survey.eval_graphs.training_warnings();
-      info.state = attribute_paths(module_, written_);
-      info.weight_bytes = weight_bytes(module_, survey.eval_graphs.constants());
-      for (size_t i = 0; i < schemas_.size(); ++i) {
-        info.methods.push_back(schemas_[i].name());
-        if (info.data_branch.empty()) info.data_branch = find_data_branch(*survey.graphs[i]);
-      }
-    });
-  }
-
   [[nodiscard]] std::optional<Arguments> example_arguments(size_t method) const {
     NamedValues example = declared(method).example;
     try {
       if (!example.empty()) return assemble_arguments(schema(method), std::move(example));
     } catch (const InputError&) {
-      return std::nullopt;  // Whoever runs the example is told what is wrong with it.
+      return std::nullopt;  // The error is reported when someone runs the example.
     }
     return std::nullopt;
   }
 
-  // A foreign operator may write to a buffer without saying so. Streams have their own copies of
-  // such buffers, and those that a method's first call changes are state from then on.
+  // A custom operator may write to a buffer although its schema does not say so. Streams therefore
+  // copy every buffer that one receives, and a buffer counts as state once a method's first call
+  // has changed it.
   void watch(size_t method, const torch::jit::Module& after) const {
     if (!separates_streams_) return;
     const std::scoped_lock lock(watching_);
@@ -164,16 +122,16 @@ class TorchScriptBackend : public Backend {
     }
   }
 
-  void rewrite(Survey& survey, const std::vector<std::optional<Arguments>>& examples) {
+  void rewrite(ModuleAnalysis& analysis, const std::vector<std::optional<Arguments>>& examples) {
     const auto report = [this](std::vector<std::string> lines) {
       amend_info([&](ModelInfo& info) { info.optimizations = std::move(lines); });
     };
-    if (std::ranges::any_of(survey.effects.methods, &MethodEffects::computes_gradients)) {
+    if (std::ranges::any_of(analysis.effects.methods, &MethodEffects::computes_gradients)) {
       return report({"none, since it computes gradients, which packed layers do not have"});
     }
     Optimized optimized;
     try {
-      optimized = optimize(module_, survey.graphs, state_, survey.eval_graphs);
+      optimized = optimize(module_, analysis.graphs, state_, analysis.eval_graphs);
     } catch (const std::exception& error) {
       const std::string cause = message_of(error);
       return report({"none, since " + cause.substr(0, cause.find('\n'))});

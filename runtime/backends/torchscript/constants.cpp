@@ -5,6 +5,13 @@
 #include "runtime/backends/torchscript/graphs.h"
 
 namespace jitney::torchscript {
+namespace {
+
+constexpr std::string_view kLiftedPrefix = "<constant ";
+
+}  // namespace
+
+bool is_lifted_constant(std::string_view attribute) { return attribute.starts_with(kLiftedPrefix); }
 
 void lift_constants(torch::jit::Module& module, const std::vector<MethodGraph>& methods,
                     const std::set<const void*>& memory) {
@@ -18,7 +25,7 @@ void lift_constants(torch::jit::Module& module, const std::vector<MethodGraph>& 
       auto known =
           std::ranges::find_if(lifted, [&](const auto& old) { return old.first.is(value); });
       if (known == lifted.end()) {
-        known = lifted.insert(known, {value, c10::str("<constant ", lifted.size(), ">")});
+        known = lifted.insert(known, {value, c10::str(kLiftedPrefix, lifted.size(), ">")});
         module.register_attribute(known->second, c10::unshapedType(node->output()->type()), value);
       }
       const torch::jit::WithInsertPoint before(node);

@@ -6,9 +6,12 @@
 
 namespace jitney::torchscript {
 
-// Makes an attribute of the module out of each constant that holds some of this `memory`, so that
-// every stream can have a copy of its own.
+// Turns each constant that holds some of this `memory` into an attribute of the module, so that
+// every stream can have its own copy.
 void lift_constants(torch::jit::Module& module, const std::vector<MethodGraph>& methods,
                     const std::set<const void*>& memory);
+
+// Whether an entry of ModelInfo::state names an attribute that lift_constants() made.
+JITNEY_API bool is_lifted_constant(std::string_view attribute);
 
 }  // namespace jitney::torchscript

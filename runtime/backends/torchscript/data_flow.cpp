@@ -18,19 +18,20 @@ bool reads_values(const Node& node) {
       "item", "Bool", "Int", "Float", "Complex", "ScalarImplicit", "IntImplicit", "FloatImplicit",
       "tolist", "equal", "allclose", "is_nonzero", "_local_scalar_dense", "__contains__", "str",
       "_nested_tensor_from_mask_left_aligned",
-      // The sizes of their results are data.
+      // The sizes of these operators' results depend on their inputs' elements.
       "nonzero", "nonzero_numpy", "argwhere", "masked_select", "_unique2", "unique_dim",
       "unique_consecutive", "bincount", "_pack_padded_sequence", "_nested_tensor_from_mask"};
   return kReaders.contains(node.kind().toUnqualString()) ||
          (node.kind() == c10::aten::where && node.inputs().size() == 1);
 }
 
-// Tensors that come from sizes and constants alone are common in traces, and are no data.
+// Taint analysis: marks the values that depend on the inputs' elements. Tensors that are computed
+// from sizes and constants alone, as is common in traces, stay unmarked.
 class Flow {
  public:
   explicit Flow(at::ArrayRef<Value*> inputs) : data_(inputs.begin(), inputs.end()) {}
 
-  // Spreads what is data. True if that found more.
+  // Propagates the marks through a block. True if it marked more values.
   bool spread(Block& block) {
     const size_t before = data_.size();
     for (Node* node : block.nodes()) visit(*node);
@@ -60,7 +61,7 @@ class Flow {
     }
     if (!data) return;
     data_.insert(node.outputs().begin(), node.outputs().end());
-    // A write makes data of its target, and of whatever that is a view or a member of.
+    // A write marks its target, and whatever the target is a view or a member of.
     const c10::FunctionSchema* schema = node.maybeSchema();
     if (schema == nullptr || !schema->is_mutable()) return;
     for (Value* target = node.input(0);

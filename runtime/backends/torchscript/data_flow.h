@@ -5,8 +5,8 @@
 
 namespace jitney::torchscript {
 
-// The first operator that does, or nothing. Such a number may steer a branch, a loop or an index,
-// and then a row's answer may depend on its batch in a way that no sampled check finds.
+// The first such operator, or an empty string. Such a number may steer a branch, a loop or an
+// index, and then a row's answer may depend on its batch in a way that no sampled check finds.
 std::string find_data_branch(torch::jit::Graph& graph);
 
 }  // namespace jitney::torchscript

@@ -37,39 +37,6 @@ Holds holds(const c10::TypePtr& type) {
   }
 }
 
-// Operators that may return their input, or a view of it, though their schema does not say so.
-bool hides_an_alias(const Node* node) {
-  static const std::set<std::string_view> names = {"dropout",
-                                                   "feature_dropout",
-                                                   "alpha_dropout",
-                                                   "feature_alpha_dropout",
-                                                   "type_as",
-                                                   "atleast_1d",
-                                                   "atleast_2d",
-                                                   "atleast_3d",
-                                                   "meshgrid",
-                                                   "einsum",
-                                                   "broadcast_tensors",
-                                                   "sum_to_size",
-                                                   "to_dense",
-                                                   "cartesian_prod",
-                                                   "conj_physical",
-                                                   "dequantize",
-                                                   "_unsafe_view",
-                                                   "unsafe_chunk",
-                                                   "unsafe_split",
-                                                   "unsafe_split_with_sizes",
-                                                   "wait",
-                                                   "diff",
-                                                   "to_sparse",
-                                                   "to_mkldnn",
-                                                   "align_tensors",
-                                                   "lift",
-                                                   "linalg_multi_dot"};
-  const std::string_view name = node->kind().toUnqualString();
-  return node->kind().is_aten() && (names.contains(name) || name.starts_with("_cast_"));
-}
-
 bool may_hold_tensors(const c10::TypePtr& type) {
   return holds_tensors(type) || holds_objects(type);
 }
@@ -80,7 +47,8 @@ using Places = std::set<Place*>;
 struct Place {
   Places contents;
   bool is_tensor = false;
-  bool is_plain = false;  // Such as a view's list of sizes, which a write to the view cannot reach.
+  // Such as a view's list of sizes, which a write to the view cannot reach.
+  bool holds_no_tensors = false;
   bool is_constant = false;
   bool written = false;
   bool exposed = false;
@@ -218,7 +186,7 @@ class Analysis {
     const std::string& name = node->s(c10::attr::name);
     Place& place = attributes_[{owner, name}];
     place.is_tensor = holds(owner->getAttribute(name)) == Holds::tensor;
-    place.is_plain = !may_hold_tensors(owner->getAttribute(name));
+    place.holds_no_tensors = !may_hold_tensors(owner->getAttribute(name));
     place.contents.insert(&place);  // Whatever is inside an attribute counts as the attribute.
     return place;
   }
@@ -247,7 +215,7 @@ class Analysis {
 
   void expose(at::ArrayRef<Value*> values) {
     for (Value* value : values) {
-      for (Place* place : reachable(places_[value])) place->exposed |= !place->is_plain;
+      for (Place* place : reachable(places_[value])) place->exposed |= !place->holds_no_tensors;
     }
   }
 
@@ -296,7 +264,7 @@ class Analysis {
       // A new tensor has a place too, since it may be both stored and returned.
       Place& made = made_[output];
       made.is_tensor = holds(output->type()) == Holds::tensor;
-      made.is_plain = !may_hold_tensors(output->type());
+      made.holds_no_tensors = !may_hold_tensors(output->type());
       if (!declared || !made.is_tensor) flow({&made}, output);
       if (!made.is_tensor) add(aliased, made.contents);
     }
@@ -305,7 +273,7 @@ class Analysis {
   void write(Value* target, bool to_members, const Places& stored) {
     const bool to_tensors = to_members || holds(target->type()) == Holds::tensor;
     for (Place* place : to_members ? reachable(places_[target]) : places_[target]) {
-      if (!to_members && (to_tensors ? place->is_plain : place->is_tensor)) continue;
+      if (!to_members && (to_tensors ? place->holds_no_tensors : place->is_tensor)) continue;
       place->written = true;
       if (!to_tensors) add(stored, place->contents);
     }
@@ -317,12 +285,44 @@ class Analysis {
   std::map<Attribute, Place> attributes_;
   std::unordered_map<Value*, Place> made_;
   std::map<const void*, Place> constants_;
-  Place constant_lists_{.contents = {}, .is_plain = true, .is_constant = true};
+  Place constant_lists_{.contents = {}, .holds_no_tensors = true, .is_constant = true};
   std::set<torch::jit::Graph*> entered_;
   bool changed_ = false;
 };
 
 }  // namespace
+
+bool hides_an_alias(const Node* node) {
+  static const std::set<std::string_view> names = {"dropout",
+                                                   "feature_dropout",
+                                                   "alpha_dropout",
+                                                   "feature_alpha_dropout",
+                                                   "type_as",
+                                                   "atleast_1d",
+                                                   "atleast_2d",
+                                                   "atleast_3d",
+                                                   "meshgrid",
+                                                   "einsum",
+                                                   "broadcast_tensors",
+                                                   "sum_to_size",
+                                                   "to_dense",
+                                                   "cartesian_prod",
+                                                   "conj_physical",
+                                                   "dequantize",
+                                                   "_unsafe_view",
+                                                   "unsafe_chunk",
+                                                   "unsafe_split",
+                                                   "unsafe_split_with_sizes",
+                                                   "wait",
+                                                   "diff",
+                                                   "to_sparse",
+                                                   "to_mkldnn",
+                                                   "align_tensors",
+                                                   "lift",
+                                                   "linalg_multi_dot"};
+  const std::string_view name = node->kind().toUnqualString();
+  return node->kind().is_aten() && (names.contains(name) || name.starts_with("_cast_"));
+}
 
 Effects find_effects(const torch::jit::Module& module, const std::vector<Graph*>& methods,
                      EvalGraphs& callees) {

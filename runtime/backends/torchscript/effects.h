@@ -15,21 +15,24 @@ struct MethodEffects {
   bool marks_gradient_inputs = false;  // It calls requires_grad_() itself.
 };
 
-// "Exposed" memory is given to a foreign operator, whose schema may hide a write to it.
+// "Exposed" memory is passed to a custom operator, whose schema may hide a write to it.
 struct Effects {
   Attributes written;
   Attributes exposed;  // Without parameters, and without the written ones.
-  // The memory_of() tensors among the graphs' constants.
+  // Tensors among the graphs' constants, identified by memory_of().
   std::set<const void*> written_constants, exposed_constants;
   std::vector<MethodEffects> methods;
 
-  // Whether a value of a method's graph is neither written nor exposed. So is any value that was
-  // added to the graph afterwards.
+  // Whether a value of a method's graph is neither written nor exposed. Also true for a value that
+  // was added to the graph after the analysis.
   [[nodiscard]] bool is_read_only(const torch::jit::Value* value) const {
     return !writable.contains({value->owningGraph(), value->unique()});
   }
   std::set<std::pair<const torch::jit::Graph*, size_t>> writable;
 };
+
+// Whether the operator may return its input, or a view of it, although its schema does not say so.
+bool hides_an_alias(const torch::jit::Node* node);
 
 // Takes inlined graphs in eval mode, and errs towards finding an effect. `callees` supplies the
 // methods that they call through interfaces.

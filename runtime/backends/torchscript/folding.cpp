@@ -21,7 +21,7 @@ bool is_immutable(const c10::TypePtr& type) {
          std::ranges::all_of(type->containedTypes(), is_immutable);
 }
 
-// Whether it only computes its results, and always the same ones.
+// Whether the node only computes its results, and always the same ones.
 bool is_pure(Node* node) {
   return node->blocks().empty() && !node->outputs().empty() && !may_write(node) &&
          !node->hasSideEffects() && !node->isNondeterministic() &&
@@ -67,7 +67,8 @@ class Folder {
     node->destroy();
   }
 
-  // Where types tell, or where a trace has put a size into a tensor and takes it out again.
+  // The node's result, where the types determine it or where a trace wraps a size in a tensor and
+  // unwraps it again. Otherwise null.
   Value* known_result(Node* node) const {
     if (node->inputs().empty()) return nullptr;
     Value* input = node->input(0);

@@ -53,7 +53,7 @@ void guard_lstm(Node* node) {
                                        node->input(4), node->input(7), node->input(8)}));
 }
 
-// The processor ends the whole program on these.
+// An integer division by zero would kill the process with SIGFPE.
 bool may_divide_integers_by_zero(const Node* node) {
   const auto is_integer = [](const Value* x) {
     return x->type()->kind() == c10::TypeKind::IntType;

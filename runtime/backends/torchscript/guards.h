@@ -1,11 +1,11 @@
-// Checks that go into a graph before it runs.
+// Inserts run-time checks into a graph.
 #pragma once
 
 #include <torch/csrc/jit/ir/ir.h>
 
 namespace jitney::torchscript {
 
-// Whether it may never end.
+// Whether the node is a loop that may never end.
 bool is_while_loop(const torch::jit::Node* node);
 
 // Call this on each node. It guards the operators that would crash on some inputs, and it makes

@@ -1,7 +1,9 @@
-// What can be called on a module, each as one graph.
+// Finds a module's methods, and builds one self-contained graph for each.
 #pragma once
 
 #include <torch/csrc/jit/api/module.h>
+
+#include "jitney/ops.h"
 
 namespace jitney::torchscript {
 
@@ -15,7 +17,7 @@ struct MethodGraph {
 
 // The module's own methods or, if it has none, those of the nearest submodules that have some.
 // Also the `requested` one, if it names a submodule's method. Throws LoadError if there are none.
-std::vector<MethodGraph> find_methods(const torch::jit::Module& module,
-                                      const std::string& requested);
+JITNEY_API std::vector<MethodGraph> find_methods(const torch::jit::Module& module,
+                                                 const std::string& requested);
 
 }  // namespace jitney::torchscript

@@ -18,12 +18,12 @@ struct AttributeValue {
   c10::IValue value;
 };
 
-// Those of the module and of all below it, without the submodules themselves.
+// The attributes of the module and of all its descendants, without the submodules themselves.
 std::vector<AttributeValue> attributes_of(const torch::jit::Module& module);
 
 std::vector<at::Tensor> tensors_in(const c10::IValue& value);
 
-// The same for all tensors that share memory.
+// An identifier that is equal for all tensors that share memory.
 const void* memory_of(const at::Tensor& tensor);
 
 // A module with its own copy of the `written` attributes, which shares all else with `module`.
@@ -41,7 +41,8 @@ Attributes changed_attributes(const torch::jit::Module& before, const torch::jit
 std::vector<std::string> attribute_paths(const torch::jit::Module& module,
                                          const Attributes& attributes);
 
-// A frozen module has its weights among its graphs' `constants`.
+// The bytes of all distinct tensors in the module's attributes and in its graphs' `constants`,
+// where a frozen module keeps its weights.
 int64_t weight_bytes(const torch::jit::Module& module, std::vector<c10::IValue> constants);
 
 }  // namespace jitney::torchscript

@@ -25,19 +25,19 @@ inline bool is_packed_convolution(const Node* node) {
   return name == kPackedConvolution || name == kFusedQuantized;
 }
 
-// Whether it is one of these operators of torch's.
+// Whether the node calls one of these aten operators.
 inline bool is(const Node* node, std::initializer_list<std::string_view> names) {
   return node->kind().is_aten() && std::ranges::count(names, node->kind().toUnqualString()) > 0;
 }
 
-// Of a library whose schemas may not tell all that its operators do.
+// Whether the node calls a custom operator, whose schema may not declare all its effects.
 inline bool is_foreign(const Node* node) {
   const std::string_view library = node->kind().ns().toUnqualString();
   return !node->kind().is_aten() && !node->kind().is_prim() && library != "jitney" &&
          library != "jitney_runtime" && library != "quantized";
 }
 
-// It runs code that is not among the graph's nodes.
+// Whether the node runs code that is not among the graph's nodes.
 inline bool calls_out(const Node* node) {
   return node->kind() == c10::prim::CallMethod || node->hasAttribute(c10::attr::Subgraph);
 }
@@ -70,7 +70,7 @@ inline std::optional<double> number_of(const Value* value) {
   return constant->toScalar().toDouble();
 }
 
-// Undefined unless it is a constant tensor.
+// The constant tensor that `value` holds, or an undefined tensor.
 inline at::Tensor tensor_of(const Value* value) {
   const auto constant = torch::jit::toIValue(value);
   return constant && constant->isTensor() ? constant->toTensor() : at::Tensor();
@@ -80,7 +80,8 @@ inline bool is_tensor(const Value* value) {
   return value->type()->kind() == c10::TypeKind::TensorType;
 }
 
-// Not a transposed one. Its weight is input 1 and its bias input 2, and both are constant.
+// Whether the node is a convolution, not transposed, with a constant weight (input 1) and bias
+// (input 2).
 inline bool is_convolution(Node* node) {
   const bool general = is(node, {"_convolution", "convolution"});
   return (general || is(node, {"conv1d", "conv2d"})) && tensor_of(node->input(1)).defined() &&
@@ -88,7 +89,7 @@ inline bool is_convolution(Node* node) {
          (!general || number_of(node->namedInput("transposed")) == 0);
 }
 
-// Puts a node of another operator, with the same inputs, in its place.
+// Replaces the node with a call of `op` on the same inputs.
 inline void rename(Node* node, c10::Symbol op) {
   node->replaceWithNewSymbol(op);
   node->destroy();

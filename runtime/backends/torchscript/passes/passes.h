@@ -12,9 +12,10 @@
 namespace jitney::torchscript {
 
 // Makes constants of the attributes that no call can change. torch's own freezing takes a buffer
-// that is written through a view for a constant.
+// that is written through a view for a constant. With `objects`, instances of classes become
+// constants too.
 int inline_attributes(torch::jit::Graph& graph, const torch::jit::Module& module,
-                      const Attributes& state);
+                      const Attributes& state, bool objects = false);
 
 // The rest need those constants to be folded (folding.h).
 void remove_idle_dropout(torch::jit::Graph& graph);
