@@ -12,7 +12,7 @@ class Exported:
         self.original, self.model = Original(source), jitney.load(path)
 
     def agrees(self, *args, **kwargs):
-        """Both keep their state from call to call."""
+        """Asserts that the export and the original agree. Both keep their state between calls."""
         actual = self.model(*args, **kwargs)
         assert_same(actual, self.original(*args, **kwargs))
         return actual
@@ -20,8 +20,8 @@ class Exported:
 
 @pytest.fixture
 def export(bare, tmp_path):
-    """Saves a module with torch alone, and exports the file. A function stands for a module that
-    has it as its ``forward``."""
+    """Saves a module with torch alone, and exports the file. A function is wrapped in a module,
+    as its ``forward``."""
 
     def save_and_export(module, *example, **options):
         if not isinstance(module, nn.Module):

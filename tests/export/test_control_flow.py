@@ -6,7 +6,7 @@ import jitney
 import onnx
 import pytest
 import torch
-from jitney.export.script import hooks
+from jitney._native import native
 from support import Accumulator
 from torch import Tensor, nn
 
@@ -47,7 +47,8 @@ def test_a_hook_that_returns_none_on_one_path_keeps_the_output():
     layer = nn.Linear(4, 3)
     layer.register_forward_hook(clipped_if_large)
     scripted = torch.jit.script(layer)
-    call = torch._C._create_function_from_graph("f", hooks.graph_with_hooks(scripted._c, "forward"))
+    (forward,) = native.find_methods(scripted._c, "")
+    call = torch._C._create_function_from_graph("f", forward.graph)
     for x in (torch.randn(1, 4), torch.randn(5, 4)):
         torch.testing.assert_close(call(scripted._c, x), layer(x))
 
@@ -90,7 +91,7 @@ def test_a_long_chain_of_elif(count, action, export, tmp_path):
     onnx.checker.check_model(exported.path, full_check=True)
     for n in range(count + 1):
         exported.agrees(torch.rand(3, 5), n)
-    # A branch that is not taken does not run, so its second row is not missed.
+    # A branch that is not taken does not run, so it does not index the missing second row.
     exported.agrees(torch.rand(1, 5), 2)
     with pytest.raises(jitney.InputError, match="negative"):
         exported.model(torch.rand(2, 3), -1)

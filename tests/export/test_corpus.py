@@ -1,4 +1,4 @@
-"""Each file in a stock ONNX Runtime and through jitney.load, at other sizes too."""
+"""Exports each model of the corpus, and runs it at several sizes in ONNX Runtime and jitney."""
 
 import corpus
 import jitney
@@ -25,7 +25,7 @@ def test_it_exports_right_with_free_dimensions(file, tmp_path):
     source, target = tmp_path / "m.pt", tmp_path / "m.onnx"
     report = jitney.export_onnx(source, target, entry.save(source, traced))
     assert not report.fixed_dimensions
-    # torch's integer kernels make an arbitrary number of NaN, which no other runtime repeats.
+    # torch's integer kernels turn NaN into an arbitrary number, which differs between runtimes.
     refused = [label for labels in report.refusals.values() for label in labels]
     assert refused == (["a NaN in input"] if entry.name == "dynamically_quantized" else [])
     onnx.checker.check_model(target)

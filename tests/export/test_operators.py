@@ -144,7 +144,7 @@ def test_torchs_dynamically_quantized_layers_round_as_torch_does(export):
     exported = export(torch.ao.quantization.quantize_dynamic(layers), torch.randn(1, 5, 64))
     x = torch.randn(2, 3, 64)
     exported.agrees(x)
-    # torch makes an arbitrary number of a NaN, so the check has the file refuse one.
+    # torch turns a NaN into an arbitrary number, so the exported file refuses NaN.
     x[0, 0, 0] = torch.nan
     with pytest.raises(jitney.InputError, match="holds a NaN"):
         exported.model(x)

@@ -1,4 +1,4 @@
-"""Models that people really have. Weights come from Hugging Face."""
+"""Exports pretrained models, with weights from Hugging Face."""
 
 import jitney
 import pytest

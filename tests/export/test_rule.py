@@ -318,7 +318,7 @@ def test_a_wrong_lowering_is_named_or_passed_over(export, own_lowerings):
 
     jitney.export.register_lowering("export_test::wrongly")(lambda g, x: g.op("Abs", x) / 2)
     with pytest.raises(
-        jitney.ExportError, match="export_test::wrongly: its lowering is not faithful"
+        jitney.ExportError, match="export_test::wrongly: its lowering gives a different result"
     ):
         export(forward, torch.rand(2))
 

@@ -53,7 +53,7 @@ def test_nan_and_infinities_give_torchs_result(function, export_trace):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_a_nan_spoils_the_later_steps_of_its_own_sample(kind, export_trace):
+def test_a_nan_spreads_to_the_later_steps_of_its_own_sample(kind, export_trace):
     layer = kind(4, 3, bidirectional=True).requires_grad_(False)
     exported, x = export_trace(layer, torch.randn(5, 2, 4)), torch.randn(6, 3, 4)
     x[2, 1, 3] = math.nan
@@ -111,7 +111,7 @@ def test_cancellation_inside_an_operator_does_not_prevent_the_export(approximate
 
     exported, x = export_trace(shifted, torch.randn(4, 8)), torch.randn(9, 7)
     assert not exported.report.fixed_dimensions
-    # Either side computes x * (1 + a number near -1), and so is off by some last bits of x.
+    # Either side computes x * (1 + a number near -1), so its error is a few last bits of x.
     torch.testing.assert_close(exported.model(x), exported.original(x), rtol=1e-4, atol=2e-6)
 
 
@@ -170,6 +170,6 @@ def test_a_scale_factor_gives_torchs_size_and_values(mode, factor, antialias, ex
             return F.interpolate(x, None, self.factor, self.mode, antialias=self.antialias)
 
     exported = export(Scaled(), torch.rand(1, 1, 4, 9))
-    # All the widths at which the product is about whole, where its rounding decides the size.
+    # All the widths at which the product is nearly an integer, so that rounding decides the size.
     for width in [*range(3, 40), *range(40, 1301, 10)]:
         exported.agrees(torch.rand(1, 1, 3, width) + 1)

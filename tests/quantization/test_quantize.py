@@ -11,8 +11,8 @@ import torch
 from click.testing import CliRunner
 from jitney.quantization import quantize_file, quantize_with_report
 from jitney.quantization.packed import PackedLinear
+from jitney.quantization.selection import Models, Settings, select_layers
 from jitney.quantization.sites import Site
-from jitney.quantization.tuning import Models, Settings, tune
 from jitney.verify.comparison import relative_error
 from jitney_cli.main import cli
 from support import mlp
@@ -27,7 +27,7 @@ each_form = pytest.mark.parametrize("form", ["module", "scripted", "traced"])
 
 
 def in_form(form, module, example):
-    with torch.no_grad():  # Where torch takes its fused routes.
+    with torch.no_grad():  # torch uses its fused operators only here.
         if form == "traced":
             return torch.jit.trace(module, example, check_trace=False)
     return torch.jit.script(module) if form == "scripted" else module
@@ -35,7 +35,7 @@ def in_form(form, module, example):
 
 @torch.no_grad()
 def error(quantized, original, *inputs):
-    """That of the worst output."""
+    """The relative error of the worst output."""
     pairs = zip(*(tree_leaves(model(*inputs)) for model in (quantized, original)), strict=True)
     return max(plain_error(actual, expected) for actual, expected in pairs if expected is not None)
 
@@ -397,8 +397,24 @@ def test_hooks_of_the_root_and_of_its_layers_are_kept(bare, tmp_path):
     for quantized in (torch.jit.load(tmp_path / "small.pt"), jitney.quantize(module)):
         assert 0 < plain_error(quantized(x), module(x)) < 0.02
     module.register_forward_hook(as_pair)
-    with pytest.raises(jitney.Error, match="a forward hook of the root module returns Tuple"):
-        jitney.quantize(bare(module))
+    assert 0 < error(jitney.quantize(bare(module)), module, x) < 0.02
+
+
+class Forks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.forked, self.layer = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x: Tensor):
+        future = torch.jit.fork(self.forked, x)
+        return self.layer(x) + torch.jit.wait(future)
+
+
+def test_a_forked_submodule_keeps_its_float_weights(bare):
+    module, x = Forks(), torch.randn(4, 32)
+    quantized, report = quantize_with_report(bare(module))
+    assert list(float_layers(report)) == ["forked.weight"]
+    assert 0 < error(quantized, module, x) < 0.02
 
 
 def test_the_other_writers_keep_hooks_too(bare, tmp_path):
@@ -462,12 +478,12 @@ def test_max_error_holds_for_the_finished_model_and_not_only_for_its_sites():
         return running(lambda x: 4 * layers[0](x) - 3 * x @ weight.T)
 
     models = Models(running(lambda x: x @ weight.T), running(lambda x: site.run(x, None)), finish)
-    tuned = tune([site], models, [x], Settings(max_error=0.06, calibrate=False))
-    assert (tuned.layers[0].bits, tuned.loss.error <= 0.06) == (8, True)
+    selection = select_layers([site], models, [x], Settings(max_error=0.06, calibrate=False))
+    assert (selection.layers[0].bits, selection.loss.error <= 0.06) == (8, True)
     with pytest.raises(jitney.Error, match=r"no choice of widths keeps the error within 0\.02"):
-        tune([site], models, [x], Settings(max_error=0.02, calibrate=False))
+        select_layers([site], models, [x], Settings(max_error=0.02, calibrate=False))
     with pytest.raises(jitney.Error, match="before any weight is rounded"):
-        tune(
+        select_layers(
             [site],
             Models(running(lambda x: -x @ weight.T), models.original, finish),
             [x],

@@ -1,4 +1,4 @@
-"""Stages, run in one process."""
+"""Splits models, and runs their stages in one process."""
 
 import itertools
 import json
@@ -70,6 +70,14 @@ def test_a_submodules_method(bare, tmp_path):
     module, x = Skips().requires_grad_(False), torch.randn(2, 64)
     jitney.split(bare(module), tmp_path / "out", 1, "size", x, method="layers.2.forward")
     torch.testing.assert_close(jitney.load(tmp_path / "out")(x), module.layers[2](x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_weights_inside_objects_go_into_the_stages(bare, tmp_path):
+    layers = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8))
+    module, x = torch.ao.quantization.quantize_dynamic(layers), torch.randn(4, 32)
+    jitney.split(bare(module), tmp_path / "out", 2, "time", x)
+    assert_same(jitney.load(tmp_path / "out")(x), module(x))
 
 
 class WritesThroughAView(nn.Module):

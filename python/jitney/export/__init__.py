@@ -34,8 +34,9 @@ def register_lowering(operator: str) -> Callable[[F], F]:
 
 
 def register_decomposition(operator: str) -> Callable[[F], F]:
-    """A decorator for a scriptable function that does what an operator does, in other operators."""
-    return _registrar(operator, lambda function: registry.Recipe(function, "user"))
+    """A decorator for a scriptable function that computes an operator in terms of other
+    operators."""
+    return _registrar(operator, lambda function: registry.Decomposition(function, "user"))
 
 
 def _registrar(operator: str, wrap: Callable[[F], Any]) -> Callable[[F], F]:

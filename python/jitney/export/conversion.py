@@ -1,4 +1,5 @@
-"""Converts a method, from its inputs to its outputs."""
+"""Converts one method to an ONNX graph: declares its inputs, interprets it, and names its
+outputs."""
 
 import functools
 import itertools
@@ -11,17 +12,18 @@ import torch
 
 from jitney.errors import ExportError
 from jitney.export.graph import sizes
-from jitney.export.graph.builder import Builder
+from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.dtypes import dtype_of
 from jitney.export.graph.serializing import Dims, Serializer
-from jitney.export.graph.value import Value, World
+from jitney.export.graph.value import SampleRun, Value
 from jitney.export.script import containers
+from jitney.export.script.context import Adjustments, Failure
 from jitney.export.script.heap import Cell, Columns, Dict, List, Tensor
-from jitney.export.script.interpreter import Advice, Failed, Failure, Interpreter, Step
-from jitney.export.script.primitives import OpenText
-from jitney.export.signals import Restart, Stop, Unsupported
+from jitney.export.script.interpreter import Interpreter, Step
+from jitney.export.script.primitives import DynamicString
+from jitney.export.signals import ConversionFailed, PathRefused, Restart, Unsupported
 from jitney.export.source import Source, field_names, is_flat, tuple_json
-from jitney.export.state import Layout, State, Unsettled
+from jitney.export.state import Layout, LayoutChanged, State
 from jitney.model.formats.interface import Interface, literal, member_name
 from jitney.model.signature import Signature, ValueSpec
 from jitney.verify.probes import Values
@@ -34,35 +36,37 @@ class Plan:
     source: Source
     opset: int
     target: str
-    #: The inputs' shapes, and the names that the outputs' free dimensions have if they follow one.
+    #: The inputs' shapes, and the name of each output dimension that equals a free input dimension.
     signature: Signature
     #: The inputs that may be left out.
     defaulted: set[str]
-    #: Runs of the original to follow. The last call of each counts; the others set its state.
-    worlds: list[Sequence[Values]]
-    advice: Advice = field(default_factory=Advice)
+    #: The calls that make up each sample run. The last call gives the samples, and any earlier ones
+    #: only set the model's state.
+    sample_runs: list[Sequence[Values]]
+    adjustments: Adjustments = field(default_factory=Adjustments)
     layout: Layout = field(default_factory=Layout)
 
 
 def convert(plan: Plan) -> "Conversion":
-    """Raises :class:`ExportError`."""
+    """Converts the method, starting again whenever an attempt changes the plan. Raises
+    :class:`ExportError`."""
     while True:
         conversion = Conversion(plan)
         try:
             conversion.run()
-        except Unsettled:
+        except LayoutChanged:
             continue
         except Restart as restart:
-            if restart.node is not None and restart.node not in plan.advice.apart:
-                plan.advice.apart.add(restart.node)
+            if restart.node is not None and restart.node not in plan.adjustments.unmerged:
+                plan.adjustments.unmerged.add(restart.node)
                 continue
             raise ExportError(
-                f"cannot export the model: {conversion.g.place()} {_ALIASED}"
+                f"cannot export the model: {conversion.g.location()} {_ALIASED}"
             ) from None
-        except (Stop, Unsupported) as error:
+        except (PathRefused, Unsupported) as error:
             if not conversion.vm.failures:
                 raise ExportError(f"cannot export the model: {error}") from None
-        except Failed:
+        except ConversionFailed:
             pass
         else:
             if not conversion.vm.failures:
@@ -86,7 +90,7 @@ def _explain(failures: list[Failure]) -> str:
         [
             "cannot export the model:",
             *lines,
-            "Write these in other operators, or give them a lowering"
+            "Rewrite these with other operators, or give them a lowering"
             " (jitney.export.register_lowering,"
             " or --lowerings FILE.py).",
         ]
@@ -104,10 +108,12 @@ def _refuse_bfloat16(dtype: torch.dtype, what: str) -> None:
 class Conversion:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.g = Builder(plan.opset, plan.target)
-        self.vm = Interpreter(self.g, plan.advice)
+        self.g = CorrectingBuilder(plan.opset, plan.target)
+        self.vm = Interpreter(self.g, plan.adjustments)
         self.interface = Interface(plan.source.name, list(plan.source.describe_arguments()))
-        self._calls: dict[World, Sequence[Values]] = {(i,): c for i, c in enumerate(plan.worlds)}
+        self._calls: dict[SampleRun, Sequence[Values]] = {
+            (i,): c for i, c in enumerate(plan.sample_runs)
+        }
         self._dimensions: dict[Any, str] = {}
         self._shapes: dict[str, Dims] = {}
         self._inputs: list[ValueSpec] = []
@@ -121,17 +127,18 @@ class Conversion:
 
     def run(self) -> None:
         plan, vm, source = self._plan, self.vm, self._plan.source
-        self.g.worlds = list(self._calls)
+        self.g.sample_runs = list(self._calls)
         specs = {spec.name: spec for spec in plan.signature.inputs}
         flat = {
-            name: self._input(specs.get(name) or ValueSpec(name)) for name in plan.worlds[0][-1]
+            name: self._input(specs.get(name) or ValueSpec(name))
+            for name in plan.sample_runs[0][-1]
         }
-        lengths = {label: self.g.scope.made[dim] for dim, label in self._dimensions.items()}
-        for labels in sorted(map(sorted, plan.advice.refuse_ones)):
+        lengths = {label: self.g.scope.cache[dim] for dim, label in self._dimensions.items()}
+        for labels in sorted(map(sorted, plan.adjustments.refuse_ones)):
             ones = [self.g.equal(lengths[label], 1) for label in labels]
             reason = f"with {' = '.join(labels)} = 1 the model's answer depends on its strides"
             self.g.require(~functools.reduce(operator.and_, ones), reason, False, final=True)
-        histories = {world: calls[:-1] for world, calls in self._calls.items()}
+        histories = {run_id: calls[:-1] for run_id, calls in self._calls.items()}
         state = State(vm, source, plan.layout, histories)
         vm.variables.update(zip(source.block.inputs, source.arguments(vm, flat), strict=True))
         steps: list[Step] = [state.begin, *source.block.nodes]
@@ -158,13 +165,13 @@ class Conversion:
 
     def _input(self, spec: ValueSpec) -> Any:
         g, name = self.g, spec.name
-        samples = {world: calls[-1][name] for world, calls in self._calls.items()}
+        samples = {run_id: calls[-1][name] for run_id, calls in self._calls.items()}
         example, optional = samples[0,], name in self._plan.defaulted
         many = isinstance(example, list)
         if isinstance(example, str) or (many and (not example or isinstance(example[0], str))):
             self.interface.fixed[name] = example
             self._inputs.append(spec)
-            return self.vm.saved.lift(example)
+            return self.vm.loader.to_heap(example)
 
         dtype = dtype_of(example[0] if many else example)
         if not torch.is_tensor(example):
@@ -180,17 +187,22 @@ class Conversion:
             value = g.variable(dtype, shape, name=name).with_samples(samples)
         except Unsupported as error:
             raise ExportError(f"cannot export the input '{name}': {error}") from None
-        # Runtimes do not hold two dimensions of one name to one size, and the graph relies on it.
+        # Runtimes do not check that dimensions with the same name have the same size, and the graph
+        # relies on it.
         for axis, (dim, label) in enumerate(zip(shape, spec.shape or (), strict=True)):
             if dim in self._dimensions:
                 own = g.op("Gather", g.op("Shape", value), axis)
-                same = g.op("Equal", own, g.scope.made[dim])
-                g.require(same, f"{label} must have the same size wherever it stands")
+                same = g.op("Equal", own, g.scope.cache[dim])
+                g.require(
+                    same, f"{label} must have the same size in every dimension with that name"
+                )
             elif isinstance(label, str):
                 self._dimensions[dim] = label
                 g.size(replace(value, samples=None), axis)
-        if self._plan.advice.refuse_nan and dtype.is_floating_point:
-            reason = f"'{name}' holds a NaN, for which ONNX Runtime gives this model another answer"
+        if self._plan.adjustments.refuse_nan and dtype.is_floating_point:
+            reason = (
+                f"'{name}' holds a NaN, for which ONNX Runtime gives this model a different answer"
+            )
             g.forbid(g.op("IsNaN", value), reason)
         g.main.inputs.append(value)
         self.interface.inputs[name] = name
@@ -204,7 +216,8 @@ class Conversion:
         return Tensor(value) if torch.is_tensor(example) else value
 
     def _result(self, value: Any, kind: Any, name: str | None) -> Any:
-        """Adds the outputs in a result, and gives its template."""
+        """Adds a graph output for each tensor and number in a result, and returns the template from
+        which the runtime rebuilds the result."""
         vm, g = self.vm, self.g
         if kind.kind() == "OptionalType":
             kind = kind.getElementType()
@@ -238,7 +251,7 @@ class Conversion:
                 "list": [self._result(v, inner[0], member_name(name, i, False)) for i, v in members]
             }
         texts = list(content) if isinstance(value, List) else [value]
-        if not all(isinstance(text, str) and not isinstance(text, OpenText) for text in texts):
+        if not all(isinstance(text, str) and not isinstance(text, DynamicString) for text in texts):
             raise ExportError(
                 f"the output '{label}' is a {kind.annotation_str} that ONNX cannot compute; "
                 "return tensors and numbers"
@@ -256,7 +269,7 @@ class Conversion:
             port = f"output.{port}"
         learned = next((s for s in self._plan.signature.outputs if s.name == name), ValueSpec(name))
         shape = self._named(value, name, learned.shape)
-        # ONNX wants a rank for every output. One that varies is declared as the example has it.
+        # ONNX requires a rank for every output. A rank that varies is declared as the example's.
         rank = value.sample((0,)).dim() if value.shape is None else 0
         self._shapes[port] = [None] * rank if shape is None else shape
         self._outputs[port] = value

@@ -1,4 +1,4 @@
-"""``export_onnx``: from a module or a file to files that have been checked."""
+"""``export_onnx``: loads a model, runs the search, and writes the checked files."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ from jitney.export.conversion import Conversion, Plan
 from jitney.export.graph import opsets
 from jitney.export.original import Original
 from jitney.export.report import Report
-from jitney.export.search import Progress, Search, learn
+from jitney.export.search import Progress, Search, learn_shapes
 from jitney.export.source import Source
 from jitney.model import Model, load, require_torchscript
 from jitney.model.backends.onnx import import_onnxruntime
@@ -51,14 +51,14 @@ def export_onnx(
     raises :class:`ExportError` and writes nothing.
 
     Args:
-        example_inputs: A tuple of the method's arguments, or the only one. By default, the example
-            that the file stores.
+        example_inputs: A tuple of the method's arguments, or its only argument. By default, the
+            example that the file stores.
         example_kwargs: Arguments by name.
-        example: In place of these two, inputs under the signature's flat names.
+        example: Inputs under the signature's flat names, instead of the two above.
         dynamic: As for :func:`jitney.save`.
         target: ``onnxruntime`` allows that runtime's own operators, which are faster.
         store_example: As for :func:`jitney.save`. By default the file holds only generated data.
-        progress: Is told of each step.
+        progress: Called with a description of each step.
     """
     if not isinstance(opset, int) or not opsets.OLDEST <= opset <= opsets.NEWEST:
         raise ExportError(f"opset is {opset!r}; use {opsets.OLDEST} to {opsets.NEWEST}")
@@ -92,9 +92,9 @@ def export_onnx(
         progress("Trying other sizes")
         original, probes = Original(loaded, source, inputs), Probes(inputs, loaded.stateful)
         free = None if dynamic is True else free_axes(dynamic or {}, inputs)
-        signature = learn(original, probes, inputs, free)
-        worlds = [[inputs], [inputs, inputs]] if loaded.stateful else [[inputs]]
-        plan = Plan(source, opset, target, signature, defaulted, list(worlds))
+        signature = learn_shapes(original, probes, inputs, free)
+        sample_runs = [[inputs], [inputs, inputs]] if loaded.stateful else [[inputs]]
+        plan = Plan(source, opset, target, signature, defaulted, list(sample_runs))
         writer = _Writer(temporary, data, inputs if store_example else {})
         report = Search(plan, original, probes, writer.write, progress).run()
         if store_example is None:
@@ -131,7 +131,7 @@ def _complete(model: Model, source: Source, given: Values) -> tuple[Values, set[
 
 
 class _Writer:
-    """Writes each conversion that the search tries over the one before."""
+    """Writes each conversion that the search tries, replacing the previous one."""
 
     def __init__(self, path: Path, data: Path, example: Values) -> None:
         self._path, self._data, self._example = path, data, example
@@ -146,7 +146,8 @@ class _Writer:
         return [self._path, self._data] if serializer.needs_data_file else [self._path]
 
     def store_generated_example(self, like: Values) -> None:
-        """It is tried on the written file, which may refuse inputs that the original takes."""
+        """Stores generated inputs as the file's example. They are tested on the written file, which
+        may refuse inputs that the original accepts."""
         exported, fixed = load(self._path), self._interface.fixed
         generated = example_to_store(lambda x: exported.stream().infer(x | fixed), like, None)
         if generated:

@@ -17,7 +17,7 @@ class Report:
     routes: dict[str, list[str]]
     signature: Signature
     free_dimensions: tuple[str, ...]
-    #: Those that the original takes at other sizes and the file does not, with the reason.
+    #: Dimensions that are free in the original and fixed in the file, with the reason.
     fixed_dimensions: dict[str, str]
     #: Inputs that can have only the example's value, such as strings.
     fixed_inputs: tuple[str, ...]
@@ -29,9 +29,9 @@ class Report:
     untested_branches: tuple[str, ...]
     #: Calls that were compared with the original's.
     checks: int
-    #: Inputs left out, since on them the original's own answer depends on how it rounds.
+    #: Inputs left out of the check, since the original's own answer to them depends on rounding.
     inconclusive: tuple[str, ...]
     #: The largest absolute difference in any checked output.
     largest_error: float
-    #: Whether the wider tolerance applied, since the model rounds inside.
+    #: Whether the wider tolerance applied, because the model rounds intermediate values.
     lossy: bool

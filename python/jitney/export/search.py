@@ -1,4 +1,4 @@
-"""Converts and checks, and converts again with what the checks taught, until the file is right."""
+"""Converts and checks repeatedly, adjusting the conversion after each failed check."""
 
 import itertools
 import sys
@@ -23,24 +23,24 @@ from jitney.verify.checking import Verdict, check
 from jitney.verify.probes import Axis, Probe, Probes, Values, resized
 
 Progress = Callable[[str], None]
-#: Writes a conversion, and gives the files.
+#: Writes a conversion, and returns the paths of its files.
 Write = Callable[[Conversion], list[Path]]
 
 _MAX_ROUNDS = 24
-# Once so many wrong answers have been followed in vain, no single operator is at fault.
-_MAX_FRUITLESS = 2
+# Give up looking for a faulty operator once this many probes stay wrong as sample runs.
+_MAX_UNEXPLAINED = 2
 # The most axes of one input that a probe sets to 1 together.
-_MAX_ONES = 4
+_MAX_AXES_AT_ONE = 4
 # Converting one level of nested blocks takes about this many of Python's frames.
 _FRAMES_PER_LEVEL = 20
-# A check may take this many seconds, and so many more for each tenth that the original takes.
-_PATIENCE = 2
+# The time limit of a check. It grows by as much again for each 0.1 s that the original takes.
+_SECONDS_PER_CHECK = 2
 
 
-def learn(
+def learn_shapes(
     original: Original, probes: Probes, example: Values, free: Mapping[Axis, str] | None
 ) -> Signature:
-    """The shapes that the original takes."""
+    """Finds which dimensions of the inputs the original accepts at other sizes."""
     labels = {spec.name: spec.labels for spec in original.signature.outputs}
     outputs = tuple(ValueSpec(name, labels=labels.get(name, ())) for name in original.run(example))
     declared = Signature(tuple(map(ValueSpec, example)), outputs)
@@ -53,15 +53,15 @@ def learn(
         for axis, dim in enumerate(spec.shape or ())
         if isinstance(dim, int)
     }
-    following: set[str] = set()
+    proportional: set[str] = set()
     for probe in probes.proportional(fixed):
         try:
             original.run(probe.calls[0])
-            following |= probe.resizes
+            proportional |= probe.resizes
         except InputError:
             continue
     return _with_dims(
-        signature, lambda axis, dim: fixed[axis] if fixed.get(axis) in following else dim
+        signature, lambda axis, dim: fixed[axis] if fixed.get(axis) in proportional else dim
     )
 
 
@@ -81,10 +81,11 @@ class Search:
     ) -> None:
         self._plan, self._original, self._probes = plan, original, probes
         self._write, self._progress = write, progress
-        self._example = plan.worlds[0][-1]
-        self._first_worlds = list(plan.worlds)
-        #: The checks that have been followed as worlds. None for those that did not convert.
-        self._followed: dict[tuple[Probe, int], Sequence[Values] | None] = {}
+        self._example = plan.sample_runs[0][-1]
+        self._first_sample_runs = list(plan.sample_runs)
+        #: The probes that have been added as sample runs, by probe and call. None marks one whose
+        #: path did not convert.
+        self._sampled: dict[tuple[Probe, int], Sequence[Values] | None] = {}
         self._fixed: dict[str, str] = {}
         self._inconclusive: set[Probe] = set()
         self._thresholds: set[int | float] = set()
@@ -117,7 +118,10 @@ class Search:
             with_ones = self._check(conversion, exported, self._probes_of_ones())
             if not self._refuse_wrong(with_nan, with_ones):
                 return self._report(conversion, files, verdicts + with_nan + with_ones, untested)
-        raise ExportError("cannot export the model: every attempt shows another path through it")
+        raise ExportError(
+            "cannot export the model: each attempt finds another path through its branches; "
+            "try fewer free dimensions"
+        )
 
     @property
     def _free(self) -> dict[Axis, str]:
@@ -130,29 +134,30 @@ class Search:
         }
 
     def _convert(self) -> Conversion:
-        """Other sizes and scalars may be given up, if the path that they take does not convert."""
+        """Converts the model. If that fails, drops the sample runs with other sizes or scalars,
+        newest first, so that the file refuses their paths."""
         while True:
             live = {
                 key: calls
-                for key, calls in self._followed.items()
+                for key, calls in self._sampled.items()
                 if calls is not None and key[0].resizes.isdisjoint(self._fixed)
             }
-            self._plan.worlds = [*self._first_worlds, *live.values()]
+            self._plan.sample_runs = [*self._first_sample_runs, *live.values()]
             try:
                 return convert(self._plan)
             except ExportError:
                 optional = [key for key in live if not key[0].same_form]
                 if not optional:
                     raise
-                self._followed[optional[-1]] = None
+                self._sampled[optional[-1]] = None
 
     def _load(self, path: Path) -> Model | None:
         try:
             return load(path)
         except LoadError as error:
-            if self._plan.advice.audit:
+            if self._plan.adjustments.check_operators:
                 raise ExportError(f"the exported file does not load: {error}") from None
-        self._plan.advice.audit = True
+        self._plan.adjustments.check_operators = True
         return None
 
     def _check(self, conversion: Conversion, exported: Model, probes: list[Probe]) -> list[Verdict]:
@@ -160,42 +165,46 @@ class Search:
         for index, probe in enumerate(probes):
             self._progress(f"Checking {probe.label} ({index + 1} of {len(probes)})")
             if probe not in self._inconclusive and (answers := self._original.answers(probe)):
-                lossy = conversion.vm.calls.routes.lossy
-                verdicts.append(self._judge(exported, probe, answers, lossy))
+                lossy = conversion.vm.calls.dispatcher.lossy
+                verdicts.append(self._check_probe(exported, probe, answers, lossy))
         return verdicts
 
     def _probes_of_ones(self) -> list[Probe]:
-        """Sizes of 1 on several axes at once can make a transposed tensor contiguous."""
+        """Probes with several axes at size 1, which can make a transposed tensor contiguous."""
         free, probes = self._free, []
-        # Inputs of one shape mostly have to change together.
-        places: dict[Any, set[str]] = defaultdict(set)
+        # Inputs that have the same shape usually have to be resized together.
+        labels_by_axis: dict[Any, set[str]] = defaultdict(set)
         for (name, axis), label in free.items() if self._plan.source.sees_layout else ():
-            places[self._example[name].shape, axis].add(label)
-        for count in range(2, _MAX_ONES + 1):
-            for chosen in itertools.combinations(places, count):
+            labels_by_axis[self._example[name].shape, axis].add(label)
+        for count in range(2, _MAX_AXES_AT_ONE + 1):
+            for chosen in itertools.combinations(labels_by_axis, count):
                 if len({shape for shape, _ in chosen}) == 1:
-                    labels = sorted(set().union(*(places[place] for place in chosen)))
+                    labels = sorted(set().union(*(labels_by_axis[key] for key in chosen)))
                     inputs = resized(self._example, [a for a in free if free[a] in labels], 1)
                     probes.append(Probe(f"{' = '.join(labels)} = 1", (inputs,), frozenset(labels)))
         return probes
 
     def _refuse_wrong(self, with_nan: list[Verdict], with_ones: list[Verdict]) -> bool:
-        """No other route mends these answers, so the file refuses their inputs. True if any."""
-        advice = self._plan.advice
-        lost = [verdict for verdict in with_nan if verdict.outcome == "wrong"]
-        moved = [
+        """Makes the file refuse the inputs of these wrong answers, which no other lowering would
+        fix. Returns whether there were any."""
+        adjustments = self._plan.adjustments
+        loses_nan = [verdict for verdict in with_nan if verdict.outcome == "wrong"]
+        wrong_at_one = [
             verdict.probe.resizes
             for verdict in with_ones
             if verdict.outcome == "wrong"
             and not self._original.sensitivity(verdict.calls, self._answer(verdict))
         ]
-        advice.refuse_nan |= bool(lost)
-        advice.refuse_ones.update(moved)
-        return bool(lost or moved)
+        adjustments.refuse_nan |= bool(loses_nan)
+        adjustments.refuse_ones.update(wrong_at_one)
+        return bool(loses_nan or wrong_at_one)
 
-    def _judge(self, exported: Model, probe: Probe, answers: list[Values], lossy: bool) -> Verdict:
-        """A loop that waits for a value may end in the original and not here, so time is short."""
-        seconds = _PATIENCE * (1 + self._original.slowest * 10)
+    def _check_probe(
+        self, exported: Model, probe: Probe, answers: list[Values], lossy: bool
+    ) -> Verdict:
+        """Checks one probe under a time limit, since a loop that ends in the original may never end
+        in the exported file."""
+        seconds = _SECONDS_PER_CHECK * (1 + self._original.slowest * 10)
         with time_limit(seconds) as limit:
             verdict = check(
                 subject_of(exported),
@@ -217,56 +226,59 @@ class Search:
             if left and verdict.agreed:
                 left -= self._original.sides_taken(verdict.probe, verdict.agreed)
         return tuple(
-            sorted({f"{'if' if side else 'else'} of {node.place()}" for node, side in left})
+            sorted({f"{'if' if side else 'else'} of {node.location()}" for node, side in left})
         )
 
     def _revise(self, conversion: Conversion, verdicts: list[Verdict], untested: bool) -> bool:
-        """Whether there is something new to try. Raises :class:`ExportError` if it stays wrong."""
-        advice = self._plan.advice
+        """Adjusts the plan for the failed checks, and returns whether to convert again. Raises
+        :class:`ExportError` if an answer is wrong and nothing is left to try."""
+        adjustments = self._plan.adjustments
         refusals = {refusal.reason: refusal for refusal in conversion.g.refusals.values()}
         failing = [verdict for verdict in verdicts if verdict.outcome != "same"]
         faulty = [verdict for verdict in failing if verdict.problem not in refusals]
-        again = (bool(faulty) or untested) and not advice.audit
-        advice.audit |= again
+        again = (bool(faulty) or untested) and not adjustments.check_operators
+        adjustments.check_operators |= again
 
-        # Following a check shows the path that it takes, and tries each operator on its values.
+        # Adding a failed probe as a sample run converts the path that it takes, and tests each
+        # operator on its values.
         new: dict[str, Verdict] = {}
         for verdict in failing:
             refusal = refusals.get(verdict.problem)
-            if (verdict.probe, verdict.agreed) not in self._followed and not (
+            if (verdict.probe, verdict.agreed) not in self._sampled and not (
                 refusal and refusal.final
             ):
                 new.setdefault(verdict.problem if refusal else verdict.outcome, verdict)
-        tried = {key[0] for key in self._followed}
-        hopeless = {verdict.problem for verdict in failing if verdict.probe in tried}
-        fruitless = sum(v.outcome == "wrong" and v.probe in tried for v in failing)
+        tried = {key[0] for key in self._sampled}
+        already_tried = {verdict.problem for verdict in failing if verdict.probe in tried}
+        unexplained = sum(v.outcome == "wrong" and v.probe in tried for v in failing)
         for verdict in new.values():
             wrong = verdict.outcome == "wrong"
-            if fruitless < _MAX_FRUITLESS if wrong else verdict.problem not in hopeless:
-                self._followed[verdict.probe, verdict.agreed] = verdict.calls
+            if unexplained < _MAX_UNEXPLAINED if wrong else verdict.problem not in already_tried:
+                self._sampled[verdict.probe, verdict.agreed] = verdict.calls
                 again = True
         if again:
             return True
-        return self._settle_wrong(conversion, verdicts) or self._settle_refused(
+        return self._handle_wrong_answers(conversion, verdicts) or self._handle_refusals(
             verdicts, conversion
         )
 
-    def _settle_wrong(self, conversion: Conversion, verdicts: list[Verdict]) -> bool:
-        """Each operator is right on these inputs, and yet the whole differs."""
+    def _handle_wrong_answers(self, conversion: Conversion, verdicts: list[Verdict]) -> bool:
+        """Handles inputs on which every operator is right by itself, but the whole model is wrong.
+        Returns whether to convert again."""
         wrong = [verdict for verdict in verdicts if verdict.outcome == "wrong"]
-        excused = [v for v in wrong if self._original.sensitivity(v.calls, self._answer(v))]
-        if len(excused) <= sum(verdict.outcome == "same" for verdict in verdicts):
-            self._inconclusive.update(verdict.probe for verdict in excused)
-            wrong = [verdict for verdict in wrong if verdict not in excused]
+        sensitive = [v for v in wrong if self._original.sensitivity(v.calls, self._answer(v))]
+        if len(sensitive) <= sum(verdict.outcome == "same" for verdict in verdicts):
+            self._inconclusive.update(verdict.probe for verdict in sensitive)
+            wrong = [verdict for verdict in wrong if verdict not in sensitive]
         if not wrong:
             return False
-        if conversion.g.has_quick_gates:
-            self._plan.advice.precise_gates = True
+        if conversion.g.has_fast_gates:
+            self._plan.adjustments.precise_gates = True
             return True
         verdict = min(wrong, key=lambda verdict: len(verdict.probe.resizes))
         if not verdict.probe.resizes:
             cause = self._original.sensitivity(verdict.calls, self._answer(verdict))
-            if rounding := sorted(conversion.vm.calls.routes.rounding):
+            if rounding := sorted(conversion.vm.calls.dispatcher.rounding):
                 raise ExportError(
                     f"cannot export the model: on {verdict.probe.label}, in ONNX Runtime "
                     f"{verdict.problem}, since {', '.join(rounding)} rounds to integers, and the "
@@ -275,34 +287,36 @@ class Search:
                 )
             raise ExportError(
                 f"cannot export the model: on {verdict.probe.label}, in ONNX Runtime "
-                f"{verdict.problem}. {cause or 'Yet each operator is right by itself'}"
+                f"{verdict.problem}. {cause or 'Each operator is right by itself'}"
                 "; try an example that is typical of real inputs"
             )
-        self._fix(verdict.probe.resizes, f"with {verdict.probe.label}, {verdict.problem}")
+        self._fix_dimensions(
+            verdict.probe.resizes, f"with {verdict.probe.label}, {verdict.problem}"
+        )
         return True
 
     def _answer(self, verdict: Verdict) -> Values:
         return self._original.answers(verdict.probe)[verdict.agreed]
 
-    def _settle_refused(self, verdicts: list[Verdict], conversion: Conversion) -> bool:
+    def _handle_refusals(self, verdicts: list[Verdict], conversion: Conversion) -> bool:
         first = verdicts[0]
         if first.outcome == "refused":
             refusals = conversion.g.refusals.values()
             loops = {loop for r in refusals if r.reason == first.problem for loop in r.loops[-1:]}
-            if loops <= self._plan.advice.apart:
+            if loops <= self._plan.adjustments.unmerged:
                 raise ExportError(
                     f"cannot export the model: on {first.probe.label}, {first.problem}"
                 )
-            self._plan.advice.apart |= loops
+            self._plan.adjustments.unmerged |= loops
             return True
         for label in dict.fromkeys(self._free.values()):
             own = [verdict for verdict in verdicts if verdict.probe.resizes == {label}]
             if own and all(verdict.outcome == "refused" and not verdict.agreed for verdict in own):
-                self._fix(frozenset([label]), own[0].problem)
+                self._fix_dimensions(frozenset([label]), own[0].problem)
                 return True
         return False
 
-    def _fix(self, labels: frozenset[str], reason: str) -> None:
+    def _fix_dimensions(self, labels: frozenset[str], reason: str) -> None:
         self._fixed |= dict.fromkeys(sorted(labels), reason)
         self._plan.signature = _with_dims(
             self._plan.signature,
@@ -316,7 +330,7 @@ class Search:
         verdicts: list[Verdict],
         untested: tuple[str, ...],
     ) -> Report:
-        routes = conversion.vm.calls.routes
+        routes = conversion.vm.calls.dispatcher
         refusals = defaultdict(list)
         for verdict in verdicts:
             if verdict.outcome == "refused":

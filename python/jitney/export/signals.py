@@ -1,4 +1,4 @@
-"""The ways in which converting one step of a model can end early."""
+"""The exceptions that end a step of the conversion early."""
 
 from typing import Any
 
@@ -8,30 +8,34 @@ class Unsupported(Exception):
 
 
 class Declined(Unsupported):
-    """These arguments are for another route."""
+    """This lowering does not cover these arguments, and leaves them to another route."""
 
 
-class Stop(Exception):
-    """The path through the model ends here, so inputs that take it are refused."""
+class PathRefused(Exception):
+    """This path through the model cannot continue, so the graph refuses the inputs that take it."""
 
 
-class Raised(Stop):
+class ModelRaises(PathRefused):
     """The original raises an error on this path too."""
 
 
 class Unmergeable(Exception):
-    """Two paths give values that no one ONNX value can stand for, such as None and a tensor."""
+    """Two paths give values that no single ONNX value can represent, such as None and a tensor."""
 
 
 class Fork(Exception):
-    """What follows must be converted twice: once for each value of ``condition``."""
+    """The rest of the block must be converted twice: once for each value of ``condition``."""
 
     def __init__(self, condition: Any) -> None:
         self.condition = condition
 
 
+class ConversionFailed(Exception):
+    """The conversion cannot go on. The reasons are in the interpreter's ``failures``."""
+
+
 class Restart(Exception):
-    """The conversion must begin again, keeping the paths through ``node`` apart."""
+    """The conversion must start again, without merging the paths through ``node``."""
 
     def __init__(self, node: Any) -> None:
         self.node = node

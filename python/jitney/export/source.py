@@ -1,4 +1,4 @@
-"""The method that is exported: its graph, its arguments, and runs of it that need no ONNX."""
+"""The method that is being exported: its graph, its arguments, and dry runs of it."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
-from jitney.errors import ExportError
-from jitney.export.graph.builder import Builder
+from jitney.errors import Error, ExportError
+from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.opsets import WRITTEN_FOR
-from jitney.export.script import hooks, paths, syntax
+from jitney.export.script import paths
+from jitney.export.script.context import Adjustments
 from jitney.export.script.heap import Attribute, Dict, List
-from jitney.export.script.interpreter import Advice, Interpreter
+from jitney.export.script.interpreter import Interpreter
 from jitney.export.script.paths import Path as Run
 from jitney.model import Model
 from jitney.model.formats.interface import literal
+from jitney.torchscript import syntax
+from jitney.torchscript.methods import read_methods
 from jitney.verify.probes import Values
 
 _SCALARS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
@@ -23,28 +26,22 @@ _INTEGER_ARITHMETIC = {"aten::add", "aten::sub", "aten::floordiv", "aten::__rang
 _LAYOUT_READERS = {"is_contiguous", "stride", "storage_offset", "as_strided"}
 # Strides decide whether a write to the result of one of these reaches its argument.
 _VIEWS_OR_COPIES = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
-_WORLD = (0,)
+_SAMPLE_RUN = (0,)
 
 
 class Source:
     def __init__(self, path: Path, model: Model) -> None:
-        if any(name.startswith("<constant") for name in model.info.state):
-            raise ExportError(
-                "cannot export the model: it writes to a tensor that tracing made a constant. "
-                "Register that tensor as a buffer, and save the model again"
-            )
-        self.module = torch.jit.load(str(path), map_location="cpu").eval()
-        self._owner_path, _, name = model.method_name.rpartition(".")
-        owner = dict(self.module.named_modules(remove_duplicate=False))[self._owner_path]._c
-        method = owner._get_method(name)
         self.name = model.method_name
-        graph = hooks.graph_with_hooks(owner, name)
-        self.block = syntax.parse(graph)
-        self.parameters = method.schema.arguments[1:]
-        self.result_type = next(graph.outputs()).type()
+        try:
+            self.module, (method,) = read_methods(path, model, [self.name])
+        except Error as error:
+            raise ExportError(f"cannot export: {error}") from None
+        self.block = syntax.parse(method.graph)
+        self.parameters = method.schema.arguments
+        self.result_type = next(method.graph.outputs()).type()
         #: The attributes that a call may write to.
         self.state = model.info.state
-        #: Whether values, and not just sizes, may decide how long some loop runs.
+        #: Whether the length of some loop may depend on values, and not only on sizes.
         self.has_loops = any(
             node.kind == "prim::Loop" and not _follows_sizes(node.raw.inputsAt(0))
             for node in self.block.walk()
@@ -63,7 +60,8 @@ class Source:
                 )
 
     def complete(self, given: Values) -> tuple[Values, set[str]]:
-        """The inputs under their full names and in order, and those that are at their default."""
+        """Returns the inputs in order, under their full flat names and with defaults filled in, and
+        the names of those that equal their default."""
         sole = self.parameters[0] if len(self.parameters) == 1 else None
         if sole is not None and sole.type.kind() == "DictType":
             prefix = f"{sole.name}."
@@ -85,19 +83,20 @@ class Source:
         return values, defaulted
 
     def arguments(self, vm: Interpreter, flat: Values) -> list[Any]:
-        """``self`` and the method's arguments, from the heap's values under flat names."""
+        """Assembles ``self`` and the method's arguments from heap values under flat names."""
         return [
-            self.attribute(vm, self._owner_path).content,
+            vm.loader.to_heap(self.module._c),
             *(
                 _assemble(p.type, p.name, list(flat), lambda name, _: flat[name])
                 if _flattens(p.type)
-                else vm.saved.lift(p.default_value)
+                else vm.loader.to_heap(p.default_value)
                 for p in self.parameters
             ),
         ]
 
     def describe_arguments(self) -> Iterator[dict[str, Any]]:
-        """For the interface. A default that it cannot hold stays in the graph, as None here."""
+        """Describes the arguments for the file's metadata. A default that JSON cannot hold is None
+        here, and stays in the graph."""
         for parameter in self.parameters:
             kind = _type_json(parameter.type) if _flattens(parameter.type) else "None"
             entry = {"name": parameter.name, "type": kind}
@@ -111,27 +110,28 @@ class Source:
             yield entry
 
     def attribute(self, vm: Interpreter, path: str) -> Attribute:
-        cell = Attribute(vm.saved.lift(self.module._c))
+        cell = Attribute(vm.loader.to_heap(self.module._c))
         for name in filter(None, path.split(".")):
-            cell = vm.saved.attribute(cell.content, name)
+            cell = vm.loader.attribute(cell.content, name)
         return cell
 
     def interpreter(self) -> Interpreter:
-        return Interpreter(Builder(WRITTEN_FOR), Advice())
+        return Interpreter(CorrectingBuilder(WRITTEN_FOR), Adjustments())
 
-    def rehearse(self, vm: Interpreter, calls: Sequence[Values]) -> Run:
-        """Makes calls one after another, from the heap as it is. Has the result of each."""
+    def dry_run(self, vm: Interpreter, calls: Sequence[Values]) -> Run:
+        """Interprets the calls one after another, then restores the heap. The path has each call's
+        result."""
 
         def run() -> list[Any]:
-            vm.g.rehearsal = _WORLD
+            vm.g.dry_run = _SAMPLE_RUN
             results = []
             for inputs in calls:
-                flat = {name: vm.saved.lift(value) for name, value in inputs.items()}
+                flat = {name: vm.loader.to_heap(value) for name, value in inputs.items()}
                 results += vm.run_block(self.block, self.arguments(vm, flat))
                 results[-1] = vm.calls.concrete(results[-1])
             return results
 
-        return paths.explore(vm, vm.g.scope.child(), [_WORLD], run)
+        return paths.explore(vm, vm.g.scope.child(), [_SAMPLE_RUN], run)
 
 
 def _follows_sizes(count: Any) -> bool:
@@ -170,13 +170,13 @@ def _flattens(kind: Any) -> bool:
 
 
 def field_names(kind: Any) -> list[str]:
-    """Of a named tuple. Empty for another."""
+    """The fields of a named tuple type, or an empty list for any other type."""
     match = re.fullmatch(r"NamedTuple\((.*)\)", kind.str())
     return re.findall(r"(?:^|, )(\w+) : ", _outermost(match[1])) if match else []
 
 
 def _outermost(text: str) -> str:
-    """Without what stands in parentheses."""
+    """Removes everything in parentheses."""
     while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
         text = shorter
     return text
@@ -191,7 +191,8 @@ def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _typed(value: Any, kind: Any) -> Any:
-    """A number may have been given as a tensor, and a string as a list of one."""
+    """Converts an input to its declared type. A number may come as a tensor, and a string as a list
+    of one."""
     if kind.kind() == "TensorType":
         return torch.as_tensor(value).detach().cpu()
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from jitney.errors import ExportError
-from jitney.export.graph.builder import Builder
+from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.dtypes import FROM_ONNX
 from jitney.export.graph.opsets import WRITTEN_FOR
 from jitney.export.graph.serializing import Serializer
@@ -24,11 +24,11 @@ _serials = itertools.count()
 
 
 class _Fragment:
-    """One operator's nodes, as a graph of its own whose names stand nowhere else."""
+    """One operator's nodes, as a separate graph with unique names."""
 
     def __init__(self, opset: int) -> None:
-        self._g = Builder(opset, prefix=f"jitney{next(_serials)}")
-        #: The exporter's own value for each of the graph's inputs.
+        self._g = CorrectingBuilder(opset, prefix=f"jitney{next(_serials)}")
+        #: torch's own value for each of the graph's inputs.
         self.sources: dict[str, Any] = {}
 
     def input(self, source: Any, dtype: torch.dtype, shape: Sequence[Any]) -> Value:
@@ -47,7 +47,7 @@ class _Fragment:
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
-    """For the argument ``custom_translation_table``."""
+    """Returns the ``custom_translation_table`` for ``torch.onnx.export``."""
     return {getattr(torch.ops.jitney, name).default: _translation(name) for name in _NAMES}
 
 
@@ -81,7 +81,8 @@ def _translation(name: str) -> Callable[..., Any]:
 
 
 def register_symbolics() -> None:
-    """For ``dynamo=False``, torch's deprecated exporter, which alone takes a ScriptModule."""
+    """Registers jitney's operators with torch's deprecated exporter (``dynamo=False``), the only
+    one that takes a ScriptModule."""
     for name in _NAMES:
         torch.onnx.register_custom_op_symbolic(
             f"jitney::{name}", functools.partial(_symbolic, name), 9

@@ -3,9 +3,4 @@
 from jitney.quantization.convert import quantize, quantize_file, quantize_with_report
 from jitney.quantization.modules import prepare
 
-__all__ = [
-    "prepare",
-    "quantize",
-    "quantize_file",
-    "quantize_with_report",
-]
+__all__ = ["prepare", "quantize", "quantize_file", "quantize_with_report"]

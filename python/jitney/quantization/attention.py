@@ -3,43 +3,11 @@
 The originals hand their weights to fused kernels, which would bypass a packed layer.
 """
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Tensor | None,
-    need_weights: bool,
-    average_weights: bool,
-    dropout: float = 0.0,
-) -> tuple[Tensor, Tensor | None]:
-    """Takes projected ``[batch, length, features]``, and a mask that is added to the scores."""
-    q = q.unflatten(2, (heads, -1)).transpose(1, 2)
-    k = k.unflatten(2, (heads, -1)).transpose(1, 2)
-    v = v.unflatten(2, (heads, -1)).transpose(1, 2)
-    if not need_weights:
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2).flatten(
-            2
-        ), None
-    scores = q @ k.transpose(2, 3) / math.sqrt(q.size(3))
-    weights = F.dropout(
-        (scores if mask is None else scores + mask).softmax(3), dropout, dropout > 0
-    )
-    return (weights @ v).transpose(1, 2).flatten(2), weights.mean(1) if average_weights else weights
-
-
-def additive(mask: Tensor, like: Tensor) -> Tensor:
-    """A boolean mask marks what may not be attended to."""
-    if mask.is_floating_point():
-        return mask.to(like.dtype)
-    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -math.inf)
+from jitney.torchscript.attention import additive_mask, attend
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
@@ -51,7 +19,7 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 
 class Attention(nn.Module):
-    """Stands in for ``nn.MultiheadAttention``."""
+    """Replaces ``nn.MultiheadAttention``."""
 
     def __init__(self, original: nn.MultiheadAttention) -> None:
         super().__init__()
@@ -81,12 +49,12 @@ class Attention(nn.Module):
         v = self.v_proj(self._batch_first(value))
         mask: Tensor | None = None
         if attn_mask is not None:
-            mask = additive(attn_mask, q)
+            mask = additive_mask(attn_mask, q)
             mask = mask.unflatten(0, (-1, self.num_heads)) if mask.dim() == 3 else mask
         elif is_causal:
             raise RuntimeError("is_causal is only a hint; pass the causal mask as attn_mask too")
         if key_padding_mask is not None:
-            padding = additive(key_padding_mask, q).reshape(k.size(0), 1, 1, k.size(1))
+            padding = additive_mask(key_padding_mask, q).reshape(k.size(0), 1, 1, k.size(1))
             mask = padding if mask is None else mask + padding
 
         given = k.size(1)
@@ -111,7 +79,7 @@ class Attention(nn.Module):
 
 
 class EncoderLayer(nn.Module):
-    """Stands in for ``nn.TransformerEncoderLayer``."""
+    """Replaces ``nn.TransformerEncoderLayer``."""
 
     def __init__(self, original: nn.TransformerEncoderLayer) -> None:
         super().__init__()
@@ -129,9 +97,9 @@ class EncoderLayer(nn.Module):
         is_causal: bool = False,
     ) -> Tensor:
         x = self.norm1(src) if self.norm_first else src
-        attended = self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, True, is_causal)[
-            0
-        ]
+        attended, _ = self.self_attn(
+            x, x, x, src_key_padding_mask, False, src_mask, True, is_causal
+        )
         x = src + self.dropout1(attended)
         y = self.norm2(x) if self.norm_first else self.norm1(x)
         fed = self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(y)))))
@@ -140,7 +108,7 @@ class EncoderLayer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Stands in for ``nn.TransformerEncoder``."""
+    """Replaces ``nn.TransformerEncoder``."""
 
     def __init__(self, original: nn.TransformerEncoder) -> None:
         super().__init__()
@@ -160,7 +128,7 @@ class Encoder(nn.Module):
     ) -> Tensor:
         for layer in self.layers:
             src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask)
-        # In inference torch skips padding that trails, and leaves zeros there.
+        # In inference, torch skips trailing padding and returns zeros there.
         skips = self.drops_padding and not self.training and src.dim() == 3
         if skips and mask is None and src_key_padding_mask is not None:
             padding = src_key_padding_mask != 0

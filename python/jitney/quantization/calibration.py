@@ -1,6 +1,6 @@
 """Error-compensating rounding, after GPTQ (Frantar et al., arXiv:2210.17323).
 
-Columns are rounded one at a time, and each one's error moves into those still to come, in the
+Columns are rounded one at a time. Each column's error is spread over the remaining columns, in the
 proportions that change the layer's output least on the calibration inputs.
 """
 
@@ -15,8 +15,8 @@ _COLUMNS_AT_ONCE = 128
 class Moments:
     """The sum of x xᵀ over a layer's input rows."""
 
-    def __init__(self, depth: int) -> None:
-        self.sum = torch.zeros(depth, depth)
+    def __init__(self, fan_in: int) -> None:
+        self.sum = torch.zeros(fan_in, fan_in)
         self.rows = 0
 
     def add(self, rows: Tensor) -> None:
@@ -25,8 +25,8 @@ class Moments:
         self.rows += len(rows)
 
     def damped(self) -> Tensor:
-        """Scaled to a unit diagonal on average, and drawn towards plain rounding where there are
-        few rows for its size."""
+        """The Hessian, scaled so that its diagonal averages 1. It is damped more, which approaches
+        plain rounding, when there are few rows for its size."""
         typical = self.sum.diagonal().mean().clamp(min=1e-30)
         damping = 0.01 + 0.1 * len(self.sum) / max(self.rows, 1)
         return self.sum / typical + damping * torch.eye(len(self.sum))
@@ -38,12 +38,12 @@ class Moments:
 def round_compensating(matrix: Tensor, grid: Grid, moments: Moments) -> Rounded:
     hessian = moments.damped()
     scales = fit_scales(matrix, grid, hessian.diagonal())
-    # The columns that matter most go first, while most others are free to make up for them.
+    # Round the most important columns first, while most of the others can still compensate.
     order = hessian.diagonal().argsort(descending=True, stable=True)
     weights = matrix.float().T[order]
     steps = spread_scales(scales, grid, len(order)).T[order]
     kept = weights != 0  # Pruned weights stay zero.
-    # The upper Cholesky factor of the inverse, from that of the matrix in reverse order.
+    # The inverse's upper Cholesky factor, computed from the Cholesky factor of the reversed matrix.
     reverse = order.flip(0)
     upper = torch.linalg.cholesky(hessian[reverse][:, reverse].double()).flip(0, 1).float()
     factor = torch.linalg.solve_triangular(upper, torch.eye(len(order)), upper=True)
@@ -55,7 +55,7 @@ def round_compensating(matrix: Tensor, grid: Grid, moments: Moments) -> Rounded:
         for i in range(begin, end):
             code = nearest_codes(weights[i], steps[i], grid).mul_(kept[i])
             codes[order[i]] = code
-            weights[i].addcmul_(code, steps[i], value=-1)  # Now the error.
+            weights[i].addcmul_(code, steps[i], value=-1)  # This row now holds its rounding error.
             weights[i + 1 : end].addr_(factor[i, i + 1 : end], weights[i], alpha=-1)
         weights[end:].addmm_(factor[begin:end, end:].T, weights[begin:end], alpha=-1)
     return Rounded(grid, codes.T, scales)

@@ -19,12 +19,12 @@ from jitney.errors import Error, InputError
 from jitney.model import Model, load, require_torchscript
 from jitney.model.formats.archives import extra_files, save_module
 from jitney.quantization import modules
-from jitney.quantization.graphs import FrozenModel
+from jitney.quantization.graphs import GraphRewriter
 from jitney.quantization.grid import Bits
 from jitney.quantization.packed import PackedLayer
 from jitney.quantization.report import Data, LayerReport, Report
+from jitney.quantization.selection import Models, Run, Selection, Settings, select_layers
 from jitney.quantization.sites import Site
-from jitney.quantization.tuning import Models, Run, Settings, Tuned, tune
 
 
 def quantize(
@@ -54,7 +54,7 @@ def quantize(
 def quantize_with_report(
     model: nn.Module | StrPath, bits: Bits | None = None, *, samples: Any = (), **options: Any
 ) -> tuple[nn.Module, Report]:
-    """As :func:`quantize`, and what it did."""
+    """As :func:`quantize`, and also returns a report of the widths, sizes and errors."""
     if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         return _quantize_module(model, _as_samples(samples), Settings(bits, **options))
     with scratch_folder() as folder, quiet_torchscript():
@@ -76,8 +76,8 @@ def quantize_file(
 ) -> Report:
     """As :func:`quantize`, from file to file. Every method and extra file is kept.
 
-    Samples are for ``method``. Without any, the stored example is measured on. The error is that of
-    the written file, against ``source`` as torch runs it.
+    The samples are inputs for ``method``. Without samples, the error is measured on the stored
+    example. It compares the written file with ``source`` as torch runs it.
     """
     libraries = paths(op_libraries)
     original = load(source, op_libraries=libraries, method=method, optimize=False)
@@ -88,58 +88,61 @@ def quantize_file(
     if not inputs and original.example:
         inputs, data = [original.example], "stored example"
         settings = replace(settings, calibrate=False)
-    _runner(original)(inputs[:1])  # A first call shows state that a custom operator's schema hides.
+    _runner(original)(inputs[:1])  # The first call reveals any state that a custom operator writes.
 
     with quiet_torchscript(), atomic_path(target, [source, *libraries]) as temporary:
-        frozen = FrozenModel(source, original)
-        if not frozen.sites:
+        rewriter = GraphRewriter(source, original)
+        if not rewriter.sites:
             raise Error(f"'{source}' has no linear or convolution layer with float weights to pack")
-        floats: list[LayerReport] = []
+        float_layers: list[LayerReport] = []
 
         def finish(layers: list[PackedLayer]) -> Run:
-            final = FrozenModel(source, original)
+            final = GraphRewriter(source, original)
             save_module(final.packed(layers), temporary, extra_files(source))
-            floats[:] = final.float_weights()
+            float_layers[:] = final.float_weights()
             return _runner(load(temporary, method=method))
 
-        with frozen.through_sites() as module:
+        with rewriter.through_sites() as module:
             save_module(module, temporary)
             through_sites = _runner(load(temporary, method=method, optimize=False))
             models = Models(_runner(original), through_sites, finish)
-            tuned = tune(frozen.sites, models, inputs, settings)
+            selection = select_layers(rewriter.sites, models, inputs, settings)
         speedup = None
         if inputs:
             before, after = (load(path, method=method) for path in (source, temporary))
             speedup = _speedup(before, after, inputs[0])
-    return replace(_report(frozen.sites, tuned, floats, data), speedup=speedup)
+    return replace(_report(rewriter.sites, selection, float_layers, data), speedup=speedup)
 
 
 def _quantize_module(
     original: nn.Module, samples: list[Any], settings: Settings
 ) -> tuple[nn.Module, Report]:
     original = copy_module(original).cpu().eval()
-    model = modules.open_attention(copy_module(original))
-    layers, floats = modules.survey(model)
-    probes: dict[nn.Module, modules.SiteLayer] = {
+    model = modules.replace_attention(copy_module(original))
+    layers, float_layers = modules.find_layers(model)
+    site_layers: dict[nn.Module, modules.SiteLayer] = {
         layer: modules.SiteLayer(modules.site_of(layer, name), getattr(layer, "bias", None))
         for layer, name in layers.items()
     }
-    model = modules.swap(model, lambda layer: probes.get(layer, layer))
+    model = modules.swap(model, lambda layer: site_layers.get(layer, layer))
 
     def with_layers(layers: list[PackedLayer]) -> nn.Module:
         packed: dict[nn.Module, nn.Module] = {
-            probe: probe.finish(layer) for probe, layer in zip(probes.values(), layers, strict=True)
+            site_layer: site_layer.finish(layer)
+            for site_layer, layer in zip(site_layers.values(), layers, strict=True)
         }
         return modules.swap(copy_module(model), lambda layer: packed.get(layer, layer)).eval()
 
-    sites = [probe.site for probe in probes.values()]
+    sites = [site_layer.site for site_layer in site_layers.values()]
     models = Models(
         functools.partial(_call_all, original),
         functools.partial(_call_all, model),
         lambda layers: functools.partial(_call_all, with_layers(layers)),
     )
-    tuned = tune(sites, models, samples, settings)
-    return with_layers(tuned.layers), _report(sites, tuned, floats, _data_of(settings))
+    selection = select_layers(sites, models, samples, settings)
+    return with_layers(selection.layers), _report(
+        sites, selection, float_layers, _data_of(settings)
+    )
 
 
 def _call_all(module: nn.Module, samples: Sequence[Any]) -> list[Any]:
@@ -149,7 +152,8 @@ def _call_all(module: nn.Module, samples: Sequence[Any]) -> list[Any]:
     def own(values: Any) -> Any:
         return map_leaves(values, lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
 
-    copy = copy_module(module)  # It may have state, return that state, and write to its inputs.
+    # The module may have state, return that state, and write to its inputs.
+    copy = copy_module(module)
     try:
         return [own(copy(**s) if isinstance(s, dict) else copy(*s)) for s in own(list(samples))]
     except Exception as error:
@@ -161,7 +165,8 @@ def _data_of(settings: Settings) -> Data:
 
 
 def _as_samples(samples: Any) -> list[Any]:
-    """Tuples and dicts of tensors. Only a list or another iterable holds several samples."""
+    """Converts samples to a list of tuples and dicts. A tensor, tuple or dict is a single
+    sample."""
     if isinstance(samples, torch.Tensor | np.ndarray | dict | tuple) and len(samples) > 0:
         samples = [samples]
     whole = [s if isinstance(s, tuple) or hasattr(s, "keys") else (s,) for s in samples]
@@ -188,7 +193,8 @@ def _runner(model: Model) -> Run:
 
 
 def _speedup(original: Model, packed: Model, sample: dict[str, Any]) -> float:
-    """In turns, for about a second. The first calls are slow, and do not count."""
+    """Times the two models alternately for about a second, ignoring the first three calls of
+    each."""
     times: list[list[float]] = [[], []]
     while len(times[0]) < 6 or (sum(times[0][3:]) < 0.5 and len(times[0]) < 100):
         for model, calls in zip((original, packed), times, strict=True):
@@ -198,7 +204,13 @@ def _speedup(original: Model, packed: Model, sample: dict[str, Any]) -> float:
     return statistics.median(times[0][3:]) / statistics.median(times[1][3:])
 
 
-def _report(sites: list[Site], tuned: Tuned, floats: list[LayerReport], data: Data) -> Report:
-    layers = [site.report(layer) for site, layer in zip(sites, tuned.layers, strict=True)]
-    report = Report((*layers, *floats), tuned.calibrated, None)
-    return report if tuned.loss is None else replace(report, measured_on=data, **vars(tuned.loss))
+def _report(
+    sites: list[Site], selection: Selection, float_layers: list[LayerReport], data: Data
+) -> Report:
+    layers = [site.report(layer) for site, layer in zip(sites, selection.layers, strict=True)]
+    report = Report((*layers, *float_layers), selection.calibrated, None)
+    return (
+        report
+        if selection.loss is None
+        else replace(report, measured_on=data, **vars(selection.loss))
+    )

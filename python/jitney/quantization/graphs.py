@@ -1,4 +1,4 @@
-"""Rewrites a saved model's graphs, with no source code at hand."""
+"""Replaces the layers in a saved model's graphs, without its source code."""
 
 import itertools
 import re
@@ -13,46 +13,37 @@ from torch import Tensor
 from jitney.common.files import StrPath
 from jitney.errors import Error
 from jitney.model import Model
-from jitney.quantization.freezing import freeze
-from jitney.quantization.matching import (
-    Match,
-    Value,
-    constant,
-    match_activation,
-    match_layer,
-    storage_of,
-    walk,
-)
 from jitney.quantization.packed import PackedConv2d, PackedLayer
 from jitney.quantization.report import LayerReport
 from jitney.quantization.sites import Site, float_report
+from jitney.torchscript.freezing import FrozenModule
+from jitney.torchscript.matching import Match, match_activation, match_layer
+from jitney.torchscript.nodes import Graph, Value, constant, insert, storage_of, walk
 
-# While sites are tuned, the graph reaches them through this operator.
+# During calibration and the search for widths, graphs call the sites through this operator.
 _running: dict[int, Site] = {}
-_library = torch.library.Library("jitney_tuning", "DEF")
+_library = torch.library.Library("jitney_quantization", "DEF")
 _library.define("site(Tensor x, int key, Tensor? bias) -> Tensor", alias_analysis="CONSERVATIVE")
 _library.impl("site", lambda x, key, bias: _running[key].run(x, bias), "CompositeImplicitAutograd")
 
 _GRADIENTS = {"aten::grad", "aten::backward"}
 
-# Computes one site, given its index, the graph, the input, the bias and the activation's name.
-Emit = Callable[[int, Any, Value, Tensor | None, str], Value]
+# Inserts one site's nodes, given its index, the graph, the input, the bias and the activation.
+Emit = Callable[[int, Graph, Value, Tensor | None, str], Value]
 
 
-class FrozenModel:
-    """A file's frozen methods, and the sites in them.
+class GraphRewriter:
+    """Freezes a file's methods, and finds the sites in them.
 
-    It can be rewritten once. Two made from one file have the same sites in the same order.
+    An instance can be rewritten only once. Two instances for the same file have the same sites, in
+    the same order.
     """
 
     def __init__(self, path: StrPath, loaded: Model) -> None:
-        if obstacle := _obstacle(loaded):
-            raise Error(f"cannot quantize '{path}': {obstacle}")
-        # Kept, so that no new tensor takes the address by which one of its own is named.
-        module = self._original = torch.jit.load(path, map_location="cpu").eval()
-        named = itertools.chain(module.named_parameters(), module.named_buffers())
-        self._names = {storage_of(tensor): name for name, tensor in named}
-        self.module, self._graphs = freeze(module, loaded.info.methods, loaded.info.state)
+        if reason := _reason_to_refuse(loaded):
+            raise Error(f"cannot quantize '{path}': {reason}")
+        self._frozen = FrozenModule(path, loaded, loaded.info.methods)
+        self._graphs = self._frozen.graphs
 
         nodes = self._graph_of = {node: graph for graph in self._graphs for node in walk(graph)}
         self._embeddings = {
@@ -67,18 +58,21 @@ class FrozenModel:
         self._parts = self._share_sites()
 
     def _name(self, value: Value, tensor: Tensor) -> str:
-        name = self._names.get(storage_of(tensor)) or value.debugName().removeprefix("self.")
-        name = re.sub(r"\.weight(_fused_\w+)*(\.\d+)?$", "", name)
-        return f"constant {name}" if name.isdecimal() else name
+        name = self._frozen.weight_names.get(storage_of(tensor)) or value.debugName().removeprefix(
+            "self."
+        )
+        if name.isdecimal():  # torch numbers the values that have no name.
+            return f"constant {name}"
+        return re.sub(r"\.weight(_fused_\w+|\.\d+)*$", "", name)
 
     def _share_sites(self) -> list[list[tuple[int, slice]]]:
-        """For each match, the sites that make up its rows.
+        """Creates the sites, and returns for each match the sites that make up its rows.
 
-        Attention uses one weight whole, in halves and in thirds, on different branches. Cutting it
-        at every boundary packs each row once.
+        On different branches, attention uses the same weight whole, in two parts and in three.
+        Splitting the weight at every boundary packs each row only once.
         """
 
-        def family(match: Match) -> tuple[Any, ...]:
+        def weight_key(match: Match) -> tuple[Any, ...]:
             w = match.weight
             whole_rows = match.conv is None and w.is_contiguous()
             layout = w.storage_offset() % w.size(1) if whole_rows else (w.storage_offset(), w.shape)
@@ -90,17 +84,17 @@ class FrozenModel:
 
         cuts: dict[Any, set[int]] = defaultdict(set)
         for match in self._matches:
-            cuts[family(match)] |= {rows(match).start, rows(match).stop}
+            cuts[weight_key(match)] |= {rows(match).start, rows(match).stop}
         known: dict[Any, int] = {}
         parts: list[list[tuple[int, slice]]] = []
         for match in self._matches:
-            span, all_cuts = rows(match), sorted(cuts[family(match)])
+            span, all_cuts = rows(match), sorted(cuts[weight_key(match)])
             parts.append([])
             for first, end in itertools.pairwise(
                 c for c in all_cuts if span.start <= c <= span.stop
             ):
                 part = slice(first - span.start, end - span.start)
-                index = known.setdefault((family(match), first), len(self.sites))
+                index = known.setdefault((weight_key(match), first), len(self.sites))
                 if index == len(self.sites):
                     name = self._name(match.weight_value, match.weight)
                     name += f"[{first}:{end}]" if len(all_cuts) > 2 else ""
@@ -110,23 +104,24 @@ class FrozenModel:
 
     @contextmanager
     def through_sites(self) -> Iterator[Any]:
-        """Rewrites the module to call the sites, which it can do within this block."""
+        """Yields the module, rewritten to call the sites. It works only inside the ``with``
+        block."""
 
-        def emit(index: int, graph: Any, x: Value, bias: Tensor | None, activation: str) -> Value:
-            return _insert(graph, "jitney_tuning::site", x, id(self.sites[index]), bias)
+        def emit(index: int, graph: Graph, x: Value, bias: Tensor | None, activation: str) -> Value:
+            return insert(graph, "jitney_quantization::site", x, id(self.sites[index]), bias)
 
         self._rewrite(emit, fuse=False)
         _running.update({id(site): site for site in self.sites})
         try:
-            yield self.module
+            yield self._frozen.to_module()
         finally:
             for site in self.sites:
                 del _running[id(site)]
 
     def packed(self, layers: Sequence[PackedLayer]) -> Any:
-        """Rewrites the module to use ``layers``, one for each site."""
+        """Returns the module, rewritten to use ``layers``, one for each site."""
 
-        def emit(index: int, graph: Any, x: Value, bias: Tensor | None, activation: str) -> Value:
+        def emit(index: int, graph: Graph, x: Value, bias: Tensor | None, activation: str) -> Value:
             p = layers[index]
             arguments: list[Any] = [
                 p.packed,
@@ -136,14 +131,14 @@ class FrozenModel:
             ]
             arguments += [p.shape, p.bits, p.group_size, p.activation_group, activation]
             if not isinstance(p, PackedConv2d):
-                return _insert(graph, "jitney::quantized_linear", x, *arguments)
+                return insert(graph, "jitney::quantized_linear", x, *arguments)
             if p.pads_outside:
-                x = _insert(graph, "aten::constant_pad_nd", x, list(p.outer_padding), 0)
+                x = insert(graph, "aten::constant_pad_nd", x, list(p.outer_padding), 0)
             geometry = map(list, (p.stride, p.padding, p.dilation))
-            return _insert(graph, "jitney::quantized_conv2d", x, *arguments, *geometry, p.groups)
+            return insert(graph, "jitney::quantized_conv2d", x, *arguments, *geometry, p.groups)
 
         self._rewrite(emit, fuse=True)
-        return self.module
+        return self._frozen.to_module()
 
     def _rewrite(self, emit: Emit, fuse: bool) -> None:
         for match, parts in zip(self._matches, self._parts, strict=True):
@@ -159,7 +154,7 @@ class FrozenModel:
                 if len(outputs) > 1:
                     together = graph.insertNode(graph.create("prim::ListConstruct", outputs))
                     together.output().setType(torch.ListType.ofTensors())
-                    outputs = [_insert(graph, "aten::cat", together.output(), -1)]
+                    outputs = [insert(graph, "aten::cat", together.output(), -1)]
             for old in ([fused[0]] if fused else []) + [node]:
                 old.output().replaceAllUsesWith(outputs[0])
                 old.destroy()
@@ -167,7 +162,7 @@ class FrozenModel:
             torch._C._jit_pass_dce(graph)
 
     def float_weights(self) -> list[LayerReport]:
-        """The weights that a packed module still holds as floats."""
+        """Reports the weights that are still floats, after :meth:`packed`."""
         found: dict[int, LayerReport] = {}
         for node in (node for graph in self._graphs for node in walk(graph)):
             for value in node.inputs() if not node.kind().startswith("jitney::quantized") else ():
@@ -177,32 +172,23 @@ class FrozenModel:
                         continue
                     if sum(size > 1 for size in tensor.shape) < 2:
                         continue
-                    key, reason = storage_of(tensor), f"{node.kind()} has no packed form here"
+                    key, reason = storage_of(tensor), f"{node.kind()} cannot be quantized here"
                     if key in self._embeddings:
                         tied = not node.kind().startswith("aten::embedding")
                         reason = "an embedding" + ", and a layer tied to it" * tied
                     if key not in found or "tied" in reason:
                         found[key] = float_report(self._name(value, tensor), tensor, reason)
-        for name, tensor in self.module.state_dict().items():
+        reason = "the model writes to it, or uses it in a forked call"
+        for name, tensor in self._frozen.to_module().state_dict().items():
             if tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) >= 2:
-                found[storage_of(tensor)] = float_report(name, tensor, "the model writes to it")
+                found[storage_of(tensor)] = float_report(name, tensor, reason)
         return list(found.values())
 
 
-def _obstacle(model: Model) -> str | None:
+def _reason_to_refuse(model: Model) -> str | None:
     info = model.info
     if gradients := _GRADIENTS.intersection(info.operators):
         return f"it takes gradients ({min(gradients)}), and packed layers have none"
-    if any(name.startswith("<constant") for name in info.state):
-        return (
-            "it writes to a tensor that tracing made a constant; register that tensor as a buffer, "
-            "and save the model again"
-        )
     if inner := next((name for name in info.methods if "." in name), None):
         return f"'{inner}' is a submodule's method; save that submodule as a file of its own"
     return None
-
-
-def _insert(graph: Any, kind: str, *arguments: Any) -> Value:
-    values = [a if isinstance(a, torch._C.Value) else graph.insertConstant(a) for a in arguments]
-    return graph.insertNode(graph.create(kind, values)).output()

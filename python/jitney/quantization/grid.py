@@ -12,14 +12,14 @@ from jitney.errors import Error
 Bits = int | Literal["ternary"]
 GroupSize = int | Literal["auto"] | None
 
-#: Groups are multiples of this many inputs.
+#: Group sizes are multiples of this.
 CHUNK = 32
 
 
 @dataclass(frozen=True)
 class Grid:
     bits: int
-    #: Inputs that share a scale; ``None`` for all of an output channel's.
+    #: The number of inputs that share a scale, or ``None`` for a whole output channel.
     group_size: int | None
 
     @staticmethod
@@ -46,7 +46,7 @@ class Rounded:
     """A weight on a grid, as a matrix with one row per output channel."""
 
     grid: Grid
-    codes: Tensor  # int8 [outputs, depth]
+    codes: Tensor  # int8 [outputs, fan_in]
     scales: Tensor  # float32 [outputs, groups]
 
     def values(self) -> Tensor:
@@ -60,9 +60,9 @@ def round_to_grid(matrix: Tensor, grid: Grid) -> Rounded:
     return Rounded(grid, codes.to(torch.int8), scales)
 
 
-def spread_scales(scales: Tensor, grid: Grid, depth: int) -> Tensor:
-    """Each weight's own scale."""
-    return scales[:, torch.arange(depth) // (grid.group_size or depth)]
+def spread_scales(scales: Tensor, grid: Grid, fan_in: int) -> Tensor:
+    """Expands the groups' scales to one scale for each weight."""
+    return scales[:, torch.arange(fan_in) // (grid.group_size or fan_in)]
 
 
 def nearest_codes(values: Tensor, scales: Tensor, grid: Grid) -> Tensor:
@@ -72,16 +72,17 @@ def nearest_codes(values: Tensor, scales: Tensor, grid: Grid) -> Tensor:
 
 
 def fit_scales(matrix: Tensor, grid: Grid, importance: Tensor | None = None) -> Tensor:
-    """``[outputs, groups]``. ``importance`` weighs each column's squared error."""
-    outputs, depth = matrix.shape
-    size = min(grid.group_size or depth, depth)
+    """Returns the scales as ``[outputs, groups]``. ``importance`` weighs each column's squared
+    error."""
+    outputs, fan_in = matrix.shape
+    size = min(grid.group_size or fan_in, fan_in)
 
     def in_groups(rows: Tensor) -> Tensor:
-        return F.pad(rows.float(), (0, -depth % size)).unflatten(-1, (-1, size))
+        return F.pad(rows.float(), (0, -fan_in % size)).unflatten(-1, (-1, size))
 
-    weights = in_groups(torch.ones(depth) if importance is None else importance)
-    # In parts that stay in the cache, since each is passed over many times.
-    parts = torch.split(matrix, 2**17 // depth + 1)
+    weights = in_groups(torch.ones(fan_in) if importance is None else importance)
+    # Work in parts that fit the cache, since the fit reads each part many times.
+    parts = torch.split(matrix, 2**17 // fan_in + 1)
     return torch.cat([_fit(in_groups(part), weights, grid) for part in parts]).view(outputs, -1)
 
 
@@ -97,7 +98,7 @@ def _fit(groups: Tensor, importance: Tensor, grid: Grid) -> Tensor:
         weighted = codes * importance
         product = (weighted * groups).sum(dim=-1, keepdim=True)
         fitted = product / (weighted * codes).sum(dim=-1, keepdim=True).clamp_(min=1e-30)
-        gain = fitted * product  # What this takes off the sum of squares.
+        gain = fitted * product  # The reduction in the sum of squared errors.
         best = torch.where(gain > best_gain, fitted, best)
         best_gain = torch.maximum(gain, best_gain)
     return best

@@ -16,7 +16,7 @@ from jitney.quantization.packed import PackedLayer
 from jitney.quantization.report import LayerReport
 from jitney.quantization.sites import Site, float_report
 
-_STAND_INS: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
+_ATTENTION_REPLACEMENTS: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
     nn.MultiheadAttention: attention.Attention,
     nn.TransformerEncoderLayer: attention.EncoderLayer,
     nn.TransformerEncoder: attention.Encoder,
@@ -24,7 +24,7 @@ _STAND_INS: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
 
 
 def swap(root: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
-    """Replaces each module with ``change(module)``, parents first. Shared ones stay shared."""
+    """Replaces each module with ``change(module)``, parents first. Shared modules stay shared."""
     done: dict[nn.Module, nn.Module] = {}
 
     def visit(module: nn.Module) -> nn.Module:
@@ -32,22 +32,29 @@ def swap(root: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module
             done[module] = new = change(module)
             new.training = module.training
             for name, child in list(new._modules.items()):
-                if child is not None and not isinstance(new, tuple(_STAND_INS)):
+                if child is not None and not isinstance(new, tuple(_ATTENTION_REPLACEMENTS)):
                     setattr(new, name, visit(child))
         return done[module]
 
     return visit(root)
 
 
-def open_attention(root: nn.Module) -> nn.Module:
-    """Gives torch's own attention layers stand-ins. Their subclasses stay closed."""
+def replace_attention(root: nn.Module) -> nn.Module:
+    """Replaces torch's attention layers, except subclasses and hooked ones, with plain linear
+    versions."""
     return swap(
-        root, lambda m: _STAND_INS[type(m)](m) if type(m) in _STAND_INS and not _hooked(m) else m
+        root,
+        lambda m: (
+            _ATTENTION_REPLACEMENTS[type(m)](m)
+            if type(m) in _ATTENTION_REPLACEMENTS and not _hooked(m)
+            else m
+        ),
     )
 
 
-def survey(root: nn.Module) -> tuple[dict[nn.Module, str], list[LayerReport]]:
-    """The layers that can be swapped, with their names, and the weights that have to stay."""
+def find_layers(root: nn.Module) -> tuple[dict[nn.Module, str], list[LayerReport]]:
+    """Returns the layers that can be swapped, with their names, and reports on the weights that
+    cannot."""
     others = {
         parameter.data_ptr(): f"{name}.{key}".lstrip(".")
         for name, module in root.named_modules()
@@ -61,22 +68,22 @@ def survey(root: nn.Module) -> tuple[dict[nn.Module, str], list[LayerReport]]:
             tied = others.get(_weight_of(module).data_ptr())
             reasons[module] = reasons.get(module) or obstacle or (tied and f"tied to {tied}")
 
-    floats = [float_report(names[m], _weight_of(m), why) for m, why in reasons.items() if why]
+    float_layers = [float_report(names[m], _weight_of(m), why) for m, why in reasons.items() if why]
     for module, name in names.items():
         for key, parameter in module.named_parameters(recurse=False):
             if module not in reasons and parameter.dim() >= 2 and "parametrizations" not in name:
-                reason = f"{type(module).__name__} has no packed form"
-                floats.append(
+                reason = f"{type(module).__name__} cannot be quantized"
+                float_layers.append(
                     float_report(f"{name}.{key}".removesuffix(".weight"), parameter, reason)
                 )
-    return {module: names[module] for module, why in reasons.items() if not why}, floats
+    return {module: names[module] for module, why in reasons.items() if not why}, float_layers
 
 
 def _walk(module: nn.Module, obstacle: str | None) -> Iterator[tuple[nn.Module, str | None]]:
     yield module, obstacle or ("it has forward hooks" if _hooked(module) else None)
     read = _weights_read_by(type(module)) if module._modules else frozenset()
     for name, child in module.named_children():
-        reads = isinstance(module, tuple(_STAND_INS)) or name in read
+        reads = isinstance(module, tuple(_ATTENTION_REPLACEMENTS)) or name in read
         yield from _walk(child, f"{type(module).__name__} reads its weight" if reads else obstacle)
 
 
@@ -95,7 +102,7 @@ def _hooked(module: nn.Module) -> bool:
 
 
 def _is_transposed_linear(module: nn.Module) -> bool:
-    """The linear layer of GPT-2 in Hugging Face's transformers."""
+    """Whether the module is GPT-2's linear layer, from Hugging Face's transformers."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
@@ -127,7 +134,7 @@ def site_of(layer: nn.Module, name: str) -> Site:
 
 
 class SiteLayer(nn.Module):
-    """Runs a site in a layer's place while it is being tuned."""
+    """Takes a layer's place during calibration and the search for widths, and runs its site."""
 
     def __init__(self, site: Site, bias: Tensor | None) -> None:
         super().__init__()
@@ -145,16 +152,18 @@ class SiteLayer(nn.Module):
 
 
 def prepare(model: nn.Module, bits: Bits = 8) -> nn.Module:
-    """Swaps ``model``'s linear and convolution layers for ones that train on a grid, in place.
+    """Replaces ``model``'s linear and convolution layers, in place, with layers that train on a
+    grid.
 
-    They keep their parameters. Make the optimiser afterwards, as ternary and attention layers
-    bring new ones. Returns the model or, if it is itself such a layer, its replacement.
+    The new layers keep the old parameters. Create the optimiser afterwards, since ternary and
+    attention layers add parameters. Returns the model or, if the model is itself such a layer, its
+    replacement.
     """
     Grid.choose(bits)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise Error("prepare takes a Python nn.Module; pass the model before it is scripted")
-    model = open_attention(model)
-    layers, _ = survey(model)
+    model = replace_attention(model)
+    layers, _ = find_layers(model)
 
     def change(layer: nn.Module) -> nn.Module:
         if layer not in layers or type(layer) not in (nn.Linear, nn.Conv2d):

@@ -57,11 +57,11 @@ class PackedLayer(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        """Of the packed weights and their scales."""
+        """The size of the packed weights and their scales."""
         return self.packed.nbytes + self.scales.nbytes
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # The format fixes these dtypes, so `half()` and the like may only move them.
+        # The format fixes the tensors' dtypes, so `half()` and the like must not change them.
         def move(tensor: Tensor) -> Tensor:
             result = fn(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
@@ -75,7 +75,7 @@ class PackedLayer(nn.Module):
 
 
 class PackedLinear(PackedLayer):
-    """What :func:`jitney.quantize` puts in place of ``nn.Linear``."""
+    """The packed replacement for ``nn.Linear``."""
 
     def __init__(
         self,
@@ -104,7 +104,8 @@ class PackedLinear(PackedLayer):
 
 
 class PackedConv2d(PackedLayer):
-    """What :func:`jitney.quantize` puts in place of ``like``, whose geometry it takes."""
+    """The packed replacement for ``nn.Conv2d``. It takes its geometry from the convolution
+    ``like``."""
 
     stride: Final[tuple[int, int]]
     padding: Final[tuple[int, int]]

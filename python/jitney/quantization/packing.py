@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from jitney.quantization.grid import CHUNK, Grid, Rounded
 
 VERSION = 1
-BLOCK = 16  # Output channels side by side.
-LINE = 4 * BLOCK  # Bytes: four inputs for each channel of a block.
+BLOCK = 16  # Output channels in a block.
+LINE = 4 * BLOCK  # Bytes in a line: four inputs for each channel of a block.
 QUADS = CHUNK // 4
 
 
 def as_matrix(weight: Tensor) -> Tensor:
-    """One row per output channel. A filter goes by row, then column, then input channel."""
+    """Flattens a weight to one row per output channel, ordered by kernel row, kernel column, then
+    input channel."""
     return weight.movedim(1, -1).flatten(1)
 
 
@@ -29,7 +30,7 @@ def is_depthwise(shape: Sequence[int], groups: int) -> bool:
 
 
 def pack(rounded: Rounded, shape: Sequence[int], groups: int = 1) -> tuple[Tensor, Tensor]:
-    """The operators' ``weight`` and ``scales``."""
+    """Returns the ``weight`` and ``scales`` arguments of the quantized operators."""
     if is_depthwise(shape, groups):
         flat = rounded.codes.T.flatten()
         tiles = F.pad(flat, (0, -len(flat) % (QUADS * LINE)))
@@ -58,20 +59,21 @@ def unpack(
         plane = weight[:, below : below + width, None] >> _shifts(width)
         stored |= (plane & (2**width - 1)).view(-1, QUADS, LINE) << below
     tiles = (stored.to(torch.int16) - 2 ** (grid.bits - 1)).to(torch.int8)
-    outputs, depth = shape[0], math.prod(shape[1:])
+    outputs, fan_in = shape[0], math.prod(shape[1:])
     if is_depthwise(shape, groups):
-        codes = tiles.flatten()[: outputs * depth].view(depth, outputs).T
+        codes = tiles.flatten()[: outputs * fan_in].view(fan_in, outputs).T
         return Rounded(grid, codes, _from_blocks(scales.transpose(1, 2), outputs, 1))
     blocks = tiles.view(len(scales), -1, BLOCK, 4).transpose(1, 2).flatten(2)
     return Rounded(
         grid,
-        _from_blocks(blocks, outputs, groups)[:, :depth],
+        _from_blocks(blocks, outputs, groups)[:, :fan_in],
         _from_blocks(scales.transpose(1, 2), outputs, groups),
     )
 
 
 def planes(bits: int) -> list[tuple[int, int]]:
-    """Each plane's width, and the lines before it, which is also the bits below it."""
+    """Splits a code into bit planes. Returns each plane's width and its offset, which counts both
+    the lower bits and the earlier lines."""
     return [(width, bits & -(2 * width)) for width in (8, 4, 2, 1) if bits & width]
 
 

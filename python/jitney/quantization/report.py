@@ -1,4 +1,4 @@
-"""What quantizing did, and what it cost."""
+"""The report of a quantization: each layer's width, size and error."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,10 +16,10 @@ class LayerReport:
     bytes: int
     #: ``None`` for a layer that stays float.
     bits: int | None = None
-    #: The relative error that rounding the weights gives its output; without calibration, that
-    #: of the weights themselves.
+    #: The relative error of the layer's output from rounding its weights. Without calibration, the
+    #: relative error of the weights themselves.
     error: float | None = None
-    #: Why it stays float.
+    #: Why the layer stays float.
     reason: str | None = None
 
 
@@ -27,14 +27,14 @@ class LayerReport:
 class Report:
     layers: tuple[LayerReport, ...]
     calibrated: bool
-    #: The largest relative error (L2) among the outputs, of the result against the original, on
-    #: inputs that calibration did not see. For outputs that are not floats, the share of values
-    #: that changed. ``None`` without samples.
+    #: The largest relative error (L2) of any output against the original's, on inputs that
+    #: calibration did not see. For outputs that are not floats, the share of values that changed.
+    #: ``None`` without samples.
     error: float | None
-    #: The original's time over the quantized model's, on one sample. Measured for files.
+    #: The original's time divided by the quantized model's, on one sample. Measured only for files.
     speedup: float | None = None
     measured_on: Data | None = None
-    #: For an output of scores: the rows that were measured, and how many of them have their largest
-    #: value at another class than in the original.
+    #: For an output of class scores: the number of rows measured, and how many of them have a
+    #: different top class than in the original.
     choices: int = 0
     changed_choices: int = 0

@@ -1,4 +1,5 @@
-"""One weight that can be packed, wherever it was found: in a module or in a graph."""
+"""A *site* is one weight that can be packed, whether it was found in a Python module or in a
+graph."""
 
 from dataclasses import dataclass, field, replace
 
@@ -12,8 +13,8 @@ from jitney.quantization.grid import Grid, Rounded, round_to_grid
 from jitney.quantization.packed import PackedConv2d, PackedLayer, PackedLinear
 from jitney.quantization.report import LayerReport
 
-# Calibration holds depth² floats for each layer, and takes depth³ steps.
-_MAX_CALIBRATED_DEPTH = 8192
+# Calibration needs fan_in² floats and fan_in³ steps for each layer.
+_MAX_CALIBRATED_FAN_IN = 8192
 _MAX_PATCHES_PER_CALL = 16384
 
 
@@ -21,11 +22,11 @@ _MAX_PATCHES_PER_CALL = 16384
 class Site:
     name: str
     weight: Tensor
-    #: The geometry, for a convolution. Its own weight is not used.
+    #: For a convolution, a layer with its geometry. That layer's weight is not used.
     conv: nn.Conv2d | None = None
-    #: The grid that training gave it, which is kept exactly.
+    #: For a layer that was trained on a grid, its codes and scales, which are kept exactly.
     trained: Rounded | None = None
-    #: What :meth:`run` computes with; the float weight if ``None``.
+    #: The layer that :meth:`run` uses, or ``None`` to use the float weight.
     layer: PackedLayer | None = None
     recording: bool = False
     _moments: Moments | None = None
@@ -48,7 +49,7 @@ class Site:
         return self.conv._conv_forward(x, self.weight, bias)
 
     def pack(self, grid: Grid, activation_group: int | None) -> PackedLayer:
-        """A layer without a bias."""
+        """Returns a packed layer, without a bias."""
         rounded = self._round(grid)
         if self.conv is None:
             return PackedLinear(rounded, None, activation_group)
@@ -83,19 +84,21 @@ class Site:
         return self._rounded[grid]
 
     def _record(self, x: Tensor) -> None:
-        depth = self.weight[0].numel()
-        # The groups of a convolution see different inputs, and have few weights to trade between.
-        if self.trained or depth > _MAX_CALIBRATED_DEPTH or (self.conv and self.conv.groups > 1):
+        fan_in = self.weight[0].numel()
+        # Grouped convolutions are not calibrated: each group sees different inputs, and has few
+        # weights that could compensate for each other.
+        if self.trained or fan_in > _MAX_CALIBRATED_FAN_IN or (self.conv and self.conv.groups > 1):
             return
-        self._moments = self._moments or Moments(depth)
+        self._moments = self._moments or Moments(fan_in)
         if self.conv is None:
-            return self._moments.add(x.reshape(-1, depth))
+            return self._moments.add(x.reshape(-1, fan_in))
         conv, images = self.conv, x.reshape(-1, *x.shape[-3:])
         mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
         for image in images.split(1):
             padded = F.pad(image, conv._reversed_padding_repeated_twice, mode)
             patches = F.unfold(padded, conv.kernel_size, conv.dilation, 0, conv.stride)[0].T
-            # An odd step does not keep to a few columns of an image of even width.
+            # Subsample with an odd step, or an image of even width would give only a few of its
+            # columns.
             patches = patches[:: len(patches) * len(images) // _MAX_PATCHES_PER_CALL | 1]
             self._moments.add(packing.as_matrix(patches.unflatten(1, self.weight.shape[1:])))
 

@@ -1,4 +1,4 @@
-"""Cuts a model into stages, for machines that each hold one."""
+"""Cuts a model into pipeline stages, each of which can run on a different machine."""
 
 from jitney.splitting.splitter import split
 

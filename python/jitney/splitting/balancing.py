@@ -1,4 +1,4 @@
-"""Chooses the cuts."""
+"""Chooses the cuts that balance the stages' costs, by dynamic programming."""
 
 from collections.abc import Mapping
 
@@ -6,40 +6,43 @@ import numpy as np
 
 from jitney.errors import Error
 
-# Cuts that are closer than this share of the whole count as one.
+# Of cuts that are closer than this share of the total cost, only the one with least traffic is
+# used.
 _RESOLUTION = 1e-3
-# How much heavier than it need be the heaviest stage may get, so that less has to travel.
-_SLACK = 1.02
-_TRAFFIC = 0.01
+# The heaviest stage may exceed its optimum by this factor, so that less data crosses the cuts.
+_MAX_SLOWDOWN = 1.02
+# The weight of the bytes that cross a cut, against the squared shares of the stages.
+_TRAFFIC_WEIGHT = 0.01
 
 
 def balance(costs: np.ndarray, cuts: Mapping[int, int], stages: int) -> list[int]:
-    """The stages' bounds, from 0 to ``len(costs)``. ``cuts`` has the bytes that cross each."""
+    """Returns the stages' bounds, from 0 to ``len(costs)``. ``cuts`` maps each possible cut to the
+    bytes that cross it."""
     before = np.concatenate([[0], np.cumsum(costs)]) / max(costs.sum(), 1e-300)
-    places: dict[int, int] = {}
+    candidates: dict[int, int] = {}
     for cut in sorted(cuts, key=lambda cut: (-cuts[cut], cut)):
         if 0 < before[cut] < before[-1]:
-            places[round(before[cut] / _RESOLUTION)] = cut
-    if len(places) < stages - 1:
+            candidates[round(before[cut] / _RESOLUTION)] = cut
+    if len(candidates) < stages - 1:
         raise Error(
-            f"it can be cut into at most {len(places) + 1} stages, since a loop or a branch stays "
-            "whole and each stage needs a share; ask for fewer"
+            f"the model can be cut into at most {len(candidates) + 1} stages, since loops and "
+            "branches cannot be cut and no stage may be empty; ask for fewer stages"
         )
-    bounds = np.array([0, *sorted(places.values()), len(costs)])
+    bounds = np.array([0, *sorted(candidates.values()), len(costs)])
     traffic = np.array([cuts.get(bound, 0) for bound in bounds], float)
-    # shares[i, j] is that of a stage from bound i to bound j.
+    # shares[i, j] is the share of the total cost in a stage from bound i to bound j.
     shares = before[bounds][None] - before[bounds][:, None]
     shares[np.tril_indices(len(bounds))] = np.inf
 
     heaviest = shares[0]
     for _ in range(stages - 1):
         heaviest = np.maximum(heaviest[:, None], shares).min(0)
-    prices = np.where(shares <= _SLACK * heaviest[-1], shares**2, np.inf)
-    prices += _TRAFFIC * traffic / max(traffic.max(), 1)
-    total, choices = prices[0], []
+    penalties = np.where(shares <= _MAX_SLOWDOWN * heaviest[-1], shares**2, np.inf)
+    penalties += _TRAFFIC_WEIGHT * traffic / max(traffic.max(), 1)
+    total, choices = penalties[0], []
     for _ in range(stages - 1):
-        choices.append((total[:, None] + prices).argmin(0))
-        total = (total[:, None] + prices).min(0)
+        choices.append((total[:, None] + penalties).argmin(0))
+        total = (total[:, None] + penalties).min(0)
     path = [len(bounds) - 1]
     for choice in reversed(choices):
         path.append(choice[path[-1]])

@@ -1,4 +1,4 @@
-"""``split``: from a file to a folder of stages that has been checked."""
+"""``split``: cuts a file into stages, checks them, and writes their folder."""
 
 import itertools
 import json
@@ -24,25 +24,26 @@ from jitney.model.formats.interface import plain_interface
 from jitney.model.learning import learn_signature
 from jitney.model.reference import Reference
 from jitney.model.saving import flat_example
-from jitney.quantization.freezing import freeze_method
 from jitney.splitting.balancing import balance
-from jitney.splitting.cutting import Steps
-from jitney.splitting.survey import Survey, survey, weights_of
-from jitney.verify.probes import Axis, Values
+from jitney.splitting.profiling import Profile, profile_steps, weights_of
+from jitney.torchscript.cutting import Steps
+from jitney.torchscript.freezing import FrozenModule
+from jitney.torchscript.nodes import replace_with_constant
+from jitney.verify.probes import Axis
 
-_ROUNDS, _CALLS = 5, 5
-#: The heaviest stage over the mean: close enough to stop trying, and far enough to be explained.
-_GOOD, _UNEVEN = 1.08, 1.25
+_MAX_ROUNDS, _TIMED_CALLS = 5, 5
+#: Balancing stops at the first of these imbalances. Above the second, the report names the cause.
+_ACCEPTED_IMBALANCE, _REPORTED_IMBALANCE = 1.08, 1.25
 _MAX_EXAMPLE_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
 class Stage:
     file: str
-    #: For the example, alone on this machine.
+    #: The stage's time on the example, running alone on this machine.
     seconds: float
     weight_bytes: int
-    #: What it hands on, for the example.
+    #: The size of the stage's outputs for the example.
     output_bytes: int
 
 
@@ -51,11 +52,11 @@ class Report:
     folder: str
     by: str
     stages: tuple[Stage, ...]
-    #: The heaviest stage over the mean.
+    #: The heaviest stage's cost divided by the mean.
     imbalance: float
-    #: Where that is over 1.25, the layer that no cut can divide.
+    #: If the imbalance is over 1.25, a description of the layer that is too large to balance.
     obstacle: str | None
-    #: Inputs on which the stages together gave the original's answer.
+    #: The number of inputs on which the stages together gave the original's answer.
     checks: int
 
 
@@ -104,11 +105,11 @@ def split(
         atomic_folder(folder, folders.SPLIT, path, libraries) as target,
     ):
         reference = Reference.of(original)
-        steps = _steps(Path(path), original.method_name, original.example)
+        steps = _steps(Path(path), original)
         inputs = [original.example[spec.name] for spec in taken]
         progress("Measuring each step")
-        found = survey(steps, inputs)
-        made, costs = _cut(steps, found, inputs, stages, by, target, progress)
+        profile = profile_steps(steps, inputs)
+        made, costs = _cut(steps, profile, inputs, stages, by, target, progress)
 
         progress("Checking")
         small = sum(getattr(x, "nbytes", 0) for x in inputs) <= _MAX_EXAMPLE_BYTES
@@ -132,52 +133,57 @@ def split(
         except Error as error:
             raise Error(f"the stages do not compose to the original: {error}") from None
         imbalance = _imbalance(made, by)
-        obstacle = _obstacle(steps, found, costs, stages) if imbalance > _UNEVEN else None
+        obstacle = (
+            _describe_largest_piece(steps, profile, costs, stages)
+            if imbalance > _REPORTED_IMBALANCE
+            else None
+        )
     return Report(fspath(folder), by, made, imbalance, obstacle, len(reference.answers))
 
 
-def _steps(path: Path, method: str, example: Values) -> Steps:
-    module = torch.jit.load(str(path), map_location="cpu").eval()
-    frozen, graph = freeze_method(module, method)
-    arguments = frozen._c._get_method(method.rpartition(".")[2]).schema.arguments[1:]
-    own, *values = graph.inputs()
-    if own.uses():
-        raise Error("it uses an attribute that cannot be frozen, such as a C++ object")
+def _steps(path: Path, model: Model) -> Steps:
+    """The method's frozen graph, with the arguments that the example omits at their defaults."""
+    frozen = FrozenModule(path, model, [model.method_name])
+    (method,), (graph,) = frozen.methods, frozen.graphs
+    module, *values = graph.inputs()
     inputs = []
-    for value, argument in zip(values, arguments, strict=True):
-        if argument.name in example:
+    for value, argument in zip(values, method.schema.arguments, strict=True):
+        if argument.name in model.example:
             inputs.append(value)
-            continue
-        with graph.insert_point_guard(next(iter(graph.nodes()))):
-            value.replaceAllUsesWith(graph.insertConstant(argument.default_value))
-    torch._C._jit_pass_constant_propagation(graph)
-    torch._C._jit_pass_dce(graph)
-    return Steps(graph, inputs)
+        else:
+            replace_with_constant(graph, value, argument.default_value)
+    frozen.fold_constants()
+    if module.uses():
+        raise Error(
+            "cannot split the model: it reaches a submodule through a fork or a module interface, "
+            "so its weights cannot be frozen; call the submodule directly"
+        )
+    return Steps(frozen, inputs)
 
 
 def _cut(
     steps: Steps,
-    found: Survey,
+    profile: Profile,
     inputs: Sequence[Any],
     count: int,
     by: str,
     folder: Path,
     progress: Callable[[str], None],
 ) -> tuple[tuple[Stage, ...], np.ndarray]:
-    """Writes the stages. Loading speeds some steps up more than others, so it measures the stages,
-    corrects the steps' costs, and tries again."""
-    costs = found.seconds.copy() if by == "time" else found.weight_bytes
+    """Chooses the cuts and writes the stages. Loading speeds up some steps more than others, so
+    this times the loaded stages, corrects the steps' costs, and balances again."""
+    costs = profile.seconds.copy() if by == "time" else profile.weight_bytes
     tried: dict[tuple[int, ...], float] = {}
-    for _ in range(_ROUNDS if by == "time" else 0):
-        bounds = tuple(balance(costs, found.cuts, count))
+    for _ in range(_MAX_ROUNDS if by == "time" else 0):
+        bounds = tuple(balance(costs, profile.cuts, count))
         progress(f"Timing the stages, try {len(tried) + 1}")
         stages = _write(steps, bounds, inputs, folder)
         tried[bounds] = _imbalance(stages, by)
         for stage, (begin, end) in zip(stages, itertools.pairwise(bounds), strict=True):
             costs[begin:end] *= stage.seconds / costs[begin:end].sum()
-        if tried[bounds] <= _GOOD:
+        if tried[bounds] <= _ACCEPTED_IMBALANCE:
             return stages, costs
-    best = min(tried, key=tried.__getitem__) if tried else balance(costs, found.cuts, count)
+    best = min(tried, key=tried.__getitem__) if tried else balance(costs, profile.cuts, count)
     return _write(steps, best, inputs, folder), costs
 
 
@@ -194,7 +200,7 @@ def _write(
         values = from_wire(wire)
         stages.append(Stage(file.name, 0, model.info.weight_bytes, wire.nbytes))
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(_CALLS + 1):
+    for _ in range(_TIMED_CALLS + 1):
         for (model, given), seconds in zip(calls, times, strict=True):
             start = time.perf_counter()
             model(*given)
@@ -210,13 +216,14 @@ def _imbalance(stages: Sequence[Stage], by: str) -> float:
     return max(costs) / statistics.fmean(costs) if any(costs) else 1.0
 
 
-def _obstacle(steps: Steps, found: Survey, costs: np.ndarray, stages: int) -> str:
-    pieces = itertools.pairwise([0, *sorted(found.cuts), len(costs)])
+def _describe_largest_piece(steps: Steps, profile: Profile, costs: np.ndarray, stages: int) -> str:
+    pieces = itertools.pairwise([0, *sorted(profile.cuts), len(costs)])
     begin, end = max(pieces, key=lambda piece: costs[piece[0] : piece[1]].sum())
     node = steps.nodes[begin + int(costs[begin:end].argmax())]
     weight = max(weights_of(node), key=torch.numel, default=None)
     shape = "" if weight is None else f" with weights of {list(weight.shape)}"
     share = costs[begin:end].sum() / costs.sum()
     return (
-        f"{node.kind()}{shape} is {share:.0%} of the whole, and a stage's part is {1 / stages:.0%}"
+        f"{node.kind()}{shape} is {share:.0%} of the total, "
+        f"and each stage should have {1 / stages:.0%}"
     )

@@ -1,4 +1,5 @@
-"""Arithmetic that keeps what is proven of sizes, and decides comparisons where it can."""
+"""Symbolic arithmetic: tracks which sizes are provably equal, and folds comparisons between
+them."""
 
 import operator
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from jitney.export.graph import sizes
 from jitney.export.graph.dtypes import dtype_of
 from jitney.export.graph.emitter import Emitter
 from jitney.export.graph.sizes import Dim, Size
-from jitney.export.graph.value import Int, Value, World
+from jitney.export.graph.value import Int, SampleRun, Value
 from jitney.export.signals import Unsupported
 
 _COMPARISONS = {"Less": operator.lt, "LessOrEqual": operator.le, "Equal": operator.eq}
@@ -27,26 +28,29 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = _COMPARISONS | {
 class Arithmetic(Emitter):
     def __init__(self, opset: int, prefix: str) -> None:
         super().__init__(opset, prefix)
-        #: The runs of the original that reach this point.
-        self.worlds: list[World] = []
-        #: While set, values stand for their samples in this world, and no node is needed.
-        self.rehearsal: World | None = None
-        #: The numbers that the model compares others with: worth trying as inputs and sizes.
+        #: The sample runs that reach the code being converted.
+        self.sample_runs: list[SampleRun] = []
+        #: Set during a dry run, in which every value is replaced by its sample from this run, and
+        #: no node is added.
+        self.dry_run: SampleRun | None = None
+        #: The constants that the model compares values with. The check tries inputs and sizes near
+        #: them.
         self.thresholds: set[int | float] = set()
         self._negations: dict[str, Value] = {}
 
     def known(self, value: Any) -> Any:
-        """A value of rank 0 as a Python number, if that is proven. Anything else as it is."""
+        """Returns a scalar value as a Python number if the number is proven, and anything else
+        unchanged."""
         if not isinstance(value, Value) or value.shape != () or value.sequence:
             return value
         if value.constant is not None:
             return value.constant.item()
-        if self.rehearsal is not None:
-            return _number(value.sample(self.rehearsal))
+        if self.dry_run is not None:
+            return _number(value.sample(self.dry_run))
         return self.scope.facts.get(value.name, value)
 
     def dim(self, value: Any) -> Dim:
-        """An integer as a size, if it is proven not to be negative."""
+        """Returns an integer as a symbolic size, or None unless it is proven not to be negative."""
         value = self.known(value)
         if isinstance(value, Value):
             value = value.entries[0] if value.shape == () and value.entries else None
@@ -57,9 +61,9 @@ class Arithmetic(Emitter):
         dim = tensor.dims[axis]
         if isinstance(dim, int):
             return dim
-        if dim not in self.scope.made:
-            self.scope.made[dim] = self.op("Gather", self.op("Shape", _measurable(tensor)), axis)
-        size = self._sampled(self.scope.made[dim], lambda sample: sample.shape[axis], tensor)
+        if dim not in self.scope.cache:
+            self.scope.cache[dim] = self.op("Gather", self.op("Shape", _measurable(tensor)), axis)
+        size = self._sampled(self.scope.cache[dim], lambda sample: sample.shape[axis], tensor)
         result: Int = self.known(size)
         return result
 
@@ -79,7 +83,7 @@ class Arithmetic(Emitter):
         return self._sampled(result, operator.not_, known) if known.shape == () else result
 
     def assume(self, condition: Value, holds: bool) -> None:
-        """Takes it as settled in this scope."""
+        """Records that a condition is true, or false, in the current scope."""
         self.scope.facts[condition.name] = holds
         if condition.name in self._negations:
             self.scope.facts[self._negations[condition.name].name] = not holds
@@ -97,18 +101,18 @@ class Arithmetic(Emitter):
 
         dims = self.dim(x), self.dim(y)
         size = sizes.product(dims) if op == "Mul" else None
-        if size is None or size not in self.scope.made:
+        if size is None or size not in self.scope.cache:
             result = self.op(op, self.cast(a, dtype), self.cast(b, dtype))
             if op in ("Add", "Mul") and None not in dims:
                 result = self._as_size(result, size)
         else:
-            result = self.scope.made[size]
+            result = self.scope.cache[size]
         if op in _ON_NUMBERS and result.shape == ():
             return self._sampled(result, lambda p, q: _ON_NUMBERS[op](_number(p), _number(q)), x, y)
         return result
 
     def remainder(self, a: Any, b: Any) -> Value:
-        """With the sign of ``b``."""
+        """Python's ``a % b``, which has the sign of ``b``."""
         if isinstance(self.dim(b), int) and sizes.quotient(self.dim(a), self.dim(b)) is not None:
             return self.constant(0)
         if not (a if isinstance(a, Value) else b).dtype.is_floating_point:
@@ -128,7 +132,7 @@ class Arithmetic(Emitter):
             return self._sampled(result, lambda p, q: _number(p) // (_number(q) or 1), a, b)
         if not (a if isinstance(a, Value) else b).dtype.is_floating_point:
             return self.op("Div", a - self.remainder(a, b), b)
-        # As torch does it: flooring the rounded quotient would make 1 // 0.1 ten.
+        # This follows torch. Flooring the rounded quotient would make 1 // 0.1 equal 10.
         rest = self.op("Mod", a, b, fmod=1)
         whole = self.op("Round", (a - rest) / b) - self.cast(
             self._signs_differ(rest, b), rest.dtype
@@ -140,13 +144,13 @@ class Arithmetic(Emitter):
 
     def _as_size(self, value: Value, size: Dim) -> Value:
         if value.constant is None:
-            size = size or self.scope.made.setdefault(("size", value.name), sizes.fresh())
+            size = size or self.scope.cache.setdefault(("size", value.name), sizes.fresh())
             value.entries = (size,)
-            return replace(self.scope.made.setdefault(size, value))
+            return replace(self.scope.cache.setdefault(size, value))
         return value
 
     def _simplify(self, op: str, x: Any, y: Any, dtype: torch.dtype) -> Any:
-        """The result, where it needs no node."""
+        """Returns the result of ``op`` if it can be found without a node, and otherwise None."""
         for this, other in ((x, y), (y, x)):
             if isinstance(other, Value) or not isinstance(this, Value):
                 continue
@@ -168,15 +172,15 @@ class Arithmetic(Emitter):
         return None
 
     def _sampled(self, result: Value, compute: Callable[..., Any], *operands: Any) -> Value:
-        """With samples, if the operands have them."""
+        """Returns ``result`` with samples from ``compute``, if all the operands have samples."""
         try:
             rows = {
-                world: [x.sample(world) if isinstance(x, Value) else x for x in operands]
-                for world in self.worlds
+                run_id: [x.sample(run_id) if isinstance(x, Value) else x for x in operands]
+                for run_id in self.sample_runs
             }
         except Unsupported:
             return result
-        return result.with_samples({world: compute(*row) for world, row in rows.items()})
+        return result.with_samples({run_id: compute(*row) for run_id, row in rows.items()})
 
 
 def _number(sample: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a lowering builds with: nodes, shapes, branches, loops, and checks that refuse inputs."""
+"""The builder that lowerings use: shapes, branches, loops, and checks that refuse inputs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,19 +13,19 @@ from jitney.export.graph.arithmetic import Arithmetic
 from jitney.export.graph.dtypes import dtype_of, to_onnx
 from jitney.export.graph.nodes import Scope
 from jitney.export.graph.value import Int, Value
-from jitney.export.signals import Fork, Raised, Stop
+from jitney.export.signals import Fork, ModelRaises, PathRefused
 from jitney.model.backends.onnx import PER_ELEMENT, REFUSAL
 
-#: Each fork converts the rest of the model twice.
+#: The most forks in one conversion. Each fork converts the rest of the model twice.
 MAX_FORKS = 16
 
 
 @dataclass(frozen=True)
 class Refusal:
     reason: str
-    #: Whether following such inputs would not help: a number had to be fixed.
+    #: Whether the refusal is permanent: using a refused input as a sample run would not remove it.
     final: bool
-    #: The loops around it, outermost first.
+    #: The loops around the refusing node, outermost first.
     loops: tuple[Any, ...]
 
 
@@ -34,11 +34,12 @@ class Builder(Arithmetic):
         super().__init__(opset, prefix)
         #: ``onnxruntime`` allows that runtime's own operators.
         self.target = target
-        #: What the operator that is being lowered gave on the example.
+        #: The result of the operator that is being lowered, in the first sample run.
         self.result: Any = None
-        #: Says where in the model the conversion is.
-        self.place: Callable[[], str] = lambda: "the model"
-        #: Set in a branch that no world takes, whose samples are therefore only plausible.
+        #: Describes the current operator and its source line, for messages.
+        self.location: Callable[[], str] = lambda: "the model"
+        #: Set inside a branch that no sample run takes. Its samples come from inputs that never
+        #: reach it.
         self.speculative = False
         self.loops: tuple[Any, ...] = ()
         self.refusals: dict[str, Refusal] = {}
@@ -46,29 +47,31 @@ class Builder(Arithmetic):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the first result of the operator that is being lowered."""
+        """The dtype of the first result of the operator that is being lowered."""
         return dtype_of(self.result[0] if isinstance(self.result, list | tuple) else self.result)
 
     def require(
-        self, condition: Any, reason: str, faithful: bool = True, final: bool = False
+        self, condition: Any, reason: str, original_fails: bool = True, final: bool = False
     ) -> Int:
-        """Makes the graph fail with ``reason`` unless a condition of rank 0 holds.
+        """Makes the graph fail with ``reason`` unless a scalar condition holds.
 
-        The result is 1. Pass it to :meth:`after` if a node must not run on refused inputs.
+        Returns the check, whose value is 1. Pass it to :meth:`after` if a node must not run on
+        refused inputs.
 
         Args:
-            faithful: The original fails on the same inputs.
+            original_fails: The original model fails on the same inputs.
             final: As in :class:`Refusal`.
         """
-        # A check that a failed attempt added has left no fact behind, and does not count.
+        # Reuse an earlier check of this condition. A failed attempt removes its facts, so its
+        # checks are never reused.
         if isinstance(condition, Value) and self.scope.facts.get(condition.name):
-            earlier: Int = self.scope.made.get(("check", condition.name), 1)
+            earlier: Int = self.scope.cache.get(("check", condition.name), 1)
             return earlier
         condition = self.known(condition)
         if not isinstance(condition, Value):
             if condition:
                 return 1
-            raise (Raised if faithful else Stop)(reason)
+            raise (ModelRaises if original_fails else PathRefused)(reason)
         return self._add_check(condition, reason, final, "")
 
     def forbid(self, faults: Value, reason: str) -> Int:
@@ -81,16 +84,25 @@ class Builder(Arithmetic):
             return self.require(clean, reason)
         return self._add_check(clean, reason, True, PER_ELEMENT)
 
+    def _refuse_rounding(self, value: Value, dtype: torch.dtype) -> None:
+        if value.dtype.is_floating_point and dtype in (torch.int32, torch.int64):
+            limit = 2 / torch.finfo(value.dtype).eps
+            reason = (
+                f"{self.location()} is computed in floats, and needs integers below {limit:.0f}"
+            )
+            self.forbid(self.op("GreaterOrEqual", self.op("Abs", value), limit), reason)
+
     def _add_check(self, condition: Value, reason: str, final: bool, suffix: str) -> Value:
-        # No runtime can reshape one element into 2 x 2, whereas many answer an index that is out
-        # of range with zeros. With only one size to compute, an optimiser could replace it by -1.
+        # The check reshapes one element to 1 x 1 or, to refuse, to 2 x 2. Every runtime fails on
+        # that, whereas many return zeros for an index out of range. The shape has two computed
+        # sizes because an optimiser could replace a single one with -1.
         holds = self.cast(condition, torch.int64)
         reshaped = self.variable(torch.int64, (None, None))
         node = self.append("Reshape", [holds, self.vector([2 - holds] * 2)], [reshaped], {})
         reason = " ".join(reason.split())
         node.name = f"{REFUSAL}{reason} #{len(self.refusals)}{suffix}"
         self.refusals[node.name] = Refusal(reason, final, self.loops)
-        check = self.scope.made["check", condition.name] = self.op(
+        check = self.scope.cache["check", condition.name] = self.op(
             "ReduceMin", reshaped, keepdims=0
         )
         self.scope.checks.append(check)
@@ -98,27 +110,30 @@ class Builder(Arithmetic):
         return check
 
     def after(self, check: Int, x: Value) -> Value:
-        """``x``, which becomes available only once a check from :meth:`require` has passed."""
+        """Returns ``x`` with a dependency on a check from :meth:`require`, so that its users run
+        later."""
         if not isinstance(check, Value):
             return x
         if x.shape is not None and x.rank < 2:
-            # OpenVINO drops a Reshape to one dimension, and then the check that only it needs.
+            # OpenVINO removes a Reshape to one dimension, and with it a check that nothing else
+            # uses.
             same = self.op("Gather", self.unsqueeze(x, 0), check - 1)
         else:
             same = self.op("Reshape", x, self.op("Shape", x) * check, allowzero=1)
         return replace(same, shape=x.shape)
 
     def checked_output(self, x: Value) -> Value:
-        """``x``, once every check of this scope has passed.
+        """Returns ``x`` with a dependency on every check in this scope.
 
-        OpenVINO skips a node's test when it gets the same sizes as on a call that failed. The check
-        is 0 then, and this is plainly invalid: empty, or for a number NaN or the least integer.
+        OpenVINO does not validate a node again when it gets the same sizes as in a call that
+        failed. The check is then 0, which makes this output obviously invalid: empty or, for a
+        scalar, NaN, the lowest integer or false.
         """
         passed = self.passed()
         if x.shape is None:
             return self.after(passed, x)
         if x.rank:
-            return self.like(
+            return self.with_shape_of(
                 self.slice(x, 0, 0, passed * self.op("Gather", self.op("Shape", x), 0)), x
             )
         if x.dtype == torch.bool:
@@ -127,12 +142,16 @@ class Builder(Arithmetic):
         return self.op("Where", self.equal(passed, 1), x, invalid)
 
     def index_within(self, index: Int, size: Int, from_end: bool = False) -> Value:
-        """``index`` as int64. The graph refuses an element that is not a position among ``size``.
+        """Returns ``index`` as int64, and makes the graph refuse any element outside
+        ``range(size)``.
 
         Args:
             from_end: Negative indices are allowed, and count from the end.
         """
-        index, reason = self.cast(index, torch.int64), f"{self.place()}: an index is out of range"
+        index, reason = (
+            self.cast(index, torch.int64),
+            f"{self.location()}: an index is out of range",
+        )
         if index.constant is not None:
             if not index.constant.numel():
                 return index
@@ -145,37 +164,40 @@ class Builder(Arithmetic):
         return self.after(self.forbid(faults, reason), index)
 
     def decide(self, condition: Any) -> bool:
-        """A condition as a Python bool. The graph covers the other case too if some run of the
-        original takes it, and otherwise refuses it."""
+        """Returns a condition as a Python bool. If sample runs take both cases, the conversion
+        forks to cover both. Otherwise the graph refuses the other case."""
         condition = self.known(condition)
         if not isinstance(condition, Value):
             return bool(condition)
-        sides = {bool(condition.sample(world)) for world in self.worlds}
+        sides = {bool(condition.sample(run_id)) for run_id in self.sample_runs}
         if len(sides) == 2 and self.forks_left and not self.speculative:
             raise Fork(condition)
         return self.follow_example(condition)
 
     def follow_example(self, condition: Value) -> bool:
         """As :meth:`decide`, but the other case is always refused."""
-        side = bool(condition.sample(self.worlds[0]))
-        self.worlds = [world for world in self.worlds if bool(condition.sample(world)) == side]
-        reason = f"these inputs take a path that was not exported, at {self.place()}"
-        self.require(condition if side else self.negate(condition), reason, faithful=False)
+        side = bool(condition.sample(self.sample_runs[0]))
+        self.sample_runs = [
+            run_id for run_id in self.sample_runs if bool(condition.sample(run_id)) == side
+        ]
+        reason = f"these inputs take a path that was not exported, at {self.location()}"
+        self.require(condition if side else self.negate(condition), reason, original_fails=False)
         self.assume(condition, side)
         return side
 
     def one_of(self, value: Any, options: Sequence[int]) -> Any:
-        """As :meth:`static`, for a number with few values, each of which may get a path."""
+        """As :meth:`static`, but forks for each of the ``options`` that some sample run takes."""
         value = self.known(value)
         for option in options if isinstance(value, Value) else ():
-            if any(value.sample(w) == option for w in self.worlds) and self.decide(
+            if any(value.sample(run_id) == option for run_id in self.sample_runs) and self.decide(
                 self.equal(value, option)
             ):
                 return option
         return self.static(value)
 
     def static(self, value: Any) -> Any:
-        """A number, or a list of them, as Python has it. The graph refuses all other values."""
+        """Fixes a number, or a list of numbers, at its sample, which it returns. The graph refuses
+        all other values."""
         if isinstance(value, list | tuple):
             return type(value)(map(self.static, value))
         value = self.known(value)
@@ -183,19 +205,19 @@ class Builder(Arithmetic):
             return value
         if value.dtype == torch.bool:
             return self.decide(value)
-        samples = {world: value.sample(world) for world in self.worlds}
-        number = samples[self.worlds[0]]
+        samples = {run_id: value.sample(run_id) for run_id in self.sample_runs}
+        number = samples[self.sample_runs[0]]
         number = number.item() if isinstance(number, torch.Tensor) else number
-        self.worlds = [world for world in self.worlds if samples[world] == number]
-        reason = f"{self.place()} was exported for one value of a size or number, {number}"
-        self.require(self.equal(value, number), reason, faithful=False, final=True)
+        self.sample_runs = [run_id for run_id in self.sample_runs if samples[run_id] == number]
+        reason = f"{self.location()} was exported for one value of a size or number, {number}"
+        self.require(self.equal(value, number), reason, original_fails=False, final=True)
         self.scope.facts[value.name] = number
         return number
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """If the block fails, what it added refuses nothing."""
-        scope, worlds = self.scope, self.worlds
+        """Undoes the checks and facts that the block added, if the block raises."""
+        scope, sample_runs = self.scope, self.sample_runs
         checks, facts = len(scope.checks), dict(scope.facts.maps[0])
         try:
             yield
@@ -203,23 +225,24 @@ class Builder(Arithmetic):
             del scope.checks[checks:]
             scope.facts.maps[0].clear()
             scope.facts.update(facts)
-            self.worlds = worlds
+            self.sample_runs = sample_runs
             raise
 
     def adopt(self, scope: Scope) -> None:
-        """Takes over the nodes of a branch that turned out to be the only one."""
+        """Moves a branch's nodes into the current scope, once the other branch is known to be
+        refused."""
         self.scope.nodes += scope.nodes
         self.scope.checks += scope.checks
-        self.scope.made.update(scope.made.maps[0])
+        self.scope.cache.update(scope.cache.maps[0])
         self.scope.facts.update(scope.facts.maps[0])
 
     def passed(self) -> Value:
-        """1, once every check of this scope has run."""
+        """Returns a value that is 1, and depends on every check in this scope."""
         checks = self.scope.checks
         return self.op("Min", *checks) if len(checks) > 1 else (checks or [self.constant(1)])[0]
 
     def branch(self, condition: Value, then: Scope, otherwise: Scope) -> list[Value]:
-        """The outputs of one scope or the other."""
+        """Adds an ``If`` node, and returns the outputs of whichever scope runs."""
         results: list[Value | None] = []
         inner = [{name for node in s.nodes for name in node.outputs} for s in (then, otherwise)]
         pairs = list(zip(then.outputs, otherwise.outputs, strict=True))
@@ -242,13 +265,14 @@ class Builder(Arithmetic):
         return [outputs.pop(0) if result is None else result for result in results]
 
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
-        """``a`` where the condition holds, else ``b``. ONNX Runtime's Where takes no bools."""
+        """Selects ``a`` where the condition holds, else ``b``. ONNX Runtime's Where takes no
+        bools."""
         if a.dtype == torch.bool:
             return (condition & a) | (~condition & b)
         return self.op("Where", condition, a, b)
 
     def begin_loop(self) -> tuple[Scope, Value]:
-        """A scope for a loop's body, and the number of its iteration."""
+        """Returns a scope for a loop's body, and the iteration number."""
         body = self.scope.child()
         body.inputs = [self.variable(torch.int64, ()), self.variable(torch.bool, ())]
         body.inputs[0].entries = (sizes.fresh(),)
@@ -257,8 +281,8 @@ class Builder(Arithmetic):
     def end_loop(
         self, body: Scope, count: Any, condition: Any, initial: list[Value], outputs: list[Value]
     ) -> None:
-        """Adds the loop. The body's outputs are whether to go on, one for each of ``initial``,
-        and then any to be stacked."""
+        """Adds the ``Loop`` node. The body's outputs are the condition to continue, the next value
+        of each of ``initial``, and then any values to stack."""
         outputs = list(outputs)
         if body.checks:
             at = len(initial)
@@ -275,29 +299,35 @@ class Builder(Arithmetic):
     def loop(
         self, count: Int, state: Sequence[Value], step: Callable[..., Sequence[Value]]
     ) -> list[Value]:
-        """Runs ``step(i, *state)`` ``count`` times. It gives the next state, whose shapes stay,
-        and then any values to stack. The result is the last state and the stacks."""
+        """Adds a loop that runs ``step(i, *state)`` ``count`` times.
+
+        ``step`` returns the next state, with the same shapes, followed by any values to stack. The
+        result is the final state, followed by the stacks.
+        """
         body, iteration = self.begin_loop()
         body.inputs += [self.variable(x.dtype, x.shape, x.sequence) for x in state]
         mark = sizes.serial()
         with self.within(body):
             body.outputs = [self.constant(True), *step(iteration, *body.inputs[2:])]
         outputs = [self.variable(x.dtype, x.shape, x.sequence) for x in state] + [
-            self.variable(value.dtype, (self.dim(count), *sizes.older_than(mark, value.dims)))
+            self.variable(
+                value.dtype, (self.dim(count), *sizes.forget_sizes_after(mark, value.dims))
+            )
             for value in body.outputs[1 + len(state) :]
         ]
         self.end_loop(body, count, True, list(state), outputs)
         return outputs
 
     def reshape(self, x: Value, shape: Sequence[Int]) -> Value:
-        """As torch's: one size may be -1."""
+        """As ``torch.reshape``: one size may be -1."""
         shape = [self.known(size) for size in shape]
         dims = [-1 if isinstance(size, int) and size < 0 else self.dim(size) for size in shape]
         if x.constant is not None and not any(isinstance(size, Value) for size in shape):
             return self.constant(x.constant.reshape(self.static(shape)))
         if tuple(dims) == x.shape:
             return x
-        # A constant shape lets runtimes fuse. In it, 0 stands for the input's size on that axis.
+        # Runtimes fuse better when the shape is constant, so use ONNX's 0, which copies the input's
+        # size.
         copied = [
             0 if isinstance(size, Value) and (x.shape or ())[axis : axis + 1] == (dim,) else size
             for axis, (size, dim) in enumerate(zip(shape, dims, strict=True))
@@ -326,7 +356,7 @@ class Builder(Arithmetic):
     def sequence(
         self, tensors: Sequence[Value], dtype: torch.dtype, shape: Sequence[sizes.Dim]
     ) -> Value:
-        """``shape`` must hold of every member."""
+        """Makes an ONNX sequence. ``shape`` must describe every member."""
         result = self.variable(dtype, shape, sequence=True)
         if tensors:
             self.append("SequenceConstruct", tensors, [result], {})
@@ -335,7 +365,7 @@ class Builder(Arithmetic):
         return result
 
     def gather_sequence(self, source: Value, order: Value, onto: Value | None = None) -> Value:
-        """The members of ``source`` at some indices, after those of ``onto``."""
+        """Returns the members of ``source`` at the indices in ``order``, appended to ``onto``."""
         shape = source.dims if onto is None else sizes.common(source.dims, onto.dims)
         start = (
             self.sequence([], source.dtype, shape) if onto is None else replace(onto, shape=shape)
@@ -363,12 +393,12 @@ class Builder(Arithmetic):
         steps = None if self.dim(step) == 1 else [step]
         return self.op("Slice", x, [start], [end], [axis], steps)
 
-    def like(self, x: Value, other: Value) -> Value:
-        """``x``, which the caller knows to have the shape of ``other``."""
+    def with_shape_of(self, x: Value, other: Value) -> Value:
+        """Declares that ``x`` has the shape of ``other``. Adds no node and no check."""
         return x if x.constant is not None else replace(x, shape=other.shape)
 
-    def proven(self, x: Value, axis: int, size: Int) -> Value:
-        """``x``, whose size on ``axis`` the caller knows."""
+    def with_size(self, x: Value, axis: int, size: Int) -> Value:
+        """Declares the size of ``x`` on ``axis``. Adds no node and no check."""
         dims = list(x.dims)
         if (dim := self.dim(size)) is not None:
             dims[axis] = dim

@@ -1,4 +1,4 @@
-"""Between torch's element types and ONNX's."""
+"""Converts between torch's dtypes and ONNX's element types."""
 
 from typing import Any
 
@@ -33,12 +33,13 @@ def to_onnx(dtype: torch.dtype) -> int:
 
 
 def type_text(dtype: torch.dtype) -> str:
-    """As schemas write it: ``tensor(float)``."""
+    """The type's name in ONNX's schemas, such as ``tensor(float)``."""
     return f"tensor({TensorProto.DataType.Name(to_onnx(dtype)).lower()})"
 
 
 def dtype_of(value: Any) -> torch.dtype:
-    """Of a tensor, or of a number as TorchScript holds it. Quantized values are held as floats."""
+    """The dtype of a tensor, or of a number in TorchScript. The export holds quantized tensors as
+    floats."""
     if isinstance(value, bool | int | float):
         return {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
     return torch.float32 if getattr(value, "is_quantized", False) else value.dtype

@@ -1,28 +1,26 @@
 """Adds nodes and constants to a graph."""
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import onnx
 import torch
 
-from jitney.export.graph import corrections, inference, opsets, sizes
+from jitney.export.graph import inference, opsets, sizes
 from jitney.export.graph.dtypes import FROM_ONNX, dtype_of, raw_bytes, to_onnx
 from jitney.export.graph.nodes import Node, Scope
 from jitney.export.graph.sizes import Dim
-from jitney.export.graph.value import Value
+from jitney.export.graph.value import Owner, Value
 from jitney.export.signals import Unsupported
 
-if TYPE_CHECKING:
-    from jitney.export.graph.builder import Builder
-
-_SMALL = 64  # Constants up to this many elements are shared by content.
+_SMALL = 64  # Constants of up to this many elements are deduplicated by content.
 
 
-class Emitter:
+class Emitter(Owner):
     def __init__(self, opset: int, prefix: str) -> None:
         self.opset = opset
         self.scope = self.main = Scope()
@@ -30,24 +28,18 @@ class Emitter:
         self.constants: dict[str, torch.Tensor] = {}
         #: Readable names for weights, by the address of their storage.
         self.weight_names: dict[int, str] = {}
-        #: Every value that is no constant, by name.
+        #: Every value that is not a constant, by name.
         self.variables: dict[str, Value] = {}
-        #: The node that gives each value, by name.
+        #: The node that produces each value, by the value's name.
         self.producers: dict[str, Node] = {}
-        #: The input of each sigmoid, by the name of its result.
-        self.logits: dict[str, Value] = {}
-        #: Whether a sigmoid that gates another tensor keeps its digits near zero, at some cost.
-        self.precise_gates = False
-        #: Whether some gate has taken the quick form instead.
-        self.has_quick_gates = False
         self._constant_names: dict[Any, str] = {}
         self._suffixes = (f"{prefix}_{serial}" for serial in itertools.count())
 
     def new_name(self) -> str:
         return next(self._suffixes)
 
-    def static(self, value: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def static(self, value: Any) -> Any: ...
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[Scope]:
@@ -66,13 +58,14 @@ class Emitter:
     ) -> Value:
         """A new value, for an input or for the output of a node that the caller adds."""
         to_onnx(dtype)
-        dims = None if shape is None else tuple(shape) if sequence else sizes.settle(shape)
+        dims = None if shape is None else tuple(shape) if sequence else sizes.name_unknowns(shape)
         name = name or self.new_name()
-        self.variables[name] = Value(cast("Builder", self), name, dtype, dims, sequence)
+        self.variables[name] = Value(self, name, dtype, dims, sequence)
         return self.variables[name]
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
-        """From a tensor, a number or a list of numbers. Floats are float32 unless told."""
+        """Makes a constant from a tensor, a number or a list of numbers. Python floats default to
+        float32."""
         if isinstance(data, torch.Tensor):
             tensor = data if dtype is None else data.to(dtype)
         else:
@@ -81,7 +74,7 @@ class Emitter:
                 exact = torch.tensor(data, dtype=torch.float64)
                 dtype = dtype or torch.float32
             tensor = exact.to(dtype or exact.dtype)
-        value = Value(cast("Builder", self), "", tensor.dtype, tuple(tensor.shape), constant=tensor)
+        value = Value(self, "", tensor.dtype, tuple(tensor.shape), constant=tensor)
         short = tensor.dim() <= 1 and tensor.numel() <= inference.MAX_ENTRIES
         if short and tensor.dtype == torch.int64:
             value.entries = tuple(tensor.reshape(-1).tolist())
@@ -106,18 +99,18 @@ class Emitter:
         return self._constant_names[key]
 
     def cast(self, value: Any, dtype: torch.dtype) -> Value:
-        """Takes Python numbers too."""
+        """Converts a value or a Python number to ``dtype``."""
         if not isinstance(value, Value):
             return self.constant(value, dtype)
         if value.dtype == dtype:
             return value
-        # Weights stay in their own type in the file.
+        # Only small constants are converted now, so that weights keep their dtype in the file.
         if value.constant is not None and value.constant.numel() <= _SMALL:
             return self.constant(value.constant, dtype)
         return self._add("Cast", [value], {"to": to_onnx(dtype)}, 1)[0]
 
     def vector(self, items: Sequence[Any], dtype: torch.dtype = torch.int64) -> Value:
-        """One dimension, from numbers and values."""
+        """Concatenates numbers, scalars and vectors into one vector."""
         parts: list[Value] = []
         for known, run in itertools.groupby(items, lambda item: not isinstance(item, Value)):
             if known:
@@ -131,10 +124,10 @@ class Emitter:
         return self.op("Concat", *parts, axis=0)
 
     def op(self, op: str, *inputs: Any, **attributes: Any) -> Value:
-        """Adds a node, in the form that it has in opset 18, and gives its first output.
+        """Adds a node, written as in opset 18, and returns its first output.
 
-        An input may be a number or a list, which takes the dtype that the operator wants. An
-        attribute that is known only when the graph runs is fixed at the example's value.
+        An input may be a number or a list, which is converted to the dtype that the operator needs.
+        An attribute that is known only at run time is fixed at the example's value.
         """
         return self.ops(op, 1, *inputs, **attributes)[0]
 
@@ -149,13 +142,19 @@ class Emitter:
             return [self.cast(inputs[0], FROM_ONNX[attributes["to"]])]
         if op == "Identity" and values[0] is not None:
             return [values[0]]
-        request = corrections.Request(cast("Builder", self), op, count, values, attributes)
-        return corrections.corrected(request) if values else self._add(op, [], attributes, count)
+        return self._emit(op, count, values, attributes)
+
+    def _emit(
+        self, op: str, count: int, inputs: opsets.Inputs, attributes: dict[str, Any]
+    ) -> list[Value]:
+        """Adds a node that :meth:`ops` was asked for. A subclass may add other nodes instead."""
+        return self.uncorrected(op, count, inputs, attributes)
 
     def uncorrected(
         self, op: str, count: int, inputs: opsets.Inputs, attributes: dict[str, Any]
     ) -> list[Value]:
-        """Adds the node itself, in the graph's opset and in a dtype that has a kernel."""
+        """Adds the node without corrections, adapted to the graph's opset and to a dtype for which
+        ONNX Runtime has a kernel."""
         schema = opsets.schema_of(op, opsets.WRITTEN_FOR)
         values, attributes = list(inputs), dict(attributes)
         opsets.fit(op, values, attributes, self.opset)
@@ -175,12 +174,10 @@ class Emitter:
             results.append(self.cast(value, dtype))
         return results
 
+    @abstractmethod
     def _refuse_rounding(self, value: Value, dtype: torch.dtype) -> None:
-        """Where floats stand for integers of ``dtype``, refuses those too large to be exact."""
-        if value.dtype.is_floating_point and dtype in (torch.int32, torch.int64):
-            g, limit = cast("Builder", self), 2 / torch.finfo(value.dtype).eps
-            reason = f"{g.place()} is computed in floats, and needs integers below {limit:.0f}"
-            g.forbid(g.op("GreaterOrEqual", g.op("Abs", value), limit), reason)
+        """Where the floats in ``value`` stand for integers of ``dtype``, makes the graph refuse
+        those that are too large to be exact."""
 
     def foreign_op(
         self,
@@ -191,7 +188,8 @@ class Emitter:
         shape: Sequence[Dim] | None,
         **attributes: Any,
     ) -> Value:
-        """A node outside the standard, whose output the caller describes."""
+        """Adds a node of another domain than ONNX's own. The caller gives its output's dtype and
+        shape."""
         output = self.variable(dtype, shape)
         self.append(op, inputs, [output], attributes).domain = domain
         return output
@@ -230,7 +228,8 @@ class Emitter:
         return values
 
     def _attributes(self, schema: onnx.defs.OpSchema, given: dict[str, Any]) -> dict[str, Any]:
-        """Without those that have their default, which older opsets may not know."""
+        """Converts attributes to their declared types. Omits those at their default, which older
+        opsets may not know."""
         kinds = onnx.defs.OpSchema.AttrType
         casts = {kinds.FLOAT: float, kinds.FLOATS: float, kinds.INT: int, kinds.INTS: int}
         attributes = {}
@@ -258,7 +257,7 @@ class Emitter:
         settings = [(k, self.name_of(self.constant(v)) if isinstance(v, torch.Tensor) else repr(v))
                     for k, v in attributes.items()]  # fmt: skip
         key = op, names, count, tuple(settings)
-        if key not in self.scope.made:
+        if key not in self.scope.cache:
             described = inference.infer(op, inputs, attributes, count, self.opset)
             outputs = [self.variable(*description) for description in described]
             first = outputs[0]
@@ -268,5 +267,5 @@ class Emitter:
                 outputs = [self.constant(list(first.entries) if first.rank else first.entries[0])]
             else:
                 self.append(op, inputs, outputs, attributes)
-            self.scope.made[key] = outputs
-        return [replace(value) for value in self.scope.made[key]]
+            self.scope.cache[key] = outputs
+        return [replace(value) for value in self.scope.cache[key]]

@@ -1,5 +1,5 @@
-"""What can be proven of a node's outputs: ONNX's own inference, and the sizes that it loses where
-shapes are computed in the graph."""
+"""Shape inference: ONNX's own, extended to the sizes that it loses when shapes are computed in the
+graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def infer(
     for index, value in enumerate(inputs):
         if value is None:
             continue
-        shape = None if value.shape is None else sizes.settle(value.shape)
+        shape = None if value.shape is None else sizes.name_unknowns(value.shape)
         known |= {str(dim): dim for dim in shape or ()}
         dims = (
             None if shape is None else [dim if isinstance(dim, int) else str(dim) for dim in shape]
@@ -133,7 +133,7 @@ def broadcast(first: tuple[Dim, ...], second: tuple[Dim, ...]) -> tuple[Dim, ...
 
 
 def entries_of(op: str, inputs: Inputs, attributes: dict[str, Any]) -> Shape:
-    """The elements of an output that is a short list of integers."""
+    """What is proven of the output's elements, if the output is a short vector of integers."""
     values = [value for value in inputs if value is not None]
     if op == "Shape" and values[0].shape is not None:
         return values[0].shape[attributes.get("start") : attributes.get("end")]

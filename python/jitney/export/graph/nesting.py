@@ -1,9 +1,10 @@
-"""Rewrites deeply nested ``If`` nodes, as a long ``elif`` chain gives, into a row of shallow ones.
+"""Rewrites deeply nested ``If`` nodes, as from a long ``elif`` chain, into a series of shallow
+ones.
 
 Protobuf reads at most 100 nested messages, and each subgraph takes three. So the nodes of a deep
-branch move out to the enclosing graph, each run of them inside an ``If`` of its own whose
-condition says whether the branch is taken. A run that is not taken gives empty placeholders, which
-nothing reads but other runs that are not taken either.
+branch move out to the enclosing graph. Each group of consecutive nodes goes inside an ``If`` of its
+own, whose condition says whether the branch is taken. A skipped group produces empty placeholders,
+which only other skipped groups read.
 """
 
 import itertools
@@ -21,7 +22,8 @@ _MAX_DEPTH = 10
 
 
 def flattened(g: Builder, scope: Scope, depth: int = 0) -> Scope:
-    """A scope that computes the same. ``depth`` counts the graphs around it."""
+    """Returns an equivalent scope with less nesting. ``depth`` counts the graphs around the
+    scope."""
     nodes: list[Node] = []
     for node in scope.nodes:
         for part in _hoisted(g, node, None, depth) if _too_deep(node, depth) else [node]:
@@ -41,7 +43,7 @@ def _height(node: Node) -> int:
 
 
 def _too_deep(node: Node, depth: int) -> bool:
-    """Whether it is an ``If`` that is too deep, and has another ``If`` to move out of it."""
+    """Whether the node is an ``If`` that nests too deeply, and contains an ``If`` to move out."""
     nests = any(inner.op == "If" for body in _bodies(node).values() for inner in body.nodes)
     return node.op == "If" and nests and depth + _height(node) > _MAX_DEPTH
 

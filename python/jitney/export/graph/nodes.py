@@ -30,16 +30,16 @@ class Scope:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    #: Ones, each from a node that fails on inputs to refuse. An output depends on them, so that
-    #: no optimiser drops them.
+    #: Values of 1, each from a node that fails on the inputs to refuse. An output depends on them,
+    #: so that no optimiser removes them.
     checks: list[Value] = field(default_factory=list)
-    #: The outputs of nodes that need not be added twice.
-    made: ChainMap[Any, Any] = field(default_factory=ChainMap)
-    #: The numbers that a branch or a check has settled, by name.
+    #: The outputs of earlier nodes, so that an identical node is not added twice.
+    cache: ChainMap[Any, Any] = field(default_factory=ChainMap)
+    #: The scalars whose value a branch or a check has fixed, by name.
     facts: ChainMap[str, Any] = field(default_factory=ChainMap)
 
     def child(self) -> Scope:
-        return Scope(made=self.made.new_child(), facts=self.facts.new_child())
+        return Scope(cache=self.cache.new_child(), facts=self.facts.new_child())
 
 
 def attribute_proto(name: str, value: Any) -> onnx.AttributeProto:

@@ -1,5 +1,5 @@
-"""Lowerings are written for opset 18. This fits a node to another opset, and to the element types
-that ONNX Runtime computes in."""
+"""Adapts a node from opset 18, for which lowerings are written, to another opset and to the dtypes
+for which ONNX Runtime has kernels."""
 
 import functools
 from collections import defaultdict
@@ -20,7 +20,7 @@ OLDEST, NEWEST = 14, 23
 
 Inputs = list[Value | None]
 
-# These take every element type.
+# Operators that accept every element type.
 _MOVES = {
     *("Cast", "Concat", "ConcatFromSequence", "Expand", "Flatten", "Gather", "GatherElements"),
     *("GatherND", "Identity", "Reshape", "ScatterND", "SequenceAt", "SequenceConstruct"),
@@ -28,7 +28,8 @@ _MOVES = {
     *("Transpose", "Unsqueeze", "ConstantOfShape", "And", "Or", "Xor", "Not", "BitShift"),
     *("SplitToSequence", "QuantizeLinear", "DequantizeLinear", "MatMulInteger"),
 }
-# Kernels for the narrow types come and go between releases, so they are never relied on.
+# The dtypes to compute in, in order of preference. Kernels for the narrow types come and go between
+# releases of ONNX Runtime, so they are never used.
 _WIDER = {
     torch.bool: (torch.int32, torch.int64, torch.float32),
     torch.uint8: (torch.int32, torch.int64, torch.float32),
@@ -38,7 +39,7 @@ _WIDER = {
     torch.bfloat16: (torch.float32,),
     torch.int32: (torch.int32, torch.int64, torch.float64, torch.float32),
     torch.int64: (torch.int64, torch.float64, torch.float32),
-    # An answer that this costs its precision fails the export's check.
+    # If float32 loses too much precision, the export's check fails.
     torch.float64: (torch.float64, torch.float32),
 }
 
@@ -80,7 +81,7 @@ def working_dtype(op: str, opset: int, variable: str, dtype: torch.dtype) -> tor
 
 
 def fit(op: str, inputs: Inputs, attributes: dict[str, Any], opset: int) -> None:
-    """Changes ``inputs`` and ``attributes`` in place."""
+    """Rewrites a node's ``inputs`` and ``attributes``, in place, from opset 18 to ``opset``."""
     if opset < 18 and op.startswith("Reduce") and op != "ReduceSum" and len(inputs) > 1:
         axes = inputs.pop()
         if axes is None or axes.constant is None:

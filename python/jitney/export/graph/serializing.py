@@ -1,4 +1,4 @@
-"""Turns a built graph into ONNX's messages, without the nodes that nothing needs."""
+"""Serializes a built graph as ONNX protobuf messages, leaving out unused nodes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,9 +14,9 @@ from jitney.export.graph.inference import type_proto
 from jitney.export.graph.nodes import Node, Scope, attribute_proto
 from jitney.export.graph.value import Value
 
-#: A protobuf message holds at most 2 GiB. Heavier weights than this go to a file of their own.
+#: A protobuf message holds at most 2 GiB, so weights of more than this in total go to a data file.
 MAX_INLINE_BYTES = 2**31 - 2**27
-_PAGE = 2**16  # Weights that begin on such a boundary can be mapped into memory on any system.
+_PAGE = 2**16  # Weights that are aligned to this can be memory-mapped on any system.
 
 Dims = Sequence[int | str | None] | None
 
@@ -78,7 +78,7 @@ class Serializer:
     def _convert(
         self, scope: Scope, names: list[str] | None = None
     ) -> tuple[onnx.GraphProto, set[str]]:
-        """The graph, and the names that it takes from outside."""
+        """Returns the graph of a scope, and the names of all the values that it needs."""
         sources = [self._g.name_of(value) for value in scope.outputs]
         names = names or [self._g.new_name() for _ in sources]
         needed = set(sources)

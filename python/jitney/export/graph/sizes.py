@@ -1,4 +1,4 @@
-"""Sizes that are known only when the graph runs. Equal ones are proven equal."""
+"""Symbolic sizes. Two sizes compare equal only if they are equal for every input."""
 
 import itertools
 from collections import Counter
@@ -21,12 +21,12 @@ class Size:
 
 #: ``None`` is a size of which nothing is known.
 Dim = int | Size | None
-#: Of the members of a list that has none yet: it agrees with any other.
-VACANT = -1
+#: A size of the members of an empty list, which is compatible with every other size.
+ANY_SIZE = -1
 
 
 def serial() -> int:
-    """A number above that of every unknown so far."""
+    """Returns a number greater than the id of every unknown so far."""
     return next(_serials)
 
 
@@ -34,9 +34,9 @@ def fresh() -> Size:
     return Size(1, (serial(),))
 
 
-def settle(shape: Iterable[Dim]) -> tuple[int | Size, ...]:
-    """Names what is not known."""
-    return tuple(fresh() if dim is None or dim == VACANT else dim for dim in shape)
+def name_unknowns(shape: Iterable[Dim]) -> tuple[int | Size, ...]:
+    """Replaces each unknown size with a new symbol."""
+    return tuple(fresh() if dim is None or dim == ANY_SIZE else dim for dim in shape)
 
 
 def _parts(dim: int | Size) -> tuple[int, tuple[int, ...]]:
@@ -59,7 +59,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def quotient(whole: Dim, part: Dim) -> Dim:
-    """Where it is exact."""
+    """Returns ``whole / part`` if the division is provably exact, and otherwise None."""
     if whole is None or not part:
         return None
     (above, numerator), (below, denominator) = _parts(whole), _parts(part)
@@ -69,13 +69,13 @@ def quotient(whole: Dim, part: Dim) -> Dim:
 
 
 def common(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, ...]:
-    """What holds of both shapes."""
+    """Returns the most specific shape that describes both shapes."""
     return tuple(
-        b if a == VACANT else a if b in (a, VACANT) else None
+        b if a == ANY_SIZE else a if b in (a, ANY_SIZE) else None
         for a, b in zip(first, second, strict=True)
     )
 
 
-def older_than(mark: int, shape: Iterable[Dim]) -> tuple[Dim, ...]:
-    """Forgets the unknowns that were made after ``mark``."""
+def forget_sizes_after(mark: int, shape: Iterable[Dim]) -> tuple[Dim, ...]:
+    """Replaces with None each size that uses an unknown created after ``mark``."""
     return tuple(None if isinstance(d, Size) and d.unknowns[-1] > mark else d for d in shape)

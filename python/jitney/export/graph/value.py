@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -12,11 +13,28 @@ from torch.utils._pytree import tree_leaves, tree_map
 from jitney.export.graph.sizes import Dim
 from jitney.export.signals import Unsupported
 
-if TYPE_CHECKING:
-    from jitney.export.graph.builder import Builder
+#: Identifies a sample run: one run of the model on concrete inputs, alongside the conversion. The
+#: tuple holds the run's index, then an iteration number for each enclosing loop.
+SampleRun = tuple[int, ...]
 
-#: One run of the model beside the conversion: its index, then an iteration for each loop.
-World = tuple[int, ...]
+
+class Owner(ABC):
+    """What a value needs from the builder that made it. The builder documents these methods."""
+
+    @abstractmethod
+    def op(self, op: str, *inputs: Any, **attributes: Any) -> Value: ...
+    @abstractmethod
+    def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value: ...
+    @abstractmethod
+    def binary(self, op: str, a: Any, b: Any) -> Value: ...
+    @abstractmethod
+    def floor_divide(self, a: Any, b: Any) -> Value: ...
+    @abstractmethod
+    def remainder(self, a: Any, b: Any) -> Value: ...
+    @abstractmethod
+    def negate(self, condition: Any) -> Value: ...
+    @abstractmethod
+    def decide(self, condition: Any) -> bool: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -27,21 +45,22 @@ class Value:
     must have one dtype, or one must be a Python number.
     """
 
-    g: Builder
+    g: Owner
     name: str  # Empty for a constant.
     dtype: torch.dtype
-    #: What is proven, whatever the inputs. For a sequence, of each member. None: any rank.
+    #: The sizes that hold for all inputs; for a sequence, of each member. None if the rank is
+    #: unknown.
     shape: tuple[Dim, ...] | None
     sequence: bool = False
     constant: torch.Tensor | None = None
-    #: What is proven of the elements of a short list of integers, or of a single one.
+    #: What is proven of the elements, for an integer scalar or a short vector of integers.
     entries: tuple[Dim, ...] | None = None
-    #: What the original computed here. They give dtypes and ranks, and are never baked in
-    #: without a check in the graph.
-    samples: Mapping[World, Any] | None = None
-    #: For a nested tensor, which is held padded: where the padding is.
+    #: This value in each sample run. Samples give dtypes and ranks. A sample becomes a constant in
+    #: the graph only together with a check that refuses other values.
+    samples: Mapping[SampleRun, Any] | None = None
+    #: For a nested tensor, which the export holds padded: the mask of the padding.
     padding: Any = None
-    #: For a complex tensor, whose name is that of its real part: the other part.
+    #: For a complex tensor: its imaginary part. ``name`` then refers to the real part.
     imaginary: Any = None
 
     @property
@@ -54,15 +73,15 @@ class Value:
     def rank(self) -> int:
         return len(self.dims)
 
-    def sample(self, world: World) -> Any:
+    def sample(self, run_id: SampleRun) -> Any:
         if self.constant is not None:
             return self.constant
-        for length in range(len(world), 0, -1):
-            if self.samples is not None and world[:length] in self.samples:
-                return self.samples[world[:length]]
+        for length in range(len(run_id), 0, -1):
+            if self.samples is not None and run_id[:length] in self.samples:
+                return self.samples[run_id[:length]]
         raise Unsupported("it needs a value that is known only when the graph runs")
 
-    def with_samples(self, samples: Mapping[World, Any]) -> Value:
+    def with_samples(self, samples: Mapping[SampleRun, Any]) -> Value:
         return replace(self, samples=samples)
 
     def __repr__(self) -> str:
@@ -139,7 +158,7 @@ class Value:
         return self.g.op("MatMul", self, other)
 
 
-#: An argument that may be known only when the graph runs.
+#: An integer argument, which may be known only at run time.
 Int = int | Value
 Number = bool | int | float | Value
 
@@ -148,5 +167,5 @@ def values_in(arguments: Any) -> list[Value]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
 
 
-def sample_of(arguments: Any, world: World) -> Any:
-    return tree_map(lambda x: x.sample(world) if isinstance(x, Value) else x, arguments)
+def sample_of(arguments: Any, run_id: SampleRun) -> Any:
+    return tree_map(lambda x: x.sample(run_id) if isinstance(x, Value) else x, arguments)

@@ -1,17 +1,20 @@
-"""From operators to ONNX nodes.
+"""Lowerings, which turn torch's operators into ONNX nodes.
 
-onnxscript's library does most of the work. jitney has lowerings of its own where that library has
-none, reads sizes that may be free, or would lose what is proven of them.
+onnxscript's library does most of the work. jitney has its own lowering where that library has none,
+needs a size that may be free, or would lose track of symbolic sizes.
 """
 
 from jitney.export.lowerings import (  # noqa: F401
+    attention,
     creation,
+    decompositions,
     elementwise,
     indexing,
-    layers,
+    linear_layers,
     lltm,
+    normalization,
+    pooling,
     quantized,
-    recipes,
     recurrent,
     reductions,
     resizing,

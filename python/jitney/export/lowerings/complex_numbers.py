@@ -1,4 +1,4 @@
-"""Complex tensors, which ONNX lacks, as a real and an imaginary one; and Fourier transforms."""
+"""Complex tensors and Fourier transforms. ONNX has no complex type, so each is two real tensors."""
 
 import functools
 import operator
@@ -18,7 +18,7 @@ Direct = Callable[[Builder, list[Any], dict[str, Any]], Any]
 Pair = tuple[Value, Value]
 
 _LOWERINGS: dict[str, Lowering] = {}
-# These act on both parts alike.
+# Operators that apply to the real and the imaginary part separately.
 _LINEAR = {
     *("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "transpose", "t", "mT", "expand", "expand_as", "repeat", "slice", "narrow"),
@@ -33,7 +33,7 @@ def involved(*values: Any) -> bool:
 
 
 def find(name: str, real: Direct | None) -> Direct | None:
-    """``real`` is the operator's lowering for real tensors."""
+    """Returns an operator's lowering for complex tensors, given its lowering for ``real`` ones."""
     name = name.removeprefix("aten::")
     if name in _LINEAR and real is not None:
         return functools.partial(_by_parts, real)
@@ -41,7 +41,7 @@ def find(name: str, real: Direct | None) -> Direct | None:
 
 
 def parts(g: Builder, x: Any, dtype: torch.dtype | None = None) -> Pair:
-    """Of any tensor or number."""
+    """Returns the real and the imaginary part of any tensor or number."""
     dtype = (dtype or x.dtype).to_real()
     if isinstance(x, complex):
         return g.cast(x.real, dtype), g.cast(x.imag, dtype)
@@ -59,7 +59,8 @@ def joined(g: Builder, real: Value, imaginary: Value) -> Value:
     if real.constant is not None and imaginary.constant is not None:
         return g.constant(torch.complex(real.constant, imaginary.constant))
     if real.constant is not None:
-        real = g.op("Add", real, 0)  # The pair goes by the name of its real part.
+        # A complex value takes its real part's name, which a constant lacks.
+        real = g.op("Add", real, 0)
     return replace(real, dtype=real.dtype.to_complex(), imaginary=imaginary)
 
 
@@ -182,12 +183,12 @@ def _einsum(g: Builder, equation: str, tensors: list[Value], path: Any = None) -
 
 
 def _fitted(g: Builder, x: Value, axis: int, length: Int) -> Value:
-    """Cut, or padded with zeros."""
+    """Truncates ``axis`` to ``length``, or pads it with zeros."""
     if g.dim(length) == x.dims[axis]:
         return x
     amounts: list[Int] = [0] * (2 * x.rank)
     amounts[x.rank + axis % x.rank] = length - g.size(x, axis)
-    return g.proven(g.op("Pad", x, amounts), axis, length)
+    return g.with_size(g.op("Pad", x, amounts), axis, length)
 
 
 def _transform(

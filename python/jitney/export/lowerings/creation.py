@@ -67,7 +67,7 @@ def _arange(g: Builder, *bounds: Number) -> Value:
     start, end, step = (0, *bounds, 1)[:3] if len(bounds) == 1 else (*bounds, 1)[:3]
     if not any(dtype_of(bound).is_floating_point for bound in (start, end, step)):
         return g.op("Range", *(g.cast(bound, torch.int64) for bound in (start, end, step)))
-    # Range adds up its steps, and so drifts.
+    # ONNX's Range adds the step repeatedly, so rounding errors accumulate.
     first, last, stride = (g.cast(bound, torch.float64) for bound in (start, end, step))
     count = g.cast(g.op("Ceil", (last - first) / stride), torch.int64)
     return first + g.cast(g.arange(count), torch.float64) * stride

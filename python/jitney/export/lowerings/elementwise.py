@@ -14,8 +14,8 @@ from jitney.export.signals import Declined, Unsupported
 
 
 def _promoted(g: Builder, a: Number, b: Number) -> tuple[Value, Value]:
-    """Both in the dtype in which torch compares them."""
-    x, y = (v.sample(g.worlds[0]) if isinstance(v, Value) else v for v in (a, b))
+    """Converts both operands to the dtype in which torch compares them."""
+    x, y = (v.sample(g.sample_runs[0]) if isinstance(v, Value) else v for v in (a, b))
     if torch.is_tensor(x) or torch.is_tensor(y):
         dtype = torch.result_type(x, y)
     else:
@@ -51,9 +51,9 @@ def _mul(g: Builder, a: Number, b: Number) -> Value:
 
 
 def _nonzero_divisor(g: Builder, divisor: Value) -> None:
-    """torch raises an error, and an older ONNX Runtime ends the process."""
+    """Refuses an integer division by zero, on which torch raises and older ONNX Runtimes crash."""
     if not divisor.dtype.is_floating_point and divisor.constant is None:
-        g.forbid(g.equal(divisor, 0), f"{g.place()} divides by zero")
+        g.forbid(g.equal(divisor, 0), f"{g.location()} divides by zero")
 
 
 @lowers("div divide true_divide")
@@ -182,7 +182,7 @@ def _threshold(g: Builder, x: Value, threshold: Number, value: Number) -> Value:
 
 @lowers("log1p")
 def _log1p(g: Builder, x: Value) -> Value:
-    """Exact for small values too: the quotient undoes the rounding of the sum."""
+    """Stays accurate for small values: the quotient cancels the rounding error of ``x + 1``."""
     x = g.cast(x, g.dtype)
     total = x + 1
     plain = g.op("Log", total)
@@ -206,7 +206,7 @@ _ERFC_FIT = (
 
 @lowers("erfc special_erfc")
 def _erfc(g: Builder, x: Value) -> Value:
-    """1 - erf(x) would leave no digits in the tail."""
+    """Uses a fit, since ``1 - erf(x)`` loses all its precision for large ``x``."""
     if g.dtype == torch.float64:
         raise Declined
     wide = g.cast(x, torch.float64)
@@ -220,7 +220,7 @@ def _erfc(g: Builder, x: Value) -> Value:
 
 @lowers("elu")
 def _elu(g: Builder, x: Value, alpha: Number, scale: Number, input_scale: Number) -> Value:
-    """ONNX Runtime's Elu subtracts 1 from an exponential, which leaves no digits near zero."""
+    """ONNX Runtime's Elu computes ``exp(x) - 1``, which loses all its precision near zero."""
     negative = g.op("Min", x, 0) * g.cast(input_scale, x.dtype)
     expm1 = g.op("Tanh", negative * 0.5) * (g.op("Exp", negative) + 1)
     return (g.op("Relu", x) + expm1 * g.cast(alpha, x.dtype)) * g.cast(scale, x.dtype)

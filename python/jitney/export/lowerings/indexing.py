@@ -60,19 +60,25 @@ class _Selection:
                 continue
             for size, axis in zip(g.sizes(index), range(len(by_axis), x.rank), strict=False):
                 g.require(
-                    g.equal(size, g.size(x, axis)), f"{g.place()}: the mask has another shape"
+                    g.equal(size, g.size(x, axis)),
+                    f"{g.location()}: the mask's shape does not match the tensor's",
                 )
             by_axis += _positions(g, index)
         self.axes = [axis for axis, index in enumerate(by_axis) if index is not None]
         self.indices = broadcast(g, [index for index in by_axis if index is not None])
-        #: Brings the indexed axes to the front.
+        #: The permutation that brings the indexed axes to the front.
         self.order = self.axes + [axis for axis in range(x.rank) if axis not in self.axes]
-        # The indices' dimensions take the place of adjacent axes, and otherwise come first.
+        # In the result, the indices' dimensions replace the indexed axes if those are adjacent, and
+        # otherwise come first.
         adjacent = self.axes[-1] - self.axes[0] + 1 == len(self.axes)
-        before, depth = self.axes[0] if adjacent else 0, self.indices[0].rank
-        rank = depth + x.rank - len(self.axes)
-        #: From the indices' dimensions first, to torch's result.
-        self.layout = [*range(depth, depth + before), *range(depth), *range(depth + before, rank)]
+        before, index_rank = self.axes[0] if adjacent else 0, self.indices[0].rank
+        rank = index_rank + x.rank - len(self.axes)
+        #: The permutation from GatherND's result, with the indices' dimensions first, to torch's.
+        self.layout = [
+            *range(index_rank, index_rank + before),
+            *range(index_rank),
+            *range(index_rank + before, rank),
+        ]
         self.stacked = g.op("Concat", *(g.unsqueeze(index, -1) for index in self.indices), axis=-1)
 
 
@@ -105,7 +111,7 @@ def _index_put(
     )
     if only_mask and mask is not None and set(values.dims) <= {1} and not accumulate:
         wide = g.unsqueeze(mask, *range(mask.rank, x.rank - len(skipped)))
-        return g.like(g.choose(wide, g.reshape(values, []), x), x)
+        return g.with_shape_of(g.choose(wide, g.reshape(values, []), x), x)
 
     chosen = _Selection(g, x, indices)
     front = g.permute(x, chosen.order)
@@ -153,7 +159,7 @@ def _scatter(
     updates = g.cast(source, x.dtype)
     if updates.rank == 0:
         updates = g.expand(updates, g.sizes(index))
-    elif updates.shape != index.shape:  # torch takes a larger source.
+    elif updates.shape != index.shape:  # torch allows a source that is larger than the index.
         updates = g.op("Slice", updates, [0] * index.rank, g.sizes(index))
     reduction = {"multiply": "mul"}.get(reduce or "", reduce)
     index = g.index_within(index, g.size(x, axis))
@@ -213,10 +219,11 @@ def _repeat_by(
 
 
 def _runs(g: Builder, starts: Value, total: Int) -> Value:
-    """For each of ``total`` places, the last run that starts at or before it."""
+    """For each position below ``total``, the index of the last segment that starts at or before
+    it."""
     ones, marks = g.full(g.sizes(starts), 1, torch.int64), g.full([total + 1], 0, torch.int64)
     marks = g.op("ScatterElements", marks, starts, ones, reduction="add")
-    return g.proven(g.slice(g.op("CumSum", marks, g.constant(0)), 0, 0, -1), 0, total) - 1
+    return g.with_size(g.slice(g.op("CumSum", marks, g.constant(0)), 0, 0, -1), 0, total) - 1
 
 
 @lowers("embedding_bag _embedding_bag _embedding_bag_forward_only")
@@ -234,9 +241,11 @@ def _embedding_bag(
 ) -> tuple[Value | None, ...]:
     offsets, total = g.cast(offsets, torch.int64), g.size(index, 0)
     steps = g.vector([offsets, total]) - g.vector([0, offsets])
-    g.require(g.op("ReduceMin", steps, keepdims=0) >= 0, f"{g.place()}: the offsets must not fall")
+    g.require(
+        g.op("ReduceMin", steps, keepdims=0) >= 0, f"{g.location()}: the offsets must not decrease"
+    )
     bags = _runs(g, offsets, total)
-    # What belongs to no bag goes to one more, which is cut off.
+    # Rows that belong to no bag go to an extra bag, which is dropped at the end.
     count = g.size(offsets, 0) - int(with_end)
     if padding is not None:
         bags = g.op(
@@ -247,4 +256,4 @@ def _embedding_bag(
     places = g.expand(g.unsqueeze(bags, 1), g.sizes(rows))
     empty = g.full([count + 1, g.size(weight, 1)], 0, weight.dtype)
     reduced = _scatter_reduce(g, empty, 0, places, rows, ("sum", "mean", "amax")[mode], False)
-    return g.proven(g.slice(reduced, 0, 0, count), 0, count), None, None, None
+    return g.with_size(g.slice(reduced, 0, 0, count), 0, count), None, None, None

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Value
-from jitney.export.lowerings import layers
+from jitney.export.lowerings import linear_layers
 from jitney.export.lowerings.registry import lowers
 from jitney.quantization import packing
 from jitney.quantization.grid import CHUNK, Grid
@@ -20,7 +20,7 @@ from jitney.quantization.packing import BLOCK, LINE, QUADS
 
 
 def _codes(g: Builder, weight: Value, bits: int) -> Value:
-    """``[tiles, QUADS, LINE]``, as in :func:`packing.unpack`."""
+    """Unpacks the weight's codes as ``[tiles, QUADS, LINE]``, as :func:`packing.unpack` does."""
     lines = g.cast(weight, torch.int32)
     total = g.constant(-(2 ** (bits - 1)), torch.int32)
     for width, below in packing.planes(bits):
@@ -40,7 +40,7 @@ def _matrix(
     groups: int,
 ) -> Value:
     """The float weights, one row per output channel."""
-    outputs, depth = shape[0], math.prod(shape[1:])
+    outputs, fan_in = shape[0], math.prod(shape[1:])
     depthwise = packing.is_depthwise(shape, groups)
 
     def rows(blocks: Value, parts: int) -> Value:
@@ -49,23 +49,25 @@ def _matrix(
 
     codes, steps = _codes(g, weight, bits), rows(g.move(scales, 2, 1), 1 if depthwise else groups)
     if depthwise:
-        taps = g.reshape(g.slice(g.reshape(codes, [-1]), 0, 0, outputs * depth), [depth, outputs])
+        taps = g.reshape(g.slice(g.reshape(codes, [-1]), 0, 0, outputs * fan_in), [fan_in, outputs])
         return g.permute(taps, [1, 0]) * steps
-    count, padded = g.size(scales, 0), -(-depth // CHUNK) * CHUNK
+    count, padded = g.size(scales, 0), -(-fan_in // CHUNK) * CHUNK
     blocks = g.reshape(
         g.move(g.reshape(codes, [count, -1, BLOCK, 4]), 2, 1), [count, BLOCK, padded]
     )
     if group is not None:
-        steps = g.op("Gather", steps, g.arange(depth) // group, axis=1)
-    return g.slice(rows(blocks, groups), 1, 0, depth) * steps
+        steps = g.op("Gather", steps, g.arange(fan_in) // group, axis=1)
+    return g.slice(rows(blocks, groups), 1, 0, fan_in) * steps
 
 
 def _rounded(g: Builder, x: Value, axes: list[int]) -> Value:
-    """To 8 bits and back, with one scale over ``axes``."""
+    """Quantizes ``x`` to 8 bits, with one scale over ``axes``, and dequantizes it again."""
     largest = g.op("ReduceMax", g.op("Abs", x), axes)
-    # A NaN or an infinity spoils all that shares its scale.
-    spoilt = g.op("ReduceSum", x - x, axes)
-    return g.op("Round", x * (127 / g.op("Max", largest, 2.0**-120))) * (largest / 127 + spoilt)
+    # A NaN or an infinity turns every value that shares its scale into NaN.
+    nan_or_zero = g.op("ReduceSum", x - x, axes)
+    return g.op("Round", x * (127 / g.op("Max", largest, 2.0**-120))) * (
+        largest / 127 + nan_or_zero
+    )
 
 
 def _rounded_runs(g: Builder, x: Value, axis: int, length: int, run: int | None) -> Value:
@@ -93,7 +95,8 @@ def _activated(g: Builder, x: Value, activation: str) -> Value:
 def _matmul_n_bits(
     g: Builder, x: Value, weight: Any, scales: Any, shape: list[int], bits: int, group: int | None
 ) -> Value:
-    """ONNX Runtime's kernel has 4 or 8 bits, and rounds the activations by its own blocks."""
+    """Uses ONNX Runtime's MatMulNBits, which has 4 or 8 bits, and its own blocks for
+    activations."""
     rounded = packing.unpack(weight, scales, Grid(bits, group), shape)
     stored, block = 4 if bits <= 4 else 8, math.gcd(group or 128, 128)
     block = min(block, max(32, 2 ** (shape[1] - 1).bit_length()))
@@ -134,7 +137,7 @@ def quantized_linear(
         y = y if bias is None else y + bias
     else:
         x = _rounded_runs(g, x, x.rank - 1, shape[1], activation_group)
-        y = layers.linear(g, x, _matrix(g, weight, scales, shape, bits, group_size, 1), bias)
+        y = linear_layers.linear(g, x, _matrix(g, weight, scales, shape, bits, group_size, 1), bias)
     return g.cast(_activated(g, y, activation), input.dtype)
 
 
@@ -167,5 +170,5 @@ def quantized_conv2d(
     matrix = _matrix(g, weight, scales, shape, bits, group_size, groups)
     filters = g.move(g.reshape(matrix, [shape[0], *shape[2:], shape[1]]), 3, 1)
     steps = stride or [1], padding or [0], dilation or [1]
-    y = layers.convolution(g, x, filters, bias, *steps, False, [0], groups)
+    y = linear_layers.convolution(g, x, filters, bias, *steps, False, [0], groups)
     return g.cast(_activated(g, y, activation), input.dtype)

@@ -7,10 +7,10 @@ import torch
 
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Int, Number, Value
-from jitney.export.lowerings.layers import linear
+from jitney.export.lowerings.linear_layers import linear
 from jitney.export.lowerings.registry import lowers
 
-# ONNX's operator, its order of torch's gates, and its attributes.
+# For each layer: ONNX's operator, torch's gates in ONNX's order, and the node's attributes.
 _KINDS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "lstm": ("LSTM", [0, 3, 1, 2], {}),
     "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
@@ -20,20 +20,20 @@ _KINDS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 
 def _arranged(g: Builder, directions: list[list[Value]], gates: list[int]) -> Value:
-    """``[directions, rows, ...]``: each direction's tensors end to end, with ONNX's gates."""
+    """Stacks weights as ``[directions, rows, ...]``, with the gates in ONNX's order."""
     flat = [x for direction in directions for x in direction]
     if all(x.constant is not None for x in flat):
         key = "gates", *(g.name_of(x) for x in flat)
-        if key not in g.main.made:
+        if key not in g.main.cache:
             rows = [
                 x.constant.unflatten(0, (len(gates), -1))[gates]
                 for x in flat
                 if x.constant is not None
             ]
-            g.main.made[key] = g.constant(
+            g.main.cache[key] = g.constant(
                 torch.stack(rows).view(len(directions), -1, *rows[0].shape[2:])
             )
-        arranged: Value = g.main.made[key]
+        arranged: Value = g.main.cache[key]
         return arranged
     rest = g.sizes(flat[0])[1:]
     parts = [g.op("Gather", g.reshape(x, [len(gates), -1, *rest]), g.constant(gates)) for x in flat]
@@ -63,17 +63,17 @@ def _layer(
 def _projected_layer(
     g: Builder, x: Value, state: list[Value], weights: list[list[Value]], lengths: Value | None
 ) -> list[Value]:
-    """ONNX's LSTM has no ``proj_size``."""
+    """Lowers an LSTM with ``proj_size``, which ONNX's LSTM lacks, as a loop."""
     results, steps = [], g.size(x, 0)
     for backward, (w, r, *biases, projection) in enumerate(weights):
-        driven = linear(g, x, w, biases[0] + biases[1] if biases else None)
+        input_gates = linear(g, x, w, biases[0] + biases[1] if biases else None)
 
         def step(
-            index: Value, h: Value, c: Value, given: Any = (backward, driven, r, projection)
+            index: Value, h: Value, c: Value, given: Any = (backward, input_gates, r, projection)
         ) -> list[Value]:
-            backward, driven, r, projection = given
+            backward, input_gates, r, projection = given
             time = steps - 1 - index if backward else index
-            z = g.op("Gather", driven, time) + linear(g, h, r, None)
+            z = g.op("Gather", input_gates, time) + linear(g, h, r, None)
             i, f, candidate, o = g.ops("Split", 4, z, axis=1, num_outputs=4)
             new_c = g.op("Sigmoid", f) * c + g.op("Sigmoid", i) * g.op("Tanh", candidate)
             new_h = linear(g, g.op("Sigmoid", o) * g.op("Tanh", new_c), projection, None)
@@ -101,9 +101,9 @@ def _stack(
     directions: int,
     lengths: Value | None = None,
 ) -> tuple[Value, ...]:
-    # ONNX Runtime ends the process on an empty input, so the layers must wait for this check.
+    # ONNX Runtime crashes on an empty input, so the layers must run after this check.
     filled = (g.size(x, 0) > 0) & (g.size(x, 1) > 0)
-    x = g.after(g.require(filled, f"{g.place()} is given an empty batch or no steps", False), x)
+    x = g.after(g.require(filled, f"{g.location()} is given an empty batch or no steps", False), x)
     each = len(weights) // (layers * directions)
     cells = [weights[at : at + each] for at in range(0, len(weights), each)]
     finals = []
@@ -126,7 +126,7 @@ def _stack(
 
 
 def _present(g: Builder, counts: Value) -> Value:
-    """``[time, batch]``: where a packed sequence with these batch sizes has a step."""
+    """The ``[time, batch]`` mask of the steps in a packed sequence with these batch sizes."""
     return g.arange(g.op("Gather", counts, 0)) < g.unsqueeze(counts, 1)
 
 
@@ -187,10 +187,12 @@ for _kind in _KINDS:
 @lowers("_pack_padded_sequence")
 def _pack_padded(g: Builder, x: Value, lengths: Value, batch_first: bool) -> tuple[Value, Value]:
     lengths = g.cast(lengths, torch.int64)
-    # Each is at least the next, and the last is at least 1.
+    # Each length must be at least the next one, and the last at least 1.
     falls = lengths - g.vector([g.slice(lengths, 0, 1, 2**63 - 1), 1])
     ordered = g.op("ReduceMin", falls, keepdims=0) >= 0
-    g.require(ordered, f"{g.place()}: the lengths must be positive, and sorted from long to short")
+    g.require(
+        ordered, f"{g.location()}: the lengths must be positive, and sorted from long to short"
+    )
     present = g.unsqueeze(g.arange(g.op("Gather", lengths, 0)), 1) < lengths
     counts = g.op("ReduceSum", g.cast(present, torch.int64), [1], keepdims=0)
     return _pack(g, g.move(x, 0, 1) if batch_first else x, present), counts

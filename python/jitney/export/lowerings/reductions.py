@@ -15,14 +15,14 @@ Axes = int | list[int] | None
 def _listed(x: Value, axes: Axes) -> list[int]:
     if x.rank == 0 or axes is None or axes == []:
         return list(range(x.rank))
-    # From the front: ONNX Runtime mistakes negative axes of an empty tensor.
+    # ONNX Runtime mishandles negative axes of an empty tensor, so make them positive.
     return [axis % x.rank for axis in ([axes] if isinstance(axes, int) else axes)]
 
 
 def _nonempty(g: Builder, x: Value, axes: Axes) -> Value:
-    """torch refuses to find the largest of no elements, where ONNX gives -inf."""
+    """Refuses an empty dimension, whose maximum is an error in torch and -inf in ONNX."""
     count = math.prod(g.size(x, axis) for axis in _listed(x, axes))
-    return g.after(g.require(count > 0, f"{g.place()} is given an empty dimension"), x)
+    return g.after(g.require(count > 0, f"{g.location()} is given an empty dimension"), x)
 
 
 def _reduce(g: Builder, op: str, x: Value, axes: Axes, keep: bool) -> Value:
@@ -54,7 +54,7 @@ def _mean(g: Builder, x: Value, axes: Axes = None, keep: bool = False) -> Value:
     count = _count(g, x, axes)
     if count.constant is not None and g.known(count):
         return _reduce(g, "ReduceMean", x, axes, keep)
-    # The mean of nothing is NaN, and ONNX Runtime's is 0.
+    # The mean of no elements is NaN in torch, and 0 in ONNX Runtime.
     return _reduce(g, "ReduceMean", x, axes, keep) * (count / count)
 
 
@@ -99,7 +99,8 @@ for _name in ("Max", "Min"):
 def _moments(
     g: Builder, x: Value, axes: Axes, correction: Number | None, keep: bool
 ) -> tuple[Value, Value]:
-    """The variance is in doubles as torch's is, so that its root is finite for huge values too."""
+    """Returns the variance and the mean. As in torch, the variance is computed in doubles, so that
+    the standard deviation of huge values stays finite."""
     wide = g.cast(x, torch.float64)
     centred = wide - _reduce(g, "ReduceMean", wide, axes, True)
     freedom = _count(g, wide, axes) - g.cast(1 if correction is None else correction, wide.dtype)
@@ -179,7 +180,7 @@ def _topk(
 def _sort(g: Builder, x: Value, axis: int, descending: bool) -> tuple[Value, ...]:
     """TopK is stable."""
     found = g.ops("TopK", 2, x, [g.size(x, axis)], axis=axis, largest=descending)
-    return tuple(g.like(part, x) for part in found)
+    return tuple(g.with_shape_of(part, x) for part in found)
 
 
 @lowers("sort.stable")

@@ -14,7 +14,7 @@ from jitney.export.signals import Unsupported
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: Arguments that change no value, or whose effect shows in the result's dtype.
-INERT = {
+IGNORABLE_ARGUMENTS = {
     *("dtype", "layout", "device", "pin_memory", "memory_format", "requires_grad"),
     *("non_blocking", "implicit", "sparse_grad", "out_dtype"),
 }
@@ -28,17 +28,22 @@ def _may_vary(annotation: Any) -> bool:
 
 @dataclass
 class Lowering:
-    """A function of the builder and the operator's arguments. A parameter whose annotation has no
-    room for a :class:`Value` is fixed at the example's value."""
+    """A function that takes the builder and an operator's arguments, and adds ONNX nodes. If a
+    parameter's annotation does not allow a :class:`Value`, its argument is fixed at the example's
+    value."""
 
     function: Callable[..., Any]
     route: str = "jitney"
-    #: Whether, for these arguments, it may round otherwise than the operator does.
+    #: Takes the operator's arguments, and says whether the lowering may round differently.
     lossy: Callable[..., bool] | None = None
 
     def __call__(self, g: Builder, positional: list[Any], keywords: dict[str, Any]) -> Any:
         signature = inspect.signature(self.function, eval_str=True)
-        wanted = {k: v for k, v in keywords.items() if k in signature.parameters or k not in INERT}
+        wanted = {
+            k: v
+            for k, v in keywords.items()
+            if k in signature.parameters or k not in IGNORABLE_ARGUMENTS
+        }
         try:
             bound = signature.bind(g, *positional, **wanted)
         except TypeError as error:
@@ -50,15 +55,16 @@ class Lowering:
 
 
 @dataclass
-class Recipe:
-    """A scriptable function of the operator's arguments, which is converted in its place."""
+class Decomposition:
+    """A scriptable function of an operator's arguments, which is converted instead of the
+    operator."""
 
     function: Callable[..., Any]
     route: str = "jitney"
 
 
-_ENTRIES: dict[str, list[Lowering | Recipe]] = defaultdict(list)
-#: Their lowerings take a list of open length as a sequence, or as one dimension of numbers.
+_ENTRIES: dict[str, list[Lowering | Decomposition]] = defaultdict(list)
+#: Operators whose lowerings take a dynamic list as it is: an ONNX sequence, or a vector of numbers.
 TAKING_SEQUENCES: set[str] = set()
 
 
@@ -66,19 +72,20 @@ def _qualified(names: str) -> list[str]:
     return [name if "::" in name else f"aten::{name}" for name in names.split()]
 
 
-def add(name: str, entry: Lowering | Recipe) -> None:
+def add(name: str, entry: Lowering | Decomposition) -> None:
     """Later entries are tried first."""
     _ENTRIES[name].insert(0, entry)
 
 
-def find(name: str, overload: str) -> list[Lowering | Recipe]:
+def find(name: str, overload: str) -> list[Lowering | Decomposition]:
     return [*_ENTRIES.get(f"{name}.{overload or 'default'}", ()), *_ENTRIES.get(name, ())]
 
 
 def lowers(
     names: str, *, sequences: bool = False, lossy: Callable[..., bool] | None = None
 ) -> Callable[[F], F]:
-    """``names`` are separated by spaces. One without an overload covers them all."""
+    """Registers a lowering for the space-separated ``names``. A name with no overload covers all
+    its overloads."""
 
     def register(function: F) -> F:
         for name in _qualified(names):
@@ -90,10 +97,10 @@ def lowers(
     return register
 
 
-def recipe(names: str) -> Callable[[F], F]:
+def decomposes(names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in _qualified(names):
-            add(name, Recipe(function))
+            add(name, Decomposition(function))
         return function
 
     return register

@@ -1,4 +1,4 @@
-"""``F.interpolate``, with torch's own sizes and its own rounding of positions."""
+"""``F.interpolate``, with the same output sizes and the same rounding of positions as in torch."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from jitney.export.signals import Unsupported
 
 # The coefficient of torch's cubic kernel, without antialiasing and with it.
 _CUBIC, _SMOOTH_CUBIC = -0.75, -0.5
-_SMALL_IMAGE = 128  # The most that the height and width of a small result add up to.
+_SMALL_IMAGE = 128  # torch uses another kernel when the result's height plus width is at most this.
 
 
 def _resize(mode: str, antialias: bool = False) -> Any:
@@ -25,7 +25,7 @@ def _resize(mode: str, antialias: bool = False) -> Any:
         if size is None:
             size = [_scaled(g, *pair) for pair in zip(given, factors or (), strict=True)]
             for length, factor in zip(size, factors or (), strict=True):
-                g.require(factor >= 1 or length > 0, f"{g.place()} would leave no pixel")
+                g.require(factor >= 1 or length > 0, f"{g.location()} would leave no pixel")
         whole = factors is not None and all(factor == int(factor) for factor in factors)
         if nearest and not (whole and mode == "nearest"):
             for axis, (n, wanted) in enumerate(zip(given, size, strict=True)):
@@ -54,14 +54,14 @@ def _resize(mode: str, antialias: bool = False) -> Any:
             y = g.op("Resize", x, None, g.vector([1.0, 1.0, *fitted], torch.float32), **settings)
         else:
             if antialias:  # torch's kernel reads the wrong rows for a result of one column.
-                reason = f"{g.place()} cannot antialias to a width of 1"
-                g.require((size[-1] > 1) | (size[0] <= 1), reason, faithful=False, final=True)
+                reason = f"{g.location()} cannot antialias to a width of 1"
+                g.require((size[-1] > 1) | (size[0] <= 1), reason, original_fails=False, final=True)
             y = g.cast(x, torch.promote_types(x.dtype, torch.float32))
             for axis in reversed(range(len(size))):
                 along = _antialiased if antialias else _interpolated
                 y = along(g, y, 2 + axis, size[axis], factors[axis], mode)
         for axis, length in enumerate(size):
-            y = g.proven(y, 2 + axis, length)
+            y = g.with_size(y, 2 + axis, length)
         return y
 
     return lower
@@ -77,20 +77,22 @@ def _scaled(g: Builder, given: Int, factor: float) -> Int:
 
 
 def _suits_resize(factor: float) -> bool:
-    """Resize computes the new size in float32, which is exact only for a factor of few bits. And
-    a factor just above 1 leaves short axes at their size, which torch then treats apart."""
+    """Whether ONNX's Resize matches torch for this factor. Resize computes the new size in float32,
+    which is exact only for a factor with few bits. Also, a factor just above 1 leaves a short axis
+    at its size, which is a special case in torch."""
     return (16.0 * factor).is_integer() and not 1 < factor < 1.5
 
 
 def _fitted(g: Builder, given: Int, size: Int, factor: float) -> Value:
-    """A float32 next to ``factor`` from which Resize computes ``size``."""
+    """Returns a float32 close to ``factor``, from which Resize computes exactly ``size``."""
     before, after = (g.cast(length, torch.float32) for length in (given, size))
     miss = after - g.op("Floor", before * factor)
     return (miss * 2.0**-22 + 1) * factor
 
 
 def _nearest(g: Builder, given: Int, size: Int, factor: float | None, exact: bool) -> Value:
-    """The source of each element, with torch's own rounding: a tie picks another pixel."""
+    """The source index of each output pixel. It rounds as torch does, or ties would pick another
+    pixel."""
     scale = (
         g.cast(1 / factor, torch.float32)
         if factor
@@ -101,7 +103,7 @@ def _nearest(g: Builder, given: Int, size: Int, factor: float | None, exact: boo
 
 
 def _with_shortcut(g: Builder, order: Value, given: Int, size: Int, extent: Int) -> Value:
-    """torch's kernel for small images ignores the factor on an axis that stays or doubles."""
+    """torch's kernel for small images ignores the factor on an axis whose size stays or doubles."""
     small = g.op("LessOrEqual", g.cast(extent, torch.int64), _SMALL_IMAGE)
     plain = g.equal(size, given) | g.equal(size, 2 * given)
     return g.op("Where", small & plain, g.arange(size) * given // size, order)

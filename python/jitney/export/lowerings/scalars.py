@@ -1,4 +1,4 @@
-"""Operators on TorchScript's numbers and lists of numbers, where no tensor has the like."""
+"""Operators on TorchScript's numbers and lists of numbers that have no counterpart for tensors."""
 
 import functools
 import math
@@ -122,8 +122,8 @@ def _over_list(op: str) -> Callable[..., Value]:
 @lowers("sum.int", sequences=True)
 def _sum_of_integers(g: Builder, items: Numbers) -> Value:
     total = _over_list("ReduceSum")(g, items)
-    reason = f"{g.place()} overflows, since torch adds up a list in 32 bits"
-    g.require((total >= -(2**31)) & (total < 2**31), reason, faithful=False, final=True)
+    reason = f"{g.location()} overflows, since torch adds up a list in 32 bits"
+    g.require((total >= -(2**31)) & (total < 2**31), reason, original_fails=False, final=True)
     return total
 
 

@@ -80,7 +80,7 @@ def _expand(g: Builder, x: Value, shape: list[Int]) -> Value:
 
 
 def _magnitude(g: Builder, size: Int) -> Int:
-    """-1 keeps a size, as 1 does in ONNX."""
+    """A size of -1 in torch's expand keeps the input's size, as 1 does in ONNX's."""
     return abs(size) if isinstance(size, int) else g.op("Abs", size)
 
 
@@ -102,7 +102,7 @@ def _repeat(g: Builder, x: Value, counts: list[Int]) -> Value:
     counts = [*[1] * (x.rank - len(counts)), *counts]
     x = g.unsqueeze(x, *range(len(counts) - x.rank))
     shape = [sizes.product(pair) for pair in zip(x.dims, map(g.dim, counts), strict=True)]
-    return replace(g.op("Tile", x, counts), shape=sizes.settle(shape))
+    return replace(g.op("Tile", x, counts), shape=sizes.name_unknowns(shape))
 
 
 @lowers("slice.Tensor")
@@ -118,8 +118,8 @@ def _narrow(g: Builder, x: Value, axis: int, start: Int, length: Int) -> Value:
     size = g.size(x, axis)
     if g.dim(start) is None:
         start = g.known(start + g.cast(start < 0, torch.int64) * size)
-    g.require((start >= 0) & (start + length <= size), f"{g.place()} reaches past the end")
-    return g.proven(g.slice(x, axis, start, start + length), axis, length)
+    g.require((start >= 0) & (start + length <= size), f"{g.location()} reaches past the end")
+    return g.with_size(g.slice(x, axis, start, start + length), axis, length)
 
 
 @lowers("select.int")
@@ -132,7 +132,7 @@ def _pieces(g: Builder, x: Value, axis: int, lengths: list[Int]) -> list[Value]:
         return [x]
     parts = g.ops("Split", len(lengths), x, lengths, axis=axis)
     shapes = ([*x.dims[:axis], g.dim(n), *x.dims[axis + 1 :]] for n in lengths)
-    return [replace(p, shape=sizes.settle(s)) for p, s in zip(parts, shapes, strict=True)]
+    return [replace(p, shape=sizes.name_unknowns(s)) for p, s in zip(parts, shapes, strict=True)]
 
 
 @lowers("split split_with_sizes unsafe_split unsafe_split_with_sizes")
@@ -159,7 +159,7 @@ def _chunk(g: Builder, x: Value, count: Int, axis: int) -> Tensors:
     length = g.known(size // count if exact else (size + count - 1) // count)
     if exact or not isinstance(length, Value) or isinstance(count, Value):
         return _split(g, x, length, axis)
-    # A small tensor gives fewer chunks, which is a path of its own.
+    # A short axis gives fewer chunks, so that case needs a separate path.
     whole = len(g.result) - 1
     g.decide((size > length * whole) & (size <= length * (whole + 1)))
     return _pieces(g, x, axis % x.rank, [*[length] * whole, size - length * whole])
@@ -179,7 +179,7 @@ def _from_sequence(g: Builder, members: Value, axis: int, new_axis: bool) -> Val
     axis %= len(shape) + new_axis
     shape[axis : axis + (not new_axis)] = [None]
     joined = g.op("ConcatFromSequence", members, axis=axis, new_axis=new_axis)
-    return replace(joined, shape=sizes.settle(shape))
+    return replace(joined, shape=sizes.name_unknowns(shape))
 
 
 @lowers("cat concat concatenate", sequences=True)
@@ -190,12 +190,12 @@ def cat(g: Builder, tensors: Tensors, axis: int) -> Value:
     rank = max(x.rank for x in tensors)
     for x in tensors:
         if x.rank < rank:
-            g.require(g.equal(g.size(x, 0), 0), f"{g.place()} is given tensors of several ranks")
+            g.require(g.equal(g.size(x, 0), 0), f"{g.location()} is given tensors of several ranks")
     parts = [g.cast(x, g.dtype) for x in tensors if x.rank == rank]
     joined = g.op("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
     lengths = [len(list(run)) for _, run in itertools.groupby(x.dims[axis] for x in parts)]
     if len(lengths) == 1 and not isinstance(parts[0].dims[axis], int):
-        return g.proven(joined, axis, g.size(parts[0], axis) * len(parts))
+        return g.with_size(joined, axis, g.size(parts[0], axis) * len(parts))
     return joined
 
 
@@ -213,7 +213,7 @@ def _roll(g: Builder, x: Value, shifts: list[Int], axes: list[int]) -> Value:
     for shift, axis in zip(shifts, axes, strict=True):
         size = g.size(x, axis)
         order = (g.arange(size) - shift) % g.op("Max", g.cast(size, torch.int64), 1)
-        x = g.like(g.op("Gather", x, order, axis=axis), x)
+        x = g.with_shape_of(g.op("Gather", x, order, axis=axis), x)
     return x
 
 
@@ -221,7 +221,7 @@ def _roll(g: Builder, x: Value, shifts: list[Int], axes: list[int]) -> Value:
 def unfold(g: Builder, x: Value, axis: int, length: Int, step: Int) -> Value:
     axis %= x.rank
     last = g.size(x, axis) - length
-    g.require(last >= 0, f"{g.place()} is given too few elements")
+    g.require(last >= 0, f"{g.location()} is given too few elements")
     windows = g.unsqueeze(g.arange(last // step + 1) * step, 1) + g.arange(length)
     return g.move(g.op("Gather", x, windows, axis=axis), axis + 1, -1)
 

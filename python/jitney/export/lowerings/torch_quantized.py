@@ -10,7 +10,7 @@ import torch
 
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Value
-from jitney.export.lowerings import layers, shapes
+from jitney.export.lowerings import linear_layers, shapes
 from jitney.export.lowerings.registry import lowers
 from jitney.export.signals import Unsupported
 
@@ -23,9 +23,9 @@ def _always(*_: Any) -> bool:
 
 
 def on_grid(g: Builder, x: Value, sample: torch.Tensor) -> Value:
-    """Rounded to the grid of a quantized tensor."""
+    """Rounds ``x`` with the scale and zero point of the quantized tensor ``sample``."""
     if sample.qscheme() != torch.per_tensor_affine or sample.dtype not in _STORED:
-        raise Unsupported("only 8-bit activations with one scale are covered")
+        raise Unsupported("only 8-bit activations with one scale are supported")
     grid = g.constant(sample.q_scale()), g.constant(sample.q_zero_point(), _STORED[sample.dtype])
     return g.op("DequantizeLinear", g.op("QuantizeLinear", x, *grid), *grid)
 
@@ -48,17 +48,19 @@ def _weight(g: Builder, weight: torch.Tensor) -> Value:
 
 def _linear(g: Builder, x: Value, packed: Any, *_: float) -> Value:
     weight, bias = _OPS.linear_unpack(packed)
-    return layers.linear(g, x, _weight(g, weight), None if bias is None else g.constant(bias))
+    return linear_layers.linear(
+        g, x, _weight(g, weight), None if bias is None else g.constant(bias)
+    )
 
 
 def _convolution(g: Builder, x: Value, packed: Any, *_: float) -> Value:
     weight, bias = packed.unpack()
     settings = [packed.stride(), packed.padding(), packed.dilation(), packed.output_padding()]
-    if x.rank < weight.dim():  # One dimension is packed as two.
+    if x.rank < weight.dim():  # torch packs a 1-D convolution as a 2-D one.
         weight, settings = weight.squeeze(2), [setting[1:] for setting in settings]
     shift = None if bias is None else g.constant(bias)
     stride, padding, dilation, extra = settings
-    return layers.convolution(
+    return linear_layers.convolution(
         g,
         x,
         _weight(g, weight),
@@ -73,10 +75,10 @@ def _convolution(g: Builder, x: Value, packed: Any, *_: float) -> Value:
 
 
 def _dynamic_linear(g: Builder, x: Value, packed: Any, narrow: bool) -> Value:
-    """The input is rounded to a grid that spans it, with 7 bits if ``narrow``.
+    """Quantizes the input over its own range, to 7 bits if ``narrow`` and otherwise to 8.
 
-    The product is exact, in integers as torch's is. The least error in it would make the next such
-    layer round some values the other way.
+    The product is in integers, and exact, as in torch. Even the smallest error in it would make the
+    next such layer round some values differently.
     """
     top = 127 if narrow else 255
     low, high = (g.op(op, g.op(f"Reduce{op}", x, keepdims=0), 0) for op in ("Min", "Max"))
@@ -97,7 +99,7 @@ def _dynamic_linear(g: Builder, x: Value, packed: Any, narrow: bool) -> Value:
 
 
 def _register(name: str, lowering: Any) -> None:
-    """And its form with a ReLU."""
+    """Registers a lowering, and its variant with a fused ReLU."""
     stem, dynamic, _ = name.partition("_dynamic")
     lowers(f"quantized::{name}", lossy=_always)(lowering)
     lowers(f"quantized::{stem}_relu{dynamic}", lossy=_always)(

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.dtypes import FROM_ONNX, to_onnx
 from jitney.export.graph.value import Value
-from jitney.export.lowerings.registry import INERT
+from jitney.export.lowerings.registry import IGNORABLE_ARGUMENTS
 from jitney.export.signals import Unsupported
 
 _PLAIN = re.compile(r"\b(int|float|bool|str)\b")
@@ -25,7 +25,7 @@ _TENSOR = re.compile(r"\b(T[A-Z]\w*|Tensor\w*|[A-Z]{3,}\d*|IntType|RealType)\b")
 
 
 class Operand(ir.Value):
-    """A value as the library expects it."""
+    """Wraps a value in the class that onnxscript expects."""
 
     def __init__(self, inner: Value) -> None:
         tensor = ir.TensorType(ir.DataType(to_onnx(inner.dtype)))
@@ -121,7 +121,7 @@ def find(op: Any) -> Callable[[Builder, list[Any], dict[str, Any]], Any] | None:
 
 
 def _plain(function: Any) -> Callable[..., Any]:
-    """The Python function, which runs on the builder whether it was written to be traced or not."""
+    """The Python function under onnxscript's decorator, which runs directly on the builder."""
     return getattr(function, "func", None) or function.function
 
 
@@ -139,7 +139,7 @@ def _call(
         argument = next(argument for argument in schema if argument.name == name)
         if name in parameters:
             given[name] = argument, value
-        elif name not in INERT and value != argument.default_value:
+        elif name not in IGNORABLE_ARGUMENTS and value != argument.default_value:
             raise Unsupported(f"its lowering ignores {name}")
 
     arguments = {}
@@ -151,7 +151,10 @@ def _call(
             value = to_onnx(
                 torch.ops.aten.empty([], dtype=value).dtype if value is not None else g.dtype
             )
-        elif argument.name in INERT and parameters[name].default is not inspect.Parameter.empty:
+        elif (
+            argument.name in IGNORABLE_ARGUMENTS
+            and parameters[name].default is not inspect.Parameter.empty
+        ):
             continue
         elif _PLAIN.search(annotation) and not _TENSOR.search(annotation) and "Tensor" not in kind:
             value = g.static(value)
@@ -164,7 +167,7 @@ def _call(
 
 
 def _common_dtype(g: Builder, arguments: list[Any]) -> torch.dtype:
-    """In which an elementwise operator computes."""
+    """The dtype in which an elementwise operator computes."""
     if g.dtype != torch.bool:
         return g.dtype
     dtypes = [x.dtype for x in arguments if isinstance(x, Value)]

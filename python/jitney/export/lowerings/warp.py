@@ -13,16 +13,16 @@ from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Int, Value
 from jitney.export.lowerings import registry
 
-_FAR = 2.0**29  # Past any image, and exact as an integer.
+_FAR = 2.0**29  # A coordinate that is outside any image, and exact as an integer.
 _CUBIC = -0.75
 
 
 def _source_map(g: Builder, matrix: Value, inverse: bool) -> Value:
-    """``[N, 3, 3]``, from destination to source. It is zero for a matrix that is singular."""
+    """The ``[N, 3, 3]`` map from destination to source pixels, or zeros for a singular matrix."""
     a = g.reshape(g.cast(matrix, torch.float64), [-1, 3, 3])
     if inverse:
         return a
-    # The adjugate stands in for the inverse: with no division, whole-pixel shifts stay exact.
+    # Use the adjugate instead of the inverse: with no division, whole-pixel shifts stay exact.
     largest = g.op("ReduceMax", g.op("Abs", a), [1, 2])
     a = a * g.op(
         "Pow", g.cast(2, torch.float64), -g.op("Floor", g.op("Log", largest) / math.log(2))
@@ -79,8 +79,8 @@ def _taps(
         elif border.startswith("reflect"):
             index = index % period
             index = g.op("Min", index, period - index - int(border == "reflect"))
-        held = g.op("Max", g.op("Min", index, length - 1), 0)
-        taps.append((held, g.equal(held, index), weight))
+        clamped = g.op("Max", g.op("Min", index, length - 1), 0)
+        taps.append((clamped, g.equal(clamped, index), weight))
     return taps
 
 
@@ -111,7 +111,7 @@ def warp_perspective(
     u, v, w = (g.op("Gather", by_x * x + (by_y * y + offset), row, axis=1) for row in range(3))
     u, v = u / w, v / w
     finite = (g.op("Abs", u) < math.inf) & (g.op("Abs", v) < math.inf)
-    across, down = (
+    column_taps, row_taps = (
         _taps(g, g.op("Where", finite, at, 0), side, mode, border, dtype)
         for at, side in ((u, columns), (v, rows))
     )
@@ -130,17 +130,17 @@ def warp_perspective(
         return sum(terms[1:], terms[0])
 
     lines = []
-    for row, row_inside, _ in down:
+    for row, row_inside, _ in row_taps:
         values = []
-        for column, column_inside, _ in across:
+        for column, column_inside, _ in column_taps:
             found = g.op("Gather", pixels, g.op("Squeeze", (first + row) * columns + column, [3]))
             value = g.cast(found, dtype)
             constant = border == "constant"
             values.append(
                 g.op("Where", row_inside & column_inside, value, filler) if constant else value
             )
-        lines.append(blend(values, [weight for _, _, weight in across]))
-    result = g.op("Where", finite, blend(lines, [weight for _, _, weight in down]), filler)
+        lines.append(blend(values, [weight for _, _, weight in column_taps]))
+    result = g.op("Where", finite, blend(lines, [weight for _, _, weight in row_taps]), filler)
     if limits is not None:
         result = g.op("Clip", g.op("Round", result), limits.min, limits.max)
     planes = g.permute(g.cast(result, image.dtype), [0, 3, 1, 2])
@@ -148,7 +148,8 @@ def warp_perspective(
 
 
 def _rounds(image: Value, matrix: Value, size: object, mode: str, *_: object) -> bool:
-    """A value close to halfway between two levels, or two pixels, may go either way."""
+    """Whether the warp rounds. A value near the midpoint of two levels or pixels may go either
+    way."""
     return mode == "nearest" or not image.dtype.is_floating_point
 
 

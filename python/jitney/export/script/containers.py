@@ -1,26 +1,23 @@
-"""Lists and dicts. A list whose length is known is only bookkeeping; another becomes a sequence."""
-
-from __future__ import annotations
+"""Lists and dicts. Lists of known length exist only during conversion; dynamic lists become ONNX
+values."""
 
 import enum
 import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from jitney.export.graph import sizes
 from jitney.export.graph.value import Value
-from jitney.export.script import forms
-from jitney.export.script.heap import Columns, Dict, List, Tensor, may_alias, sharers
-from jitney.export.script.primitives import Handler, OpenText, handles
-from jitney.export.script.syntax import Node
-from jitney.export.signals import Raised, Unmergeable, Unsupported
-
-if TYPE_CHECKING:
-    from jitney.export.script.interpreter import Interpreter
+from jitney.export.script import joining
+from jitney.export.script.context import Context
+from jitney.export.script.heap import UNSET, Cell, Columns, Dict, List, Tensor, may_alias, sharers
+from jitney.export.script.primitives import DynamicString, Handler, handles
+from jitney.export.signals import ModelRaises, Unmergeable, Unsupported
+from jitney.torchscript.syntax import Node
 
 _LISTS: dict[str, Handler] = {}
 _DICTS: dict[str, Handler] = {}
@@ -44,8 +41,8 @@ def _on(table: dict[str, Handler], *names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def members(vm: Interpreter, cell: List) -> tuple[Any, ...]:
-    """A list of open length is fixed at the example's."""
+def members(vm: Context, cell: List) -> tuple[Any, ...]:
+    """Returns a list's members. This fixes a dynamic list at its length in the example."""
     content = vm.heap.read(cell)
     if not isinstance(content, Columns):
         return tuple(map(vm.g.known, content))
@@ -54,48 +51,67 @@ def members(vm: Interpreter, cell: List) -> tuple[Any, ...]:
     )
 
 
-def _columns(vm: Interpreter, cell: List, like: Columns | None = None) -> Columns:
-    """Any list in the form of an open one. ``like`` gives an empty one its type."""
+def unwrap(vm: Context, value: Any, sequences: bool = False) -> Any:
+    """Converts a heap value to what a lowering takes: values, numbers and Python lists of them."""
+    if isinstance(value, Tensor):
+        return vm.heap.read(value)
+    if isinstance(value, List):
+        content = vm.heap.read(value)
+        if sequences and isinstance(content, Columns) and not content.tupled:
+            return content.parts[0]
+        return [unwrap(vm, member) for member in members(vm, value)]
+    if isinstance(value, list | tuple):
+        return type(value)(unwrap(vm, member) for member in value)
+    if isinstance(value, Cell) or value is UNSET:
+        raise Unsupported("one of its arguments cannot be represented in ONNX")
+    return vm.g.known(value)
+
+
+def _columns(vm: Context, cell: List, like: Columns | None = None) -> Columns:
+    """Returns any list as a dynamic list's columns. ``like`` gives the type for an empty list."""
     g, content = vm.g, vm.heap.read(cell)
     if isinstance(content, Columns):
         return content
-    own = forms.describe_content(vm.heap, cell)
+    own = joining.describe_content(vm.heap, cell)
     if like is None and not content:
-        raise Raised(f"{g.place()} is given an empty list")
+        raise ModelRaises(f"{g.location()} is given an empty list")
     try:
-        other = forms.describe_content(vm.heap, List(like)) if like else forms.Form("list")
-        form = forms.join(own, other)
+        other = (
+            joining.describe_content(vm.heap, List(like)) if like else joining.AbstractValue("list")
+        )
+        abstract = joining.join(own, other)
     except Unmergeable as error:
         raise Unsupported(str(error)) from None
     parts = tuple(
-        leaf.value(g).with_samples({world: leaf.sample(world) for world in g.worlds})
-        for leaf in forms.leaves(form, own)
+        leaf.value(g).with_samples({run_id: leaf.sample(run_id) for run_id in g.sample_runs})
+        for leaf in joining.leaves(abstract, own)
     )
-    may_alias(cell, form.sources, vm.node)
-    return Columns(parts, form.items[0].kind == "tuple", vm.node)
+    may_alias(cell, abstract.sources, vm.node)
+    return Columns(parts, abstract.items[0].kind == "tuple", vm.node)
 
 
 def _each(
-    vm: Interpreter,
+    vm: Context,
     columns: Columns,
     on_samples: Callable[..., Any],
     lower: Callable[..., Value],
     member: Any = None,
     *numbers: Any,
 ) -> tuple[Value, ...]:
-    """Applies a function of ``(column, its part of member, *numbers)`` to every column."""
+    """Calls ``lower(column, part of member, *numbers)`` for every column. ``on_samples`` does the
+    same to Python lists, to compute the samples."""
     parts = (
         member if isinstance(member, tuple) and columns.tupled else [member] * len(columns.parts)
     )
     results = []
     for column, part in zip(columns.parts, parts, strict=True):
         part = vm.heap.read(part) if isinstance(part, Tensor) else part
-        samples = vm.calls.sample(on_samples, [column, part, *numbers])
+        samples = vm.sample(on_samples, [column, part, *numbers])
         results.append(lower(column, part, *numbers).with_samples(samples))
     return tuple(results)
 
 
-def _inserted(vm: Interpreter, column: Value, part: Any, index: Any = None) -> Value:
+def _inserted(vm: Context, column: Value, part: Any, index: Any = None) -> Value:
     g = vm.g
     if not column.sequence:
         at = _END if index is None else index
@@ -106,14 +122,14 @@ def _inserted(vm: Interpreter, column: Value, part: Any, index: Any = None) -> V
         )
         return g.vector(pieces, column.dtype)
     if (part.dtype, part.rank) != (column.dtype, column.rank):
-        raise Unsupported("a list of open length holds tensors of several dtypes or ranks")
+        raise Unsupported("a list of varying length holds tensors of several dtypes or ranks")
     result = g.op(
         "SequenceInsert", column, part, None if index is None else g.cast(index, torch.int64)
     )
     return replace(result, shape=sizes.common(column.dims, part.dims))
 
 
-def _erased(vm: Interpreter, column: Value, index: Any) -> Value:
+def _erased(vm: Context, column: Value, index: Any) -> Value:
     g = vm.g
     if column.sequence:
         return replace(
@@ -124,7 +140,7 @@ def _erased(vm: Interpreter, column: Value, index: Any) -> Value:
 
 
 def _store(
-    vm: Interpreter, cell: List, columns: Columns, parts: Sequence[Value], member: Any = None
+    vm: Context, cell: List, columns: Columns, parts: Sequence[Value], member: Any = None
 ) -> None:
     vm.heap.write(cell, replace(columns, parts=tuple(parts)))
     for part in member if isinstance(member, tuple) else [member]:
@@ -132,42 +148,42 @@ def _store(
             may_alias(cell, sharers(part), columns.origin)
 
 
-def _is_open(vm: Interpreter, cell: List, index: Any = None) -> bool:
+def _is_dynamic(vm: Context, cell: List, index: Any = None) -> bool:
     return isinstance(index, Value) or isinstance(vm.heap.read(cell), Columns)
 
 
 @handles("prim::ListConstruct")
-def _list(vm: Interpreter, node: Node, *items: Any) -> List:
+def _list(vm: Context, node: Node, *items: Any) -> List:
     return List(items)
 
 
 @handles("prim::ListUnpack")
-def _unpack(vm: Interpreter, node: Node, cell: List) -> Any:
+def _unpack(vm: Context, node: Node, cell: List) -> Any:
     count = len(node.outputs)
     fits = vm.g.equal(_length(vm, node, cell), count)
-    vm.g.require(fits, f"{node.place()} expects a list of {count}")
+    vm.g.require(fits, f"{node.location()} expects a list of {count}")
     items = [_get(vm, node, cell, index) for index in range(count)]
     return items[0] if count == 1 else items
 
 
 @handles("prim::tolist")
-def _tolist(vm: Interpreter, node: Node, tensor: Tensor, *_: Any) -> Any:
+def _tolist(vm: Context, node: Node, tensor: Tensor, *_: Any) -> Any:
     value = vm.heap.read(tensor)
     if value.constant is not None:
-        return vm.saved.lift(value.constant.tolist())
+        return vm.loader.to_heap(value.constant.tolist())
     if value.rank == 0:
-        return vm.calls.call(torch.ops.aten.item.default, [tensor])
+        return vm.call(torch.ops.aten.item.default, [tensor])
     if value.rank > 1:
-        rows = members(vm, vm.calls.call(torch.ops.aten.unbind.int, [tensor, 0]))
+        rows = members(vm, vm.call(torch.ops.aten.unbind.int, [tensor, 0]))
         return List(tuple(_tolist(vm, node, row) for row in rows))
     dtype = torch.float64 if value.dtype.is_floating_point else torch.int64
     column = vm.g.cast(value, torch.bool if value.dtype == torch.bool else dtype)
-    samples = vm.calls.sample(torch.Tensor.tolist, [value])
+    samples = vm.sample(torch.Tensor.tolist, [value])
     return List(Columns((column.with_samples(samples),), False, node))
 
 
 @_on(_LISTS, "len")
-def _length(vm: Interpreter, node: Node | None, cell: List) -> Any:
+def _length(vm: Context, node: Node | None, cell: List) -> Any:
     content = vm.heap.read(cell)
     if not isinstance(content, Columns):
         return len(content)
@@ -179,17 +195,17 @@ def _length(vm: Interpreter, node: Node | None, cell: List) -> Any:
     )
     if not isinstance(length, Value):
         return length
-    return length.with_samples(vm.calls.sample(len, [first]))
+    return length.with_samples(vm.sample(len, [first]))
 
 
 @_on(_LISTS, "__getitem__", "select")
-def _get(vm: Interpreter, node: Node | None, cell: List, index: Any) -> Any:
+def _get(vm: Context, node: Node | None, cell: List, index: Any) -> Any:
     g = vm.g
-    if not _is_open(vm, cell, index):
+    if not _is_dynamic(vm, cell, index):
         return vm.heap.read(cell)[index]
     try:
         columns = _columns(vm, cell)
-    except Unsupported:  # Strings, modules or tensors of several ranks.
+    except Unsupported:  # The list holds strings, modules or tensors of several ranks.
         items = vm.heap.read(cell)
         return items[g.one_of(index, range(-len(items), len(items)))]
 
@@ -198,7 +214,7 @@ def _get(vm: Interpreter, node: Node | None, cell: List, index: Any) -> Any:
             length = g.size(replace(column, samples=None), 0)
             return g.op("Gather", column, g.index_within(at, length, from_end=True))
         member = g.op("SequenceAt", column, g.cast(at, torch.int64))
-        return replace(member, shape=sizes.settle(column.dims))
+        return replace(member, shape=sizes.name_unknowns(column.dims))
 
     items = []
     values = _each(vm, columns, lambda column, _, at: column[at], lower, None, index)
@@ -210,7 +226,7 @@ def _get(vm: Interpreter, node: Node | None, cell: List, index: Any) -> Any:
 
 
 @_on(_LISTS, "append")
-def _append(vm: Interpreter, node: Node, cell: List, member: Any) -> List:
+def _append(vm: Context, node: Node, cell: List, member: Any) -> List:
     content = vm.heap.read(cell)
     if isinstance(content, Columns):
         lower = functools.partial(_inserted, vm)
@@ -222,8 +238,8 @@ def _append(vm: Interpreter, node: Node, cell: List, member: Any) -> List:
 
 
 @_on(_LISTS, "insert")
-def _insert(vm: Interpreter, node: Node, cell: List, index: Any, member: Any) -> None:
-    if not _is_open(vm, cell):
+def _insert(vm: Context, node: Node, cell: List, index: Any, member: Any) -> None:
+    if not _is_dynamic(vm, cell):
         content, at = vm.heap.read(cell), vm.g.static(index)
         vm.heap.write(cell, (*content[:at], member, *content[at:]))
         return
@@ -239,9 +255,9 @@ def _without(items: Sequence[Any], index: int) -> list[Any]:
 
 
 @_on(_LISTS, "pop", "Delete")
-def _pop(vm: Interpreter, node: Node, cell: List, index: Any) -> Any:
+def _pop(vm: Context, node: Node, cell: List, index: Any) -> Any:
     member = _get(vm, node, cell, index)
-    if not _is_open(vm, cell, index):
+    if not _is_dynamic(vm, cell, index):
         vm.heap.write(cell, tuple(_without(vm.heap.read(cell), index)))
         return member
     columns = _columns(vm, cell)
@@ -264,13 +280,13 @@ def _replaced(items: Sequence[Any], member: Any, index: int) -> list[Any]:
 
 
 @_on(_LISTS, "_set_item")
-def _set(vm: Interpreter, node: Node, cell: List, index: Any, member: Any) -> List:
-    if not _is_open(vm, cell, index):
+def _set(vm: Context, node: Node, cell: List, index: Any, member: Any) -> List:
+    if not _is_dynamic(vm, cell, index):
         vm.heap.write(cell, tuple(_replaced(vm.heap.read(cell), member, index)))
         return cell
     length = _length(vm, node, cell)
     vm.g.require(
-        (index < length) & (index >= -length), f"{node.place()}: the index is out of range"
+        (index < length) & (index >= -length), f"{node.location()}: the index is out of range"
     )
 
     def lower(column: Value, part: Any, at: Any) -> Value:
@@ -282,14 +298,14 @@ def _set(vm: Interpreter, node: Node, cell: List, index: Any, member: Any) -> Li
 
 
 @_on(_LISTS, "copy", "list")
-def _copy(vm: Interpreter, node: Node, cell: List) -> List:
+def _copy(vm: Context, node: Node, cell: List) -> List:
     copy = List(vm.heap.read(cell))
     may_alias(copy, cell.members, node)
     return copy
 
 
 @_on(_LISTS, "extend", "add_")
-def _extend(vm: Interpreter, node: Node, cell: List, other: List) -> List:
+def _extend(vm: Context, node: Node, cell: List, other: List) -> List:
     more = vm.heap.read(other)
     if not isinstance(more, Columns):
         for member in more:
@@ -304,7 +320,7 @@ def _extend(vm: Interpreter, node: Node, cell: List, other: List) -> List:
         return g.gather_sequence(tail, order, onto=column)
 
     parts = [
-        lower(*pair).with_samples(vm.calls.sample(operator.add, list(pair)))
+        lower(*pair).with_samples(vm.sample(operator.add, list(pair)))
         for pair in zip(columns.parts, more.parts, strict=True)
     ]
     _store(vm, cell, columns, parts)
@@ -313,15 +329,15 @@ def _extend(vm: Interpreter, node: Node, cell: List, other: List) -> List:
 
 
 @_on(_LISTS, "add")
-def _add(vm: Interpreter, node: Node, cell: List, other: List) -> List:
+def _add(vm: Context, node: Node, cell: List, other: List) -> List:
     result: List = _extend(vm, node, _copy(vm, node, cell), other)
     return result
 
 
 @_on(_LISTS, "slice")
-def _slice(vm: Interpreter, node: Node, cell: List, start: Any, end: Any, step: Any) -> List:
+def _slice(vm: Context, node: Node, cell: List, start: Any, end: Any, step: Any) -> List:
     g, step = vm.g, vm.g.static(step)
-    if not any(_is_open(vm, cell, bound) for bound in (start, end)):
+    if not any(_is_dynamic(vm, cell, bound) for bound in (start, end)):
         return List(vm.heap.read(cell)[start:end:step])
 
     def lower(column: Value, _: None, first: Any, last: Any) -> Value:
@@ -340,12 +356,12 @@ def _slice(vm: Interpreter, node: Node, cell: List, start: Any, end: Any, step: 
 
 
 @_on(_LISTS, "reverse")
-def _reverse(vm: Interpreter, node: Node, cell: List) -> None:
+def _reverse(vm: Context, node: Node, cell: List) -> None:
     vm.heap.write(cell, _slice(vm, node, cell, None, None, -1).content)
 
 
 @_on(_LISTS, "mul", "mul_")
-def _repeat(vm: Interpreter, node: Node, cell: List, count: Any) -> List:
+def _repeat(vm: Context, node: Node, cell: List, count: Any) -> List:
     g, items = vm.g, members(vm, cell)
     if isinstance(count, Value) and items:
         columns = _columns(vm, List(items))
@@ -373,43 +389,43 @@ def _repeat(vm: Interpreter, node: Node, cell: List, count: Any) -> List:
 
 
 @_on(_LISTS, "clear")
-def _clear(vm: Interpreter, node: Node, cell: List) -> None:
+def _clear(vm: Context, node: Node, cell: List) -> None:
     vm.heap.write(cell, ())
 
 
 @_on(_LISTS, "sort")
-def _sort(vm: Interpreter, node: Node, cell: List, reverse: Any) -> None:
+def _sort(vm: Context, node: Node, cell: List, reverse: Any) -> None:
     vm.heap.write(cell, tuple(sorted(vm.g.static(members(vm, cell)), reverse=vm.g.static(reverse))))
 
 
 @_on(_LISTS, "remove")
-def _remove(vm: Interpreter, node: Node, cell: List, member: Any) -> None:
+def _remove(vm: Context, node: Node, cell: List, member: Any) -> None:
     items = vm.g.static(members(vm, cell))
     if (member := vm.g.static(member)) not in items:
-        raise Raised(f"{node.place()}: the value is not in the list")
+        raise ModelRaises(f"{node.location()}: the value is not in the list")
     vm.heap.write(cell, tuple(_without(items, items.index(member))))
 
 
-def _key(vm: Interpreter, key: Any) -> Any:
-    if isinstance(key, Tensor | OpenText):
+def _key(vm: Context, key: Any) -> Any:
+    if isinstance(key, Tensor | DynamicString):
         raise Unsupported("a dict's key is known only when the graph runs")
     return vm.g.static(key)
 
 
 @handles("prim::DictConstruct")
-def _dict(vm: Interpreter, node: Node, *items: Any) -> Dict:
+def _dict(vm: Context, node: Node, *items: Any) -> Dict:
     return Dict({_key(vm, key): item for key, item in zip(items[::2], items[1::2], strict=True)})
 
 
 @handles("aten::dict")
-def _dict_from(vm: Interpreter, node: Node, source: Any = None) -> Dict:
+def _dict_from(vm: Context, node: Node, source: Any = None) -> Dict:
     if isinstance(source, List):
         return Dict({_key(vm, key): item for key, item in members(vm, source)})
     return Dict({} if source is None else vm.heap.read(source))
 
 
 @_on(_DICTS, "len", "__getitem__", "__contains__", "get", "keys", "values", "items", "copy")
-def _read_dict(vm: Interpreter, node: Node, cell: Dict, *arguments: Any) -> Any:
+def _read_dict(vm: Context, node: Node, cell: Dict, *arguments: Any) -> Any:
     name = node.kind.partition("::")[2].replace("len", "__len__")
     given = [_key(vm, arguments[0]), *arguments[1:]] if arguments else []
     result = getattr(vm.heap.read(cell), name)(*given)
@@ -419,7 +435,7 @@ def _read_dict(vm: Interpreter, node: Node, cell: Dict, *arguments: Any) -> Any:
 
 
 @_on(_DICTS, "_set_item", "Delete", "pop", "popitem", "setdefault", "update", "clear")
-def _write_dict(vm: Interpreter, node: Node, cell: Dict, *arguments: Any) -> Any:
+def _write_dict(vm: Context, node: Node, cell: Dict, *arguments: Any) -> Any:
     name = node.kind.partition("::")[2]
     name = {"_set_item": "__setitem__", "Delete": "__delitem__"}.get(name, name)
     given = [vm.heap.read(a) if name == "update" else _key(vm, a) for a in arguments[:1]]

@@ -1,7 +1,8 @@
-"""TorchScript's mutable values. ONNX has none, so each is a cell that holds its latest content.
+"""TorchScript's mutable values. ONNX has none, so each becomes a cell that holds its latest
+content.
 
-Other values stand for themselves: constants, tuples, and a :class:`Value` for a number that is
-known only when the graph runs.
+Immutable values need no cell: constants, tuples, and a :class:`Value` for a number that is known
+only at run time.
 """
 
 from __future__ import annotations
@@ -16,19 +17,20 @@ from jitney.export.graph.builder import Builder
 from jitney.export.graph.value import Value
 from jitney.export.signals import Restart
 
-#: Stands where TorchScript has proven that no value is needed, as after an early return.
+#: The value of a variable that TorchScript has proven to be unused, as after an early return.
 UNSET = type("Unset", (), {})()
 
 
 class Cell:
     def __init__(self, content: Any, saved: bool = False) -> None:
         self.content = content
-        #: Cells that come from the file are older than every branch, whenever they are first met.
+        #: The order of creation. Cells from the model's file count as older than every branch, even
+        #: if they are first read inside one.
         self.serial = -1 if saved else sizes.serial()
-        #: The cells that may be this one, or share its memory, on some path. For each, the
-        #: branch or loop that left it open.
+        #: The cells that may share this cell's memory on some path, each with the branch or loop
+        #: that made it uncertain.
         self.aliases: dict[Cell, Any] = {}
-        #: For a list of open length, the tensors that may be in it.
+        #: For a dynamic list, the tensors that may be in it.
         self.members: set[Cell] = set()
 
 
@@ -58,15 +60,15 @@ class Attribute(Cell):
 class Object:
     """A module, or an instance of a scripted class."""
 
-    source: Any  # The module, whose attributes are read as they are needed.
+    source: Any  # torch's module, whose attributes are loaded on first use. None for other objects.
     path: str
     attributes: dict[str, Attribute]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A list of open length: a sequence for tensors, or one dimension for numbers. A list of
-    tuples has one of these for each position."""
+    """A dynamic list: an ONNX sequence if it holds tensors, or a vector if it holds numbers. A list
+    of tuples has one such column for each position in the tuple."""
 
     parts: tuple[Value, ...]
     tupled: bool
@@ -75,22 +77,22 @@ class Columns:
 
 @dataclass(frozen=True)
 class Stale:
-    """The content of a cell after a write to one that may share its memory."""
+    """The content of a cell after a write to another cell that may share its memory."""
 
     node: Any
 
 
-class Window(Protocol):
-    """How a view lies in its parent."""
+class ViewMapping(Protocol):
+    """Reads a view out of its parent, and writes it back."""
 
-    def look(self, parent: Value) -> Value: ...
-    def put(self, parent: Value, part: Value) -> Value: ...
+    def extract(self, parent: Value) -> Value: ...
+    def insert(self, parent: Value, part: Value) -> Value: ...
 
 
 @dataclass(frozen=True)
 class View:
     parent: Tensor
-    window: Window
+    mapping: ViewMapping
     seen: Value  # The parent's value when `value` was computed.
     value: Value
 
@@ -103,14 +105,14 @@ class Heap:
         self._log: list[tuple[Cell, Any]] = []
         #: The cells that the model has written to, on any path.
         self.written: weakref.WeakSet[Cell] = weakref.WeakSet()
-        #: Turns a sample into the value that stands for it.
-        self.lift: Callable[[Any], Any] = lambda sample: sample
+        #: Converts a sample to a heap value.
+        self.to_heap: Callable[[Any], Any] = lambda sample: sample
 
     def mark(self) -> int:
         return len(self._log)
 
     def forget(self) -> None:
-        """Nothing so far will be undone."""
+        """Drops the undo log, once no write so far can be undone."""
         self._log.clear()
 
     def changes(self, mark: int) -> dict[Cell, Any]:
@@ -122,7 +124,7 @@ class Heap:
             cell.content = content
 
     def put(self, cell: Cell, content: Any) -> None:
-        """Sets the content, and nothing else."""
+        """Sets a cell's content, without updating its parent or its aliases."""
         self._log.append((cell, cell.content))
         cell.content = content
 
@@ -137,42 +139,43 @@ class Heap:
         if isinstance(content, View):
             parent = self.read(content.parent)
             if parent is not content.seen:
-                content = replace(content, seen=parent, value=content.window.look(parent))
+                content = replace(content, seen=parent, value=content.mapping.extract(parent))
                 self.put(cell, content)
             return content.value
-        world = self._g.rehearsal
-        if world is None or isinstance(cell, Attribute):
+        run_id = self._g.dry_run
+        if run_id is None or isinstance(cell, Attribute):
             return content
         if isinstance(content, Value) and content.constant is None:
             self.put(
-                cell, replace(self._g.constant(content.sample(world)), padding=content.padding)
+                cell, replace(self._g.constant(content.sample(run_id)), padding=content.padding)
             )
         elif isinstance(content, Columns):
-            columns = [map(self.lift, part.sample(world)) for part in content.parts]
+            columns = [map(self.to_heap, part.sample(run_id)) for part in content.parts]
             self.put(cell, tuple(zip(*columns, strict=True) if content.tupled else columns[0]))
         return cell.content
 
     def write(self, cell: Cell, content: Any) -> None:
         if isinstance(view := cell.content, View):
-            self.write(view.parent, view.window.put(self.read(view.parent), content))
+            self.write(view.parent, view.mapping.insert(self.read(view.parent), content))
             self.put(cell, replace(view, seen=self.read(view.parent), value=content))
             return
         self.put(cell, content)
         self.written.add(cell)
-        if self._g.rehearsal is None:
+        if self._g.dry_run is None:
             for other, node in cell.aliases.items():
                 if not isinstance(other.content, View):
                     self.put(other, Stale(node))
 
 
 def sharers(cell: Cell) -> set[Cell]:
-    """The cells whose memory this one may share, itself too."""
+    """The cells that may share this cell's memory, including the cell itself."""
     root = cell.root if isinstance(cell, Tensor) else cell
     return {root, *root.aliases}
 
 
 def may_alias(cell: Cell, others: Iterable[Cell], node: Any) -> None:
-    """A write to either side makes the other stale. A write to a list leaves its tensors alone."""
+    """Records that ``cell`` may alias ``others``, so that a write to either makes the other stale.
+    A write to a list does not affect the tensors in it."""
     for other in others:
         if other is cell:
             continue

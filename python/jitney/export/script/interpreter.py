@@ -1,97 +1,45 @@
 """Walks a graph's nodes, and chooses how each branch and loop is converted."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitney.export.graph.builder import Builder
+from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.value import Value
 from jitney.export.script import branches, containers, primitives
 from jitney.export.script.calls import Calls
-from jitney.export.script.heap import Heap
+from jitney.export.script.context import Adjustments, Context
 from jitney.export.script.loops import Loop
-from jitney.export.script.saved import Saved
-from jitney.export.script.syntax import Block, Node, Variable
-from jitney.export.signals import Fork, Raised, Stop, Unmergeable, Unsupported
+from jitney.export.signals import (
+    ConversionFailed,
+    Fork,
+    ModelRaises,
+    PathRefused,
+    Unmergeable,
+    Unsupported,
+)
+from jitney.torchscript.syntax import Block, Node, Variable
 
-#: A node, or some other work. Either may give steps that come next.
+#: A node to convert, or a function to call. Either may return more steps, which run next.
 Step = Node | Callable[[], "list[Step] | None"]
 
-# A loop of fixed length is written out if that takes no more nodes than this.
+# A loop of fixed length is unrolled if that takes at most this many nodes.
 _MAX_UNROLLED = 2000
-# Iterations that are taken out of a loop, for what it carries to settle in kind and rank.
+# The most iterations that are peeled off a loop, for its carried values to reach a stable type and
+# rank.
 _MAX_PEELED = 2
 
 
-@dataclass
-class Advice:
-    """What earlier attempts have taught."""
-
-    #: Branches and loops whose paths must stay apart.
-    apart: set[Node] = field(default_factory=set)
-    #: Whether each operator is tried in ONNX Runtime as it is lowered.
-    audit: bool = False
-    #: As in :class:`Builder`.
-    precise_gates: bool = False
-    #: Whether inputs that hold a NaN are refused, since some operator would lose it.
-    refuse_nan: bool = False
-    #: Sets of free dimensions that must not all be 1, since the original's layout changes then.
-    refuse_ones: set[frozenset[str]] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Failure:
-    node: Node
-    reason: str
-
-
-class Failed(Exception):
-    """The conversion cannot go on. The interpreter has the failures."""
-
-
-class Interpreter:
-    def __init__(self, g: Builder, advice: Advice) -> None:
-        self.g = g
-        self.advice = advice
-        g.precise_gates = advice.precise_gates
-        self.heap = Heap(g)
-        self.saved = Saved(g)
+class Interpreter(Context):
+    def __init__(self, g: CorrectingBuilder, adjustments: Adjustments) -> None:
+        super().__init__(g, adjustments)
         self.calls = Calls(self)
-        self.heap.lift = self.saved.lift
         self.variables: dict[Variable, Any] = {}
-        self.failures: list[Failure] = []
-        #: Those that became ``If`` nodes.
-        self.branches: set[Node] = set()
-        #: How many steps are under way that may be undone.
-        self.depth = 0
-        #: The model's own node, also while a recipe's nodes run in its place.
-        self.node: Node | None = None
-        self.in_recipe = False
-        #: Iterations of loops so far, and how many end the run.
+        #: The loop iterations so far, and the limit at which a run is abandoned.
         self.iterations, self.max_iterations = 0, math.inf
-        self._taken: set[tuple[Node, bool]] = set()
-        g.place = lambda: self.node.place() if self.node else "the model's result"
 
-    @contextmanager
-    def recording(self) -> Iterator[set[tuple[Node, bool]]]:
-        """Yields the sides of branches that the block takes."""
-        outer, self._taken = self._taken, set()
-        try:
-            yield self._taken
-        finally:
-            self._taken = outer | self._taken
-
-    def fail(self, reason: str) -> None:
-        """Notes that the current node cannot be converted."""
-        if self.in_recipe:
-            raise Unsupported(reason)
-        if self.g.speculative or self.node is None:
-            raise Stop(f"{self.g.place()} could not be exported: {reason}")
-        self.failures.append(Failure(self.node, reason))
+    def call(self, op: Any, given: Sequence[Any]) -> Any:
+        return self.calls.call(op, given)
 
     def run_block(
         self, block: Block, arguments: Sequence[Any], last_resort: bool = False
@@ -106,10 +54,13 @@ class Interpreter:
         last_resort: bool = False,
         any_rank: bool = False,
     ) -> list[Any]:
-        """Args:
-        last_resort: If the paths of a fork do not meet again here, one of them is refused.
-            Otherwise this raises :class:`Unmergeable`, and the caller forks instead.
-        any_rank: The outputs' ranks may depend on the path.
+        """Converts ``steps`` in order, and returns the values of ``outputs``.
+
+        Args:
+            last_resort: If the paths of a fork cannot be merged at the end of these steps, the
+                graph refuses one path. Without it this raises :class:`Unmergeable`, and the caller
+                forks instead.
+            any_rank: The outputs' ranks may depend on the path.
         """
         pending = list(reversed(steps))
         while pending:
@@ -117,7 +68,7 @@ class Interpreter:
                 self.heap.forget()
             step, mark = pending.pop(), self.heap.mark()
             try:
-                following = self._perform(step)
+                following = self._run_step(step)
             except Fork as fork:
                 self.heap.undo(mark)
                 following = [step]
@@ -146,12 +97,12 @@ class Interpreter:
         finally:
             self.variables, self.node = variables, node
 
-    def _perform(self, step: Step) -> list[Step] | None:
+    def _run_step(self, step: Step) -> list[Step] | None:
         self.depth += 1
         try:
             if not isinstance(step, Node):
                 return step()
-            if not self.in_recipe:
+            if not self.in_decomposition:
                 self.node = step
             arguments = [self.g.known(self.variables[variable]) for variable in step.inputs]
             if step.kind == "prim::If":
@@ -164,7 +115,7 @@ class Interpreter:
             return None
         except Unsupported as error:
             self.fail(str(error))
-            raise Failed from None
+            raise ConversionFailed from None
         finally:
             self.depth -= 1
 
@@ -173,12 +124,12 @@ class Interpreter:
         if handler is None:
             if node.operator is None:
                 raise Unsupported("jitney does not know this construct")
-            result = self.calls.call(node.operator, arguments)
+            result = self.call(node.operator, arguments)
         else:
             try:
                 result = handler(self, node, *arguments)
             except (IndexError, KeyError) as error:
-                raise Raised(f"{node.place()} fails: {error}") from None
+                raise ModelRaises(f"{node.location()} fails: {error}") from None
         several = len(node.outputs) != 1
         return (result if several else [result]) if node.outputs else []
 
@@ -195,7 +146,7 @@ class Interpreter:
         ]
 
     def _if(self, node: Node, condition: Any) -> list[Step] | None:
-        if isinstance(condition, Value) and node not in self.advice.apart:
+        if isinstance(condition, Value) and node not in self.adjustments.unmerged:
             try:
                 with self.g.attempt():
                     results = branches.either(
@@ -207,49 +158,55 @@ class Interpreter:
                 self._finish(node, results)
                 return None
             except Unmergeable:
-                self.node = self.node if self.in_recipe else node
+                self.node = self.node if self.in_decomposition else node
         side = self.g.decide(condition)
         self._taken.add((node, side))
         return self._inline(node, node.blocks[not side], [])
 
     def _iterate(
-        self, node: Node, index: int, count: Any, going: Any, *carried: Any
+        self, node: Node, index: int, count: Any, continues: Any, *carried: Any
     ) -> list[Step] | None:
-        """Converts the rest of a loop, or gives the steps of its next iteration."""
+        """Converts the rest of a loop to a ``Loop`` node, or returns the steps of its next
+        iteration."""
         g, body = self.g, node.blocks[0]
-        if not self.in_recipe:
+        if not self.in_decomposition:
             self.node = node
-        count, going = g.known(count), g.known(going)
+        count, continues = g.known(count), g.known(continues)
         if not isinstance(count, Value) and index >= count:
-            going = False
-        if going is not False and index <= _MAX_PEELED and self._prefers_loop(node, count, going):
+            continues = False
+        if (
+            continues is not False
+            and index <= _MAX_PEELED
+            and self._prefers_loop(node, count, continues)
+        ):
             failures, mark = len(self.failures), self.heap.mark()
             try:
                 with g.attempt():
-                    results = Loop(self, node, index, count, going, list(carried)).convert()
+                    results = Loop(self, node, index, count, continues, list(carried)).convert()
                     if len(self.failures) > failures:
-                        raise Failed
+                        raise ConversionFailed
                 self._finish(node, results)
                 return None
-            except (Unmergeable, Stop, Failed, Unsupported):
+            except (Unmergeable, PathRefused, ConversionFailed, Unsupported):
                 self.heap.undo(mark)
                 del self.failures[failures:]
-                self.node = self.node if self.in_recipe else node
+                self.node = self.node if self.in_decomposition else node
 
-        if going is not False and index > _MAX_PEELED:
-            # Written out for the example's length. A fork for each iteration would be too many.
+        if continues is not False and index > _MAX_PEELED:
+            # Unroll for the example's length only, since forking at each iteration would cost too
+            # much.
             count = g.static(count)
-            going = index < count and (
-                g.follow_example(going) if isinstance(going, Value) else True
+            continues = index < count and (
+                g.follow_example(continues) if isinstance(continues, Value) else True
             )
-        elif going is not False:
-            going = g.decide(going & (index < count))
-        if not going:
+        elif continues is not False:
+            continues = g.decide(continues & (index < count))
+        if not continues:
             self._finish(node, carried)
             return None
         self.iterations += 1
         if self.iterations > self.max_iterations:
-            raise Stop("it runs for too long")
+            raise PathRefused("it runs for too long")
         self.variables.update(zip(body.inputs, [index, *carried], strict=True))
 
         def again() -> list[Step] | None:
@@ -257,9 +214,9 @@ class Interpreter:
 
         return [*body.nodes, again]
 
-    def _prefers_loop(self, node: Node, count: Any, going: Any) -> bool:
-        if self.g.rehearsal is not None or node in self.advice.apart:
+    def _prefers_loop(self, node: Node, count: Any, continues: Any) -> bool:
+        if self.g.dry_run is not None or node in self.adjustments.unmerged:
             return False
-        if isinstance(count, Value) or isinstance(going, Value):
+        if isinstance(count, Value) or isinstance(continues, Value):
             return True
         return bool(count * sum(1 for _ in node.blocks[0].walk()) > _MAX_UNROLLED)

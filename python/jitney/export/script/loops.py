@@ -1,125 +1,131 @@
-"""Loops whose length depends on data or sizes."""
-
-from __future__ import annotations
+"""Converts loops whose length depends on data or sizes."""
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitney.export.graph import sizes
-from jitney.export.graph.value import Value, World
-from jitney.export.script import forms, paths
-from jitney.export.script.forms import Form
+from jitney.export.graph.value import SampleRun, Value
+from jitney.export.script import joining, paths
+from jitney.export.script.context import Context
 from jitney.export.script.heap import Cell
+from jitney.export.script.joining import AbstractValue
 from jitney.export.script.paths import Path
-from jitney.export.script.syntax import Node
-from jitney.export.signals import Stop, Unmergeable
+from jitney.export.signals import PathRefused, Unmergeable
+from jitney.torchscript.syntax import Node
 
-if TYPE_CHECKING:
-    from jitney.export.script.interpreter import Interpreter
-
-# Iterations of one world that give the body samples: the first two, and any that take a new path.
-_MAX_SAMPLED = 6
-# A loop that no world really enters may never end on the samples that it is tried with.
-_MAX_GUESSED = 1000
-_MAX_TRIALS = 12
+# The most iterations of one sample run that give the body its samples. They are the first two, and
+# any that take a new path.
+_MAX_SAMPLED_ITERATIONS = 6
+# Limits a loop in a speculative branch, which may never end on inputs that were not meant for it.
+_MAX_SPECULATIVE_ITERATIONS = 1000
+_MAX_PASSES = 12
 
 
 @dataclass
-class _Rehearsal:
-    """The loop as one world runs it."""
+class _DryRun:
+    """A dry run of the loop on one sample run's values."""
 
-    before: dict[int, Path]  # Some iterations, by number.
+    before: dict[int, Path]  # The state before some of the iterations, by number.
     end: Path
 
 
 class Loop:
-    """Converts the iterations from ``start`` on. Raises :class:`Unmergeable` if what the loop
-    carries changes in kind or rank."""
+    """Converts the iterations from ``start`` on. Raises :class:`Unmergeable` if a carried value
+    changes its type or rank."""
 
     def __init__(
-        self, vm: Interpreter, node: Node, start: int, count: Any, going: Any, carried: list[Any]
+        self, vm: Context, node: Node, start: int, count: Any, condition: Any, carried: list[Any]
     ) -> None:
         self._vm, self._g, self._node = vm, vm.g, node
-        self._start, self._count, self._going = start, count, going
-        self._entry = Path(carried, {}, vm.g.scope, vm.g.worlds, vm.g.speculative)
+        self._start, self._count, self._condition = start, count, condition
+        self._entry = Path(carried, {}, vm.g.scope, vm.g.sample_runs, vm.g.speculative)
         self._cells: list[Cell] = []
         self._mark = sizes.serial()
-        self._rehearsals: dict[World, _Rehearsal] = {}
+        self._dry_runs: dict[SampleRun, _DryRun] = {}
 
     def convert(self) -> list[Any]:
         vm, g = self._vm, self._g
-        self._rehearse_all()
+        self._dry_run_all()
         joined = self._first_guess()
-        # The forms only ever widen. Cells that may alias show after a second pass.
-        for trial in range(_MAX_TRIALS):
+        # Iterate to a fixed point: the abstract values only ever widen. At least two passes are
+        # needed, to find the cells that may alias.
+        for trial in range(_MAX_PASSES):
             body = self._run_body(joined)
             known = len(self._cells)
             self._cells += [cell for cell in body.changed(self._mark) if cell not in self._cells]
             widened = [*joined, *paths.snapshot(vm, self._entry, self._cells)[len(joined) :]]
-            going, *left = paths.snapshot(vm, body, self._cells)
+            condition, *left = paths.snapshot(vm, body, self._cells)
             widened = [
-                forms.join(a, b).older_than(self._mark) for a, b in zip(widened, left, strict=True)
+                joining.join(a, b).forget_sizes_after(self._mark)
+                for a, b in zip(widened, left, strict=True)
             ]
-            stable = [form.outline() for form in widened] == [form.outline() for form in joined]
+            stable = [abstract.outline() for abstract in widened] == [
+                abstract.outline() for abstract in joined
+            ]
             if trial > 0 and stable and known == len(self._cells):
                 break
             joined = widened
         else:
-            raise Unmergeable("what the loop carries does not settle")
+            raise Unmergeable("the types of the loop's variables keep changing")
 
         with g.within(body.scope):
             body.scope.outputs = [
-                g.cast(going.held, body.scope.inputs[1].dtype),
-                *(leaf.value(g) for leaf in forms.unbundle(widened, left)),
+                g.cast(condition.held, body.scope.inputs[1].dtype),
+                *(leaf.value(g) for leaf in joining.leaves_of_all(widened, left)),
             ]
-        entering = forms.unbundle(widened, paths.snapshot(vm, self._entry, self._cells))
+        entering = joining.leaves_of_all(widened, paths.snapshot(vm, self._entry, self._cells))
         outputs = [leaf.variable(g) for leaf in entering]
         initial = [leaf.value(g) for leaf in entering]
-        g.end_loop(body.scope, self._count - self._start, self._going, initial, outputs)
-        g.worlds = list(self._rehearsals)
-        ends = {world: rehearsal.end for world, rehearsal in self._rehearsals.items()}
+        g.end_loop(body.scope, self._count - self._start, self._condition, initial, outputs)
+        g.sample_runs = list(self._dry_runs)
+        ends = {run_id: dry_run.end for run_id, dry_run in self._dry_runs.items()}
         values = self._with_samples(outputs, widened, ends)
         return paths.install(vm, widened, self._cells, values, self._node)
 
-    def _rehearse_all(self) -> None:
-        problem: Stop | None = None
-        for world in self._g.worlds:
+    def _dry_run_all(self) -> None:
+        problem: PathRefused | None = None
+        for run_id in self._g.sample_runs:
             try:
-                self._rehearsals[world] = self._rehearse(world)
-            except Stop as stop:
+                self._dry_runs[run_id] = self._dry_run(run_id)
+            except PathRefused as stop:
                 problem = stop
-        if problem is not None and not self._rehearsals:
-            raise Stop(str(problem))
+        if problem is not None and not self._dry_runs:
+            raise PathRefused(str(problem))
 
-    def _rehearse(self, world: World) -> _Rehearsal:
+    def _dry_run(self, run_id: SampleRun) -> _DryRun:
         vm, g = self._vm, self._g
         before: dict[int, Path] = {}
-        with paths.aside(vm, g.scope.child(), [world]) as mark:
-            g.rehearsal = world
-            going, carried = self._going, self._entry.results
+        with paths.isolated(vm, g.scope.child(), [run_id]) as mark:
+            g.dry_run = run_id
+            condition, carried = self._condition, self._entry.results
 
             def now() -> Path:
-                return Path(carried, vm.heap.changes(mark), g.scope, [world], False)
+                return Path(carried, vm.heap.changes(mark), g.scope, [run_id], False)
 
             seen: set[Any] = set()
             for index in itertools.count(self._start):
-                if not (g.known(going) and index < g.known(self._count)):
+                if not (g.known(condition) and index < g.known(self._count)):
                     break
-                if g.speculative and index > _MAX_GUESSED:
-                    raise Stop(f"the loop at {self._node.place()} was not exported")
-                state = now() if len(before) < _MAX_SAMPLED and index < _MAX_GUESSED else None
+                if g.speculative and index > _MAX_SPECULATIVE_ITERATIONS:
+                    raise PathRefused(f"the loop at {self._node.location()} was not exported")
+                state = (
+                    now()
+                    if len(before) < _MAX_SAMPLED_ITERATIONS and index < _MAX_SPECULATIVE_ITERATIONS
+                    else None
+                )
                 with vm.recording() as taken:
-                    going, *carried = vm.run_block(self._node.blocks[0], [index, *carried])
+                    condition, *carried = vm.run_block(self._node.blocks[0], [index, *carried])
                 if state is not None and (len(before) < 2 or not taken <= seen):
                     before[index] = state
                 seen |= taken
-            return _Rehearsal(before, now())
+            return _DryRun(before, now())
 
-    def _first_guess(self) -> list[Form]:
-        """What the rehearsals changed, with the shapes that it has on entry."""
-        runs = [[*r.before.values(), r.end] for r in self._rehearsals.values()]
-        # A rehearsal also replaces what it reads with its samples, which is no change.
+    def _first_guess(self) -> list[AbstractValue]:
+        """The abstract values of all that the dry runs changed, with their shapes on entry to the
+        loop."""
+        runs = [[*r.before.values(), r.end] for r in self._dry_runs.values()]
+        # A dry run also replaces the cells that it reads with their samples, which is not a write.
         written = self._vm.heap.written
         self._cells = list(
             dict.fromkeys(c for run in runs for c in run[-1].changed(self._mark) if c in written)
@@ -128,41 +134,45 @@ class Loop:
         for path in itertools.chain(*runs):
             seen = paths.snapshot(self._vm, path, self._cells)
             joined = [
-                forms.join(*pair, keep_shapes=True) for pair in zip(joined, seen, strict=True)
+                joining.join(*pair, keep_shapes=True) for pair in zip(joined, seen, strict=True)
             ]
         return joined
 
-    def _run_body(self, joined: list[Form]) -> Path:
+    def _run_body(self, joined: list[AbstractValue]) -> Path:
         vm, g = self._vm, self._g
         states = {
-            (*world, index): state
-            for world, rehearsal in self._rehearsals.items()
-            for index, state in rehearsal.before.items()
+            (*run_id, index): state
+            for run_id, dry_run in self._dry_runs.items()
+            for index, state in dry_run.before.items()
         }
-        guessed = not states
-        if guessed:
-            states = {(*world, self._start): self._entry for world in self._rehearsals}
+        speculative = not states
+        if speculative:
+            states = {(*run_id, self._start): self._entry for run_id in self._dry_runs}
         scope, iteration = g.begin_loop()
-        scope.inputs += [leaf.variable(g) for leaf in forms.unbundle(joined)]
+        scope.inputs += [leaf.variable(g) for leaf in joining.leaves_of_all(joined)]
         values = self._with_samples(scope.inputs[2:], joined, states)
 
         def run() -> list[Any]:
-            g.speculative |= guessed
+            g.speculative |= speculative
             g.loops = (*g.loops, self._node)
-            index = (iteration + self._start).with_samples({world: world[-1] for world in states})
+            index = (iteration + self._start).with_samples(
+                {run_id: run_id[-1] for run_id in states}
+            )
             carried = paths.install(vm, joined, self._cells, values, self._node)
             return vm.run_block(self._node.blocks[0], [index, *carried], last_resort=True)
 
         return paths.explore(vm, scope, list(states), run)
 
     def _with_samples(
-        self, values: list[Value], joined: list[Form], states: dict[World, Path]
+        self, values: list[Value], joined: list[AbstractValue], states: dict[SampleRun, Path]
     ) -> list[Value]:
         leaves = {
-            world: forms.unbundle(joined, paths.snapshot(self._vm, state, self._cells))
-            for world, state in states.items()
+            run_id: joining.leaves_of_all(joined, paths.snapshot(self._vm, state, self._cells))
+            for run_id, state in states.items()
         }
         return [
-            value.with_samples({world: own[index].sample(world) for world, own in leaves.items()})
+            value.with_samples(
+                {run_id: own[index].sample(run_id) for run_id, own in leaves.items()}
+            )
             for index, value in enumerate(values)
         ]

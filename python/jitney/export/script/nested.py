@@ -1,17 +1,14 @@
-"""The nested tensors that ``nn.TransformerEncoder`` makes of a padded batch. They stay padded."""
-
-from __future__ import annotations
+"""The nested tensors that ``nn.TransformerEncoder`` makes from a padded batch. The export keeps
+them padded, with a mask."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from jitney.export.script.context import Context
 from jitney.export.script.heap import List, Tensor
-from jitney.export.script.operators import Operator
-
-if TYPE_CHECKING:
-    from jitney.export.script.interpreter import Interpreter
+from jitney.export.script.operators import OperatorInfo
 
 OPERATORS = {
     "aten::_nested_tensor_from_mask",
@@ -20,21 +17,21 @@ OPERATORS = {
 }
 
 
-def call(vm: Interpreter, about: Operator, given: list[Any]) -> Tensor | None:
-    """None if the operator has no nested tensor to deal with."""
+def call(vm: Context, info: OperatorInfo, given: list[Any]) -> Tensor | None:
+    """Converts one of ``OPERATORS``. Returns None if no nested tensor is involved."""
     value = vm.heap.read(given[0])
     dense, padding = Tensor(replace(value, padding=None)), value.padding
-    if about.name == "aten::_nested_tensor_from_mask":
-        # torch keeps as many leading steps as the mask has ones, wherever they are.
-        padding = vm.calls.routes.follow(_beyond_lengths, [given[1]])[0]
+    if info.name == "aten::_nested_tensor_from_mask":
+        # torch keeps as many leading steps as the mask has ones, wherever the ones are.
+        padding = vm.call_scripted(_beyond_lengths, [given[1]])[0]
     elif padding is None:
         return None
-    elif about.name == "aten::to_padded_tensor":
+    elif info.name == "aten::to_padded_tensor":
         size = List(()) if given[2] is None else given[2]
-        result: Tensor = vm.calls.routes.follow(_fill, [dense, padding, given[1], size])[0]
+        result: Tensor = vm.call_scripted(_fill, [dense, padding, given[1], size])[0]
         return result
     else:
-        dense = vm.calls.call(about.op, [dense, *given[1:-2], padding, 1])
+        dense = vm.call(info.op, [dense, *given[1:-2], padding, 1])
     return Tensor(replace(vm.heap.read(dense), padding=padding))
 
 

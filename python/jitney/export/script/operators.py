@@ -1,4 +1,4 @@
-"""What the conversion needs to know of an operator, from its schema and its name."""
+"""What the conversion needs to know about an operator, from its schema and its name."""
 
 import functools
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import torch
 from jitney.export.graph.value import Value
 from jitney.export.lowerings import registry
 
-# Their results depend only on a tensor's dtype, rank and kind, or do not change any value.
-_DESCRIBING = {
+# Operators whose results depend only on a tensor's metadata, such as its dtype and rank.
+_METADATA_READERS = {
     *("aten::dim", "prim::dtype", "prim::layout", "aten::is_floating_point", "aten::is_complex"),
     *("prim::is_cuda", "prim::is_cpu", "prim::is_sparse", "prim::is_quantized", "prim::is_meta"),
     *("prim::is_mkldnn", "prim::is_mps", "prim::is_xpu", "prim::is_sparse_csr", "aten::is_signed"),
@@ -21,7 +21,7 @@ _RETURNING_THEMSELVES = {
     *("aten::alpha_dropout", "aten::feature_alpha_dropout", "aten::resolve_conj", "aten::conj"),
     *("aten::resolve_neg", "aten::positive"),
 }
-# Their results can be much larger than what they are made from.
+# Operators whose results can be much larger than their inputs.
 _INFLATING = {
     *("aten::zeros", "aten::ones", "aten::full", "aten::empty", "aten::expand", "aten::repeat"),
     *("aten::new_zeros", "aten::new_ones", "aten::new_full", "aten::new_empty", "aten::expand_as"),
@@ -32,7 +32,7 @@ _SWITCHES = ("train", "training", "dropout_p", "p", "dropout")
 _STATISTICS = ("running_mean", "running_var")
 
 
-class Operator:
+class OperatorInfo:
     def __init__(self, op: Any) -> None:
         self.op = op
         self.schema = schema = op._schema
@@ -45,7 +45,7 @@ class Operator:
             for index, argument in enumerate(schema.arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
-        self.describes = self.name in _DESCRIBING
+        self.reads_only_metadata = self.name in _METADATA_READERS
         self.may_return_itself = self.name in _RETURNING_THEMSELVES
         self.inflates = self.name in _INFLATING
         self.splits = self.name in ("aten::split", "aten::unbind", "aten::chunk")
@@ -59,14 +59,14 @@ class Operator:
 
     @functools.cached_property
     def pure_name(self) -> str:
-        """Of the operator that gives what this one writes: ``aten::add`` for ``aten::add_``."""
+        """The name of the out-of-place variant: ``aten::add`` for ``aten::add_``."""
         if self.writes == [0] and self.name.startswith("aten::__i"):
             return self.name.replace("__i", "__")
         return self.name.removesuffix("_") if self.writes == [0] else self.name
 
     @functools.cached_property
     def pure(self) -> Any:
-        """The overload that gives what this one writes, and takes its other arguments. Or None."""
+        """The out-of-place overload that takes the same arguments, or None if there is none."""
         if not self.writes:
             return self.op
         namespace, name = self.pure_name.split("::")
@@ -80,14 +80,14 @@ class Operator:
         return None
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Into those that go by position and those that go by name, without ``out``."""
+        """Splits arguments into positional and keyword ones, and drops ``out``."""
         named = zip(self.schema.arguments, arguments, strict=False)
         keywords = {a.name: value for a, value in named if a.kwarg_only and not a.is_out}
         return list(arguments[: self.positional]), keywords
 
     def run(self, *arguments: Any) -> Any:
         if self.name in ("aten::tensor", "aten::as_tensor") and isinstance(arguments[0], list):
-            # Python cannot pass a list whose type the schema leaves open.
+            # torch.ops cannot take a list whose element type the schema does not fix.
             dtype = (
                 None if arguments[1] is None else torch.ops.aten.empty([], dtype=arguments[1]).dtype
             )
@@ -102,7 +102,7 @@ class Operator:
         return result.zero_() if "empty" in self.name and torch.is_tensor(result) else result
 
     def has_ties(self, arguments: Sequence[Any]) -> bool:
-        """Whether it orders equal values, which torch does in no stated way."""
+        """Whether the operator sorts equal values here, whose order torch does not specify."""
         named = dict(zip(self.names, arguments, strict=False))
         if self.name not in _ORDERING or named.get("stable") or "dim" not in named:
             return False
@@ -118,4 +118,4 @@ class Operator:
         return all(isinstance(value, Value) or value for value in switches)
 
 
-about = functools.cache(Operator)
+info_of = functools.cache(OperatorInfo)

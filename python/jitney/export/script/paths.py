@@ -1,20 +1,16 @@
-"""Runs one path through a branch or a loop's body, and sets its effects aside."""
-
-from __future__ import annotations
+"""Runs one path through a branch or a loop's body, and records its effects without keeping them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitney.export.graph.nodes import Scope
-from jitney.export.graph.value import Value, World
-from jitney.export.script import forms
-from jitney.export.script.forms import Form
+from jitney.export.graph.value import SampleRun, Value
+from jitney.export.script import joining
+from jitney.export.script.context import Context
 from jitney.export.script.heap import Cell, View
-
-if TYPE_CHECKING:
-    from jitney.export.script.interpreter import Interpreter
+from jitney.export.script.joining import AbstractValue
 
 
 @dataclass
@@ -22,11 +18,12 @@ class Path:
     results: list[Any]
     changes: dict[Cell, Any]
     scope: Scope
-    worlds: list[World]
+    sample_runs: list[SampleRun]
     speculative: bool
 
     def changed(self, mark: int) -> list[Cell]:
-        """The cells from before ``mark`` that it wrote. A view follows its parent by itself."""
+        """The cells, created before ``mark``, that the path wrote to. Views are left out, since
+        they are recomputed from their parents."""
         return [
             cell
             for cell, content in self.changes.items()
@@ -35,11 +32,12 @@ class Path:
 
 
 @contextmanager
-def aside(vm: Interpreter, scope: Scope, worlds: list[World]) -> Iterator[int]:
-    """Whatever the block does to the heap is undone. Yields the heap's mark."""
+def isolated(vm: Context, scope: Scope, sample_runs: list[SampleRun]) -> Iterator[int]:
+    """Runs the ``with`` block in ``scope``, and then undoes its writes to the heap. Yields the
+    heap's mark."""
     g, mark = vm.g, vm.heap.mark()
-    outer = g.worlds, g.speculative, g.rehearsal, g.loops
-    g.worlds = worlds
+    outer = g.sample_runs, g.speculative, g.dry_run, g.loops
+    g.sample_runs = sample_runs
     vm.depth += 1
     try:
         with g.within(scope):
@@ -47,31 +45,37 @@ def aside(vm: Interpreter, scope: Scope, worlds: list[World]) -> Iterator[int]:
     finally:
         vm.depth -= 1
         vm.heap.undo(mark)
-        g.worlds, g.speculative, g.rehearsal, g.loops = outer
+        g.sample_runs, g.speculative, g.dry_run, g.loops = outer
 
 
 def explore(
-    vm: Interpreter, scope: Scope, worlds: list[World], run: Callable[[], list[Any]]
+    vm: Context, scope: Scope, sample_runs: list[SampleRun], run: Callable[[], list[Any]]
 ) -> Path:
-    with aside(vm, scope, worlds) as mark:
-        return Path(run(), vm.heap.changes(mark), scope, vm.g.worlds, vm.g.speculative)
+    with isolated(vm, scope, sample_runs) as mark:
+        return Path(run(), vm.heap.changes(mark), scope, vm.g.sample_runs, vm.g.speculative)
 
 
-def snapshot(vm: Interpreter, path: Path, cells: Iterable[Cell]) -> list[Form]:
-    """The forms of a path's results, and then of the contents that it leaves in ``cells``."""
-    with aside(vm, path.scope, path.worlds):
+def snapshot(vm: Context, path: Path, cells: Iterable[Cell]) -> list[AbstractValue]:
+    """The abstract values of a path's results, followed by those of the contents of ``cells`` at
+    its end."""
+    with isolated(vm, path.scope, path.sample_runs):
         vm.heap.apply(path.changes)
-        return [forms.describe(vm.heap, result) for result in path.results] + [
-            forms.describe_content(vm.heap, cell) for cell in cells
+        return [joining.describe(vm.heap, result) for result in path.results] + [
+            joining.describe_content(vm.heap, cell) for cell in cells
         ]
 
 
 def install(
-    vm: Interpreter, joined: Sequence[Form], cells: Sequence[Cell], values: list[Value], node: Any
+    vm: Context,
+    joined: Sequence[AbstractValue],
+    cells: Sequence[Cell],
+    values: list[Value],
+    node: Any,
 ) -> list[Any]:
-    """The inverse of :func:`snapshot`, from a value for each leaf."""
+    """The inverse of :func:`snapshot`: updates ``cells`` and returns the results, given an ONNX
+    value for each leaf."""
     supply, count = iter(values), len(joined) - len(cells)
-    results = [forms.build(form, supply, node) for form in joined[:count]]
-    for cell, form in zip(cells, joined[count:], strict=True):
-        forms.assign(vm.heap, cell, form, supply, node)
+    results = [joining.build(abstract, supply, node) for abstract in joined[:count]]
+    for cell, abstract in zip(cells, joined[count:], strict=True):
+        joining.assign(vm.heap, cell, abstract, supply, node)
     return results

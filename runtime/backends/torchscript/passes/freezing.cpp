@@ -101,7 +101,9 @@ int inline_attributes(Graph& graph, const torch::jit::Module& module, const Attr
     } else if ((objects || !holds_objects(node->output()->type())) &&
                have_same_tensors(value, copy->getAttr(name))) {
       const torch::jit::WithInsertPoint before(node);
-      const auto detached = map_tensors(value, [](const at::Tensor& t) { return t.detach(); });
+      c10::IValue detached = map_tensors(value, [](const at::Tensor& t) { return t.detach(); });
+      // A constant must not own its compilation unit, which may own the graph.
+      if (detached.isObject()) detached = detached.toObjectRef().copy_to_weak_compilation_ref();
       if (const auto constant = torch::jit::tryInsertConstant(graph, detached)) {
         node->output()->replaceAllUsesWith(*constant);
         ++count;

@@ -1,4 +1,5 @@
-"""TorchScript's graphs as plain objects, which are much quicker to walk."""
+"""Copies TorchScript graphs into plain Python objects, which are much faster to walk than
+torch's."""
 
 from __future__ import annotations
 
@@ -11,11 +12,11 @@ from typing import Any
 
 import torch
 
-_CALLS = ("prim::CallFunction", "prim::CallMethod")
+from jitney._native import native
 
 
 class Variable:
-    """Names a value."""
+    """Identifies a value in a graph."""
 
 
 @dataclass(eq=False)
@@ -52,7 +53,7 @@ class Node:
 
     @functools.cached_property
     def operator(self) -> Any:
-        """The overload that it calls, or None."""
+        """The overload in ``torch.ops`` that the node calls, or None."""
         match = re.match(r"(\w+)::(\w+)(?:\.(\w+))?\(", self.raw.schema())
         if match is None:
             return None
@@ -73,20 +74,17 @@ class Node:
         marked = re.search(r"(.*)\n.*<--- HERE", text)
         return match and (match[1], int(match[2]), marked[1].strip() if marked else "")
 
-    def place(self) -> str:
-        """``aten::sort (model.py:12)``"""
+    def location(self) -> str:
+        """The operator and its source line, such as ``aten::sort (model.py:12)``."""
         if self.source is None:
             return self.kind
         return f"{self.kind} ({PurePath(self.source[0]).name}:{self.source[1]})"
 
 
 def parse(graph: Any) -> Block:
-    """With every call inlined, except through a module's interface."""
-    graph, calls = graph.copy(), None
-    # With its optimiser off, torch inlines one level at a time.
-    while (left := [str(n) for k in _CALLS for n in graph.findAllNodes(k)]) != calls and left:
-        calls = left
-        torch._C._jit_pass_inline(graph)
+    """Copies a graph, with every call inlined except those through a module interface."""
+    graph = graph.copy()
+    native.inline_calls(graph)
     variables: dict[int, Variable] = {}
 
     def named(values: Any) -> list[Variable]:

@@ -1,6 +1,7 @@
-"""What torch's fused attention operators compute, in TorchScript with plain linear layers.
-The arguments are those of the operators."""
+"""torch's fused attention operators, written in TorchScript with plain linear layers. Each function
+in ``DECOMPOSITIONS`` takes its operator's arguments."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,42 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from jitney.quantization.attention import additive, attend
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None,
+    need_weights: bool,
+    average_weights: bool,
+    dropout: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
+    """Multi-head attention on projected ``[batch, length, features]``. ``mask`` is added to the
+    scores."""
+    q = q.unflatten(2, (heads, -1)).transpose(1, 2)
+    k = k.unflatten(2, (heads, -1)).transpose(1, 2)
+    v = v.unflatten(2, (heads, -1)).transpose(1, 2)
+    if not need_weights:
+        attended = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        return attended.transpose(1, 2).flatten(2), None
+    scores = q @ k.transpose(2, 3) / math.sqrt(q.size(3))
+    weights = F.dropout(
+        (scores if mask is None else scores + mask).softmax(3), dropout, dropout > 0
+    )
+    return (weights @ v).transpose(1, 2).flatten(2), weights.mean(1) if average_weights else weights
+
+
+def additive_mask(mask: Tensor, like: Tensor) -> Tensor:
+    """Converts a mask to floats that are added to the scores. True in a boolean mask means
+    "masked"."""
+    if mask.is_floating_point():
+        return mask.to(like.dtype)
+    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -math.inf)
 
 
 def _padded(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A nested tensor as a dense one, and where its padding is."""
+    """Returns a nested tensor as a padded one, and the mask of the padding."""
     lengths = x._nested_tensor_size()[:, :1]
     dense = torch.ops.aten.to_padded_tensor(x, 0.0)
     return dense, torch.arange(dense.size(1)) >= lengths
@@ -33,11 +65,11 @@ def multi_head_attention(
     average_weights: bool,
     mask_type: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    # torch takes this route for self-attention only.
+    # torch uses this operator only for self-attention.
     q, k, v = F.linear(query, qkv_weight, qkv_bias).chunk(3, 2)
     if mask is not None:
-        # The fused kernel takes any value but zero as "may not attend".
-        mask = additive(mask != 0, q)
+        # The fused kernel treats every nonzero value as masked.
+        mask = additive_mask(mask != 0, q)
         if mask_type is not None and mask_type == 1:
             mask = mask[:, None, None, :]
     mixed, weights = attend(q, k, v, heads, mask, need_weights, average_weights)
@@ -72,12 +104,10 @@ def encoder_layer(
         mask_type = 1
     y = F.layer_norm(x, [embed_dim], norm_weight_1, norm_bias_1, eps) if norm_first else x
     weights = qkv_weight, qkv_bias, proj_weight, proj_bias
-    x = (
-        x
-        + multi_head_attention(y, y, y, embed_dim, heads, *weights, mask, False, False, mask_type)[
-            0
-        ]
+    attended, _ = multi_head_attention(
+        y, y, y, embed_dim, heads, *weights, mask, False, False, mask_type
     )
+    x = x + attended
     if norm_first:
         y = F.layer_norm(x, [embed_dim], norm_weight_2, norm_bias_2, eps)
     else:

@@ -1,37 +1,33 @@
-"""Converts an operator through torch's own definition of it in simpler ones.
+"""Converts an operator through torch's own decomposition of it into simpler operators.
 
-The definition is traced with symbolic sizes. What it assumed of them becomes checks in the graph.
+The decomposition is traced with symbolic sizes, and the trace's guards become checks in the graph.
 """
-
-from __future__ import annotations
 
 import functools
 import logging
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from jitney.export.graph.builder import Builder
-from jitney.export.graph.value import Value, World
+from jitney.export.graph.value import SampleRun, Value
 from jitney.export.script import containers, operators
+from jitney.export.script.context import Context
 from jitney.export.script.heap import List
-from jitney.export.script.operators import Operator
+from jitney.export.script.operators import OperatorInfo
 from jitney.export.signals import Unsupported
-
-if TYPE_CHECKING:
-    from jitney.export.script.interpreter import Interpreter
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _definition(op: Any) -> Callable[..., Any] | None:
+def _decomposition_of(op: Any) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
-    # Its definition picks a kernel for the traced sizes, and that ends the process on empty ones.
+    # This decomposition picks a kernel for the traced sizes, which crashes on empty inputs.
     if op is torch.ops.aten.scaled_dot_product_attention.default:
         return None
     if op in decomposition_table:
@@ -41,21 +37,21 @@ def _definition(op: Any) -> Callable[..., Any] | None:
 
 
 def exists(op: Any) -> bool:
-    return _definition(op) is not None
+    return _decomposition_of(op) is not None
 
 
 def replay(
-    vm: Interpreter,
-    about: Operator,
+    vm: Context,
+    info: OperatorInfo,
     positional: list[Any],
     keywords: dict[str, Any],
     to_cell: Callable[[Any], Any],
 ) -> Any:
     g = vm.g
-    positional = [_typed(about, name, x) for name, x in zip(about.names, positional, strict=False)]
-    keywords = {name: _typed(about, name, x) for name, x in keywords.items()}
+    positional = [_typed(info, name, x) for name, x in zip(info.names, positional, strict=False)]
+    keywords = {name: _typed(info, name, x) for name, x in keywords.items()}
     flat, tree = tree_flatten((positional, keywords))
-    is_tensor = [isinstance(x, Value) and torch.is_tensor(x.sample(g.worlds[0])) for x in flat]
+    is_tensor = [isinstance(x, Value) and torch.is_tensor(x.sample(g.sample_runs[0])) for x in flat]
     flat = [x if tensor else g.static(x) for x, tensor in zip(flat, is_tensor, strict=True)]
     tensors = [x for x, tensor in zip(flat, is_tensor, strict=True) if tensor]
 
@@ -63,13 +59,16 @@ def replay(
         supply = iter(fakes)
         given = [next(supply) if tensor else x for x, tensor in zip(flat, is_tensor, strict=True)]
         args, kwargs = tree_unflatten(given, tree)
-        result = (_definition(about.op) or about.op)(*args, **kwargs)
+        result = (_decomposition_of(info.op) or info.op)(*args, **kwargs)
         return tuple(result) if isinstance(result, tuple) else result
 
-    # Tracing takes a size of 0 or 1 for fixed.
-    world = max(g.worlds, key=lambda w: sum(n > 1 for x in tensors for n in x.sample(w).shape))
-    module, fakes, guards = _trace(definition, tensors, world)
-    reason = f"{g.place()} was exported for other sizes"
+    # Tracing specializes sizes of 0 and 1, so use the sample run that has the fewest.
+    run_id = max(
+        g.sample_runs,
+        key=lambda run_id: sum(n > 1 for x in tensors for n in x.sample(run_id).shape),
+    )
+    module, fakes, guards = _trace(definition, tensors, run_id)
+    reason = f"{g.location()} was exported for other sizes"
     pairs = [
         (size.node._expr if isinstance(size, torch.SymInt) else size, g.size(x, axis))
         for x, fake in zip(tensors, fakes, strict=True)
@@ -78,15 +77,16 @@ def replay(
     symbols = {symbol: size for symbol, size in pairs if not isinstance(symbol, int)}
     for symbol, size in pairs:
         if isinstance(symbol, int):
-            g.require(g.equal(size, symbol), reason, faithful=False)
+            g.require(g.equal(size, symbol), reason, original_fails=False)
     for guard in guards:
-        g.require(_evaluate(g, guard, symbols), reason, faithful=False)
+        g.require(_evaluate(g, guard, symbols), reason, original_fails=False)
     return _run(vm, module, list(map(to_cell, tensors)), symbols)
 
 
-def _typed(about: Operator, name: str, value: Any) -> Any:
-    """TorchScript holds dtypes, layouts and memory formats as integers. Python code cannot."""
-    kind = str(about.schema.arguments[about.names.index(name)].real_type)
+def _typed(info: OperatorInfo, name: str, value: Any) -> Any:
+    """Converts dtypes, layouts and memory formats from TorchScript's integers to Python's
+    objects."""
+    kind = str(info.schema.arguments[info.names.index(name)].real_type)
     if value is None or isinstance(value, Value):
         return value
     if "ScalarType" in kind:
@@ -107,7 +107,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _trace(
-    function: Callable[..., Any], tensors: list[Value], world: World
+    function: Callable[..., Any], tensors: list[Value], run_id: SampleRun
 ) -> tuple[torch.fx.GraphModule, list[Any], list[Any]]:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental import symbolic_shapes
@@ -118,7 +118,7 @@ def _trace(
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     fakes = [
         mode.from_tensor(
-            torch.empty(x.sample(world).shape, dtype=x.dtype),
+            torch.empty(x.sample(run_id).shape, dtype=x.dtype),
             symbolic_context=symbolic_shapes.StatelessSymbolicContext(
                 [kinds.STATIC if isinstance(dim, int) else kinds.DYNAMIC for dim in x.dims]
             ),
@@ -131,10 +131,10 @@ def _trace(
 
 
 def _evaluate(g: Builder, expression: Any, symbols: dict[Any, Any]) -> Any:
-    """A sympy expression over sizes."""
+    """Builds the nodes that compute a sympy expression over sizes."""
     if expression.is_Symbol:
         if expression not in symbols:
-            raise Unsupported("a size in its definition depends on data")
+            raise Unsupported("a size in torch's decomposition depends on data")
         return symbols[expression]
     if not expression.args:
         kind = bool if expression.is_Boolean else int if expression.is_Integer else float
@@ -173,13 +173,13 @@ def _evaluate(g: Builder, expression: Any, symbols: dict[Any, Any]) -> Any:
     if name in ("Pow", "PowByNatural") and type(parts[1]) is int and parts[1] > 0:
         name, parts = "Mul", [parts[0]] * parts[1]
     if name not in functions:
-        raise Unsupported(f"its definition computes {name} of a size")
+        raise Unsupported(f"torch's decomposition computes {name} of a size")
     if any(isinstance(x, float) or getattr(x, "dtype", None) == torch.float64 for x in parts):
         parts = [g.cast(part, torch.float64) for part in parts]
     return g.known(functools.reduce(functions[name], parts))
 
 
-def _run(vm: Interpreter, module: Any, inputs: list[Any], symbols: dict[Any, Any]) -> Any:
+def _run(vm: Context, module: Any, inputs: list[Any], symbols: dict[Any, Any]) -> Any:
     values: dict[Any, Any] = dict(
         zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     )
@@ -199,21 +199,21 @@ def _run(vm: Interpreter, module: Any, inputs: list[Any], symbols: dict[Any, Any
             return [read(x) for x in result] if isinstance(result, list | tuple) else read(result)
         symbolic = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         if node.op == "get_attr":
-            values[node] = vm.saved.lift(getattr(module, node.target))
+            values[node] = vm.loader.to_heap(getattr(module, node.target))
         elif node.target is operator.getitem:
             source = values[node.args[0]]
             members = containers.members(vm, source) if isinstance(source, List) else source
             values[node] = members[node.args[1]]
         elif node.op == "call_function" and not symbolic:
-            about = operators.about(node.target)
-            named = dict(zip(about.names, node.args, strict=False)) | node.kwargs
-            given = [named.get(*pair) for pair in zip(about.names, about.defaults, strict=True)]
-            values[node] = vm.calls.call(node.target, list(map(read, given)))
-    raise Unsupported("its definition has no result")
+            info = operators.info_of(node.target)
+            named = dict(zip(info.names, node.args, strict=False)) | node.kwargs
+            given = [named.get(*pair) for pair in zip(info.names, info.defaults, strict=True)]
+            values[node] = vm.call(node.target, list(map(read, given)))
+    raise Unsupported("torch's decomposition has no result")
 
 
-def _number(vm: Interpreter, number: Any, symbols: dict[Any, Any]) -> Any:
-    """A computed size, with its samples."""
+def _number(vm: Context, number: Any, symbols: dict[Any, Any]) -> Any:
+    """Builds a symbolic number of the trace, with its samples."""
     value = _evaluate(vm.g, number.node.expr, symbols)
     if not isinstance(value, Value):
         return value
@@ -223,4 +223,4 @@ def _number(vm: Interpreter, number: Any, symbols: dict[Any, Any]) -> Any:
     def compute(*sizes: int) -> Any:
         return kind(number.node.expr.xreplace(dict(zip(used, sizes, strict=True))))
 
-    return value.with_samples(vm.calls.sample(compute, [symbols[symbol] for symbol in used]))
+    return value.with_samples(vm.sample(compute, [symbols[symbol] for symbol in used]))

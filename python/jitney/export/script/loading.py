@@ -1,4 +1,4 @@
-"""Brings what a file holds, and what the original computes, into the heap."""
+"""Converts a module's attributes, and other concrete values, to heap values."""
 
 import enum
 from typing import Any
@@ -12,20 +12,21 @@ from jitney.export.signals import Unsupported
 CPU = torch.device("cpu")
 
 
-class Saved:
+class Loader:
     def __init__(self, g: Builder) -> None:
         self._g = g
         self._tensors: dict[Any, Tensor] = {}
         self._objects: dict[Any, Object] = {}
-        #: The cells of the tensors that lie in each storage.
+        #: For each storage, the cells of the tensors that use it.
         self.storages: dict[int, list[Tensor]] = {}
 
-    def lift(self, value: Any, path: str | None = None) -> Any:
-        """With a ``path``, it is part of the module, and is one cell however often it is met."""
+    def to_heap(self, value: Any, path: str | None = None) -> Any:
+        """Converts a concrete value. ``path`` names an attribute of the module, whose tensors get
+        the same cell each time they are read."""
         saved = path is not None
 
         def member(key: Any, item: Any) -> Any:
-            return self.lift(item, None if path is None else f"{path}.{key}")
+            return self.to_heap(item, None if path is None else f"{path}.{key}")
 
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path) if path else Tensor(self._g.constant(value), saved)
@@ -52,7 +53,7 @@ class Saved:
             source = owner.source
             value = None if source is None else name != "training" and source.getattr(name)
             path = f"{owner.path}.{name}" if owner.path else name
-            owner.attributes[name] = Attribute(self.lift(value, path), saved=source is not None)
+            owner.attributes[name] = Attribute(self.to_heap(value, path), saved=source is not None)
         return owner.attributes[name]
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Tensor:

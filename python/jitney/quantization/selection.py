@@ -1,4 +1,4 @@
-"""Calibrates a model's sites, and chooses a width for each."""
+"""Calibrates a model's sites, and selects a bit width for each."""
 
 import bisect
 import itertools
@@ -18,15 +18,15 @@ from jitney.verify.comparison import Loss, measure_loss, relative_error
 
 #: Runs a model on each sample in turn, from its saved state.
 Run = Callable[[Sequence[Any]], list[Any]]
-#: Builds the finished model from a packed layer for each site, and gives what runs it.
+#: Builds the finished model from a packed layer for each site, and returns a function that runs it.
 Finish = Callable[[list[PackedLayer]], Run]
-#: Wraps a long loop, given its description: ``rich.progress.track`` fits.
+#: Wraps a long loop, given its description, as ``rich.progress.track`` does.
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
 # Odd widths above 3 save little over their neighbours, and would make the search longer.
 _SEARCHED_WIDTHS = (2, 3, 4, 6, 8)
-# Before any weight is rounded, folding and fusing may move the outputs by this much. That leaves
-# room for the last bits of bfloat16.
+# The largest relative error that freezing and folding may cause, before any weight is rounded. It
+# allows for the last bits of bfloat16.
 _MAX_REWRITING_ERROR = 0.03
 
 
@@ -49,7 +49,7 @@ class Settings:
             raise Error(f"max_error is {self.max_error}; give a relative error such as 0.02")
 
     def grids(self) -> list[Grid]:
-        """Those that a layer may take, narrowest first."""
+        """The grids that a layer may use, narrowest first."""
         searching = self.max_error is not None
         default = _SEARCHED_WIDTHS[0] if searching else 8
         first = Grid.choose(default if self.bits is None else self.bits, self.group_size)
@@ -61,33 +61,36 @@ class Settings:
 class Models:
     #: The user's model, with no rewrite. Every error is measured against it.
     original: Run
-    #: The same with each layer replaced by its site.
+    #: The model with each layer replaced by its site.
     through_sites: Run
     finish: Finish
 
 
 @dataclass(frozen=True)
-class Tuned:
+class Selection:
     layers: list[PackedLayer]  # One for each site.
     calibrated: bool
     loss: Loss | None
 
 
 @torch.no_grad()
-def tune(sites: list[Site], models: Models, samples: Sequence[Any], settings: Settings) -> Tuned:
-    """The last model that it has ``models.finish`` build is the result."""
+def select_layers(
+    sites: list[Site], models: Models, samples: Sequence[Any], settings: Settings
+) -> Selection:
+    """Returns a packed layer for each site. The last call of ``models.finish`` is with these
+    layers."""
     if not samples and settings.max_error is not None:
         raise Error("max_error is measured on sample inputs; pass samples (--input)")
     original, run = _repeatable(models.original), _repeatable(models.through_sites)
     calibrate = settings.calibrate and not settings.generated
-    fitting, held_out = _hold_out(original, samples) if calibrate else ([], samples)
+    calibration_set, held_out = _hold_out(original, samples) if calibrate else ([], samples)
     expected = original(held_out)
     if (error := relative_error(run(held_out), expected)) > _MAX_REWRITING_ERROR:
         raise Error(
             f"cannot quantize this model: rewriting it changes its outputs by {error:.3g} "
             "before any weight is rounded. It may depend on its tensors' strides or last bits"
         )
-    for sample in settings.progress(fitting, "Calibrating") if fitting else ():
+    for sample in settings.progress(calibration_set, "Calibrating") if calibration_set else ():
         for site in sites:
             site.recording = True
         run([sample])
@@ -109,23 +112,24 @@ def tune(sites: list[Site], models: Models, samples: Sequence[Any], settings: Se
     choices = [[0] * len(sites)]
     if limit is not None:
         choices = _search(sites, options, error_with, settings, limit)
-    # The finished model fuses activations, so it may miss a limit that its sites just kept.
+    # The finished model fuses activations, so it may exceed a limit that the sites only just met.
     for choice in choices:
         layers = [layers[index] for layers, index in zip(options, choice, strict=True)]
         finished = _repeatable(models.finish(layers))
         if not samples:
-            return Tuned(layers, False, None)
+            return Selection(layers, False, None)
         loss = measure_loss(finished(held_out), expected)
         if limit is None or loss.error <= limit:
-            return Tuned(layers, bool(fitting), loss)
+            return Selection(layers, bool(calibration_set), loss)
     raise Error(
         f"no choice of widths keeps the error within {limit:g}: the closest, with 8 bits "
-        f"everywhere, is {loss.error:.3g}. Allow more, or try a smaller activation group"
+        f"everywhere, is {loss.error:.3g}. Raise max_error, or try a smaller activation group"
     )
 
 
 def _repeatable(run: Run) -> Run:
-    """A random model draws the same numbers each time, so that they do not count as error."""
+    """Seeds torch's generator for each run, so that a model's random numbers do not count as
+    error."""
 
     def seeded(samples: Sequence[Any]) -> list[Any]:
         with torch.random.fork_rng([]):
@@ -136,8 +140,9 @@ def _repeatable(run: Run) -> Run:
 
 
 def _hold_out(run: Run, samples: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """Three quarters to calibrate on, and the rest to measure on, since calibration flatters what
-    it has seen. A lone sample is split by rows if it can be, and otherwise only measured on."""
+    """Splits the samples: three quarters to calibrate on, and the rest to measure on, since the
+    error on calibration data is too low. A single sample is split by rows if the model allows that,
+    and is otherwise used only to measure."""
     if len(samples) != 1:
         return [s for i, s in enumerate(samples) if i % 4 != 1], samples[1::4]
     sizes = {len(leaf) for leaf in leaves(samples) if isinstance(leaf, Tensor) and leaf.dim() > 0}
@@ -162,13 +167,17 @@ def _search(
     settings: Settings,
     limit: float,
 ) -> list[list[int]]:
-    """Widens first where a byte buys the most, and stops as soon as the limit holds. Gives that
-    choice, then ever wider ones to fall back on, of which the last is the widest."""
+    """Widens layers greedily, by the error removed per byte, until the error is within ``limit``.
+
+    Returns that choice of a grid for each site, followed by ever wider choices to fall back on. The
+    last has the widest grid everywhere.
+    """
     grids = settings.grids()
     widest = [len(grids) - 1] * len(sites)
     if error_with(widest) > limit:
         return [widest]
-    # Layers' squared errors roughly add up, and each one's effect is proportional to its own.
+    # Assume that the layers' contributions to the squared output error add up, and that each is
+    # proportional to the layer's own squared error.
     probe = min(range(len(grids)), key=lambda index: abs(grids[index].bits - 4))
     steps: list[tuple[float, int]] = []
     for i, site in enumerate(settings.progress(sites, "Weighing layers")):
@@ -177,7 +186,7 @@ def _search(
         effect = min(alone, 1e6) ** 2 / max(own[probe], 1e-30)
         gain = float("inf")
         for k, (narrow, wide) in enumerate(itertools.pairwise(options[i])):
-            # Never above the step before, so that a layer's steps stay in order.
+            # Cap the gain at the previous step's, so that sorting keeps a layer's steps in order.
             gain = min(gain, effect * (own[k] - own[k + 1]) / max(wide.nbytes - narrow.nbytes, 1))
             steps.append((gain, i))
     order = [i for _, i in sorted(steps, key=lambda step: -step[0])]
@@ -185,7 +194,8 @@ def _search(
     def after(count: int) -> list[int]:
         return [order[:count].count(i) for i in range(len(sites))]
 
-    # Bisection ends on a count that it found good, or on the last, which is.
+    # The error need not fall monotonically. Still, bisection ends on a count that it found within
+    # the limit, or on the last count, which was tested above.
     first = bisect.bisect(range(len(order)), False, key=lambda n: error_with(after(n)) <= limit)
     spare = len(order) - first
     counts = {first + min(2**power - 1, spare) for power in range(spare.bit_length() + 1)}

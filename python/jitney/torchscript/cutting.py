@@ -1,19 +1,20 @@
-"""Makes functions of runs of a frozen graph's nodes."""
+"""Cuts a frozen graph into functions, each of which runs a range of its nodes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from jitney.quantization.matching import Node, Value
+from jitney.torchscript.freezing import FrozenModule
+from jitney.torchscript.nodes import Graph, Node, Value
 
-_PLAIN = {"Tensor", "Int", "Float", "Bool", "String", "None", "List", "Tuple", "Optional"}
-# The second stands for what a branch that raises would have given.
+_SERIALIZABLE = {"Tensor", "Int", "Float", "Bool", "String", "None", "List", "Tuple", "Optional"}
+# prim::Uninitialized is the placeholder for the result of a branch that raises.
 _CONSTANTS = ("prim::Constant", "prim::Uninitialized")
 
 
 def reads(node: Node) -> Iterator[Value]:
-    """What a node takes, and what its blocks do."""
+    """The values that a node reads, including inside its blocks."""
     yield from node.inputs()
     for block in node.blocks():
         for inner in (*block.nodes(), block.returnNode()):
@@ -24,18 +25,19 @@ def is_constant(value: Value) -> bool:
     return value.node().kind() in _CONSTANTS
 
 
-def can_travel(kind: Any) -> bool:
-    plain = kind.kind().removesuffix("Type") in _PLAIN
-    return plain and all(map(can_travel, kind.containedTypes()))
+def can_cross_a_cut(kind: Any) -> bool:
+    serializable = kind.kind().removesuffix("Type") in _SERIALIZABLE
+    return serializable and all(map(can_cross_a_cut, kind.containedTypes()))
 
 
 def may_be_unset(value: Value) -> bool:
-    """As what an early return would have given is, where it was not taken."""
-    node, place = value.node(), value.offset()
+    """Whether the value may be uninitialized, like the result of an early return that was not
+    taken."""
+    node, index = value.node(), value.offset()
     if node.kind() == "prim::Loop":
-        return may_be_unset(node.inputsAt(place + 2))
+        return may_be_unset(node.inputsAt(index + 2))
     return node.kind() == "prim::Uninitialized" or any(
-        may_be_unset(list(block.outputs())[place])
+        may_be_unset(list(block.outputs())[index])
         for block in node.blocks()
         if node.kind() == "prim::If"
         and all(inner.kind() != "prim::RaiseException" for inner in block.nodes())
@@ -43,17 +45,18 @@ def may_be_unset(value: Value) -> bool:
 
 
 class Steps:
-    """A graph's outermost nodes, without its constants. Cut ``i`` lies before step ``i``."""
+    """A method's top-level nodes other than constants. Cut ``i`` lies before step ``i``."""
 
-    def __init__(self, graph: Any, inputs: Sequence[Value]) -> None:
-        self._graph = graph  # It owns the nodes.
+    def __init__(self, frozen: FrozenModule, inputs: Sequence[Value]) -> None:
+        self._frozen = frozen  # Keeps the nodes, and the classes that they use, alive.
+        (graph,) = frozen.graphs
         self.nodes = [node for node in graph.nodes() if node.kind() not in _CONSTANTS]
         last_use = {
             value.unique(): index
             for index, node in enumerate([*self.nodes, graph.return_node()])
             for value in reads(node)
         }
-        #: The values that cross each cut: skip connections too.
+        #: The values that cross each cut, including skip connections.
         self.crossing: list[list[Value]] = [list(inputs)]
         for index, node in enumerate(self.nodes):
             alive = [*self.crossing[-1], *node.outputs()]
@@ -61,8 +64,9 @@ class Steps:
         self.crossing[-1] = list(graph.outputs())
 
     def function(self, begin: int, end: int) -> Any:
-        """Takes what crosses one cut, and returns a tuple of what crosses the other."""
-        graph: Any = torch._C.Graph()
+        """A function that takes the values crossing cut ``begin``, and returns those crossing
+        ``end`` as a tuple."""
+        graph: Graph = torch._C.Graph()
         copies = {}
         for index, value in enumerate(self.crossing[begin]):
             copy = copies[value.unique()] = graph.addInput(f"value_{index}")

@@ -1,4 +1,4 @@
-"""Tries one operator's lowering in ONNX Runtime, on the inputs that the operator really had."""
+"""Tests one operator's lowering in ONNX Runtime, on the inputs that it had in the sample runs."""
 
 import itertools
 import operator
@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from jitney.errors import LoadError
 from jitney.export.graph.builder import Builder
+from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.dtypes import FROM_ONNX
 from jitney.export.graph.serializing import Serializer
-from jitney.export.graph.value import Value, World
+from jitney.export.graph.value import SampleRun, Value
 from jitney.export.script.heap import UNSET
 from jitney.export.signals import Unsupported
 from jitney.model.backends.onnx import REFUSAL, open_session
@@ -25,25 +26,25 @@ def check(
     outer: Builder,
     lower: Callable[[Builder, list[Any]], Any],
     arguments: list[Any],
-    samples: dict[World, Any],
-    alternatives: Callable[[World], Iterable[Any]],
+    samples: dict[SampleRun, Any],
+    alternatives: Callable[[SampleRun], Iterable[Any]],
     lossy: bool,
 ) -> None:
-    """Raises :class:`Unsupported` unless it gives the operator's results.
+    """Raises :class:`Unsupported` unless the lowering reproduces the operator's ``samples``.
 
     Args:
-        alternatives: Gives other results that the operator has an equal right to.
+        alternatives: Returns other results that differ from the sample only by rounding.
     """
     if any(isinstance(x, Value) and x.name.startswith("_missing") for x in tree_leaves(arguments)):
         return
     if not samples:
         return
-    # Those that ONNX Runtime cannot be fed are covered by the check of the whole model alone.
-    data = [x.sample(outer.worlds[0]) for x in tree_leaves(arguments) if isinstance(x, Value)]
+    # Skip dtypes that Python cannot pass to ONNX Runtime. The check of the whole model covers them.
+    data = [x.sample(outer.sample_runs[0]) for x in tree_leaves(arguments) if isinstance(x, Value)]
     if any(torch.is_tensor(x) and x.dtype not in _FED for x in tree_leaves((data, samples))):
         return
-    g = Builder(outer.opset, outer.target)
-    g.worlds, g.precise_gates = list(samples), True
+    g = CorrectingBuilder(outer.opset, outer.target)
+    g.sample_runs, g.precise_gates = list(samples), True
 
     def rebuild(value: Any) -> Any:
         if not isinstance(value, Value):
@@ -64,9 +65,9 @@ def check(
         session = open_session(model.SerializeToString(), threads=1)
     except LoadError as error:
         raise Unsupported(str(error)) from None
-    for world in g.worlds:
+    for run_id in g.sample_runs:
         try:
-            arrays = session.run(None, {x.name: _array(x, x.sample(world)) for x in inputs})
+            arrays = session.run(None, {x.name: _array(x, x.sample(run_id)) for x in inputs})
         except Exception as error:
             if REFUSAL in str(error) or outer.speculative:
                 continue
@@ -75,7 +76,7 @@ def check(
         actual = tree_map(
             lambda x, supply=supply: next(supply) if isinstance(x, Value) else x, result
         )
-        compare(actual, samples[world], alternatives(world), lossy)
+        compare(actual, samples[run_id], alternatives(run_id), lossy)
 
 
 def compare(actual: Any, expected: Any, others: Iterable[Any], lossy: bool = False) -> None:
@@ -90,7 +91,7 @@ def compare(actual: Any, expected: Any, others: Iterable[Any], lossy: bool = Fal
     if torch.is_tensor(actual) and torch.is_tensor(expected):
         actual = actual.to(expected.dtype)
     if problem := difference(actual, expected, shaken=others, rounds=lossy):
-        raise Unsupported(f"its lowering is not faithful: {problem}")
+        raise Unsupported(f"its lowering gives a different result: {problem}")
 
 
 def _array(value: Value, sample: Any) -> Any:

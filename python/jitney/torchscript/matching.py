@@ -1,16 +1,14 @@
 """Recognises linear layers, convolutions and activations among a frozen graph's nodes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Node = Any  # torch does not type its graph classes.
-Value = Any
+from jitney.torchscript.nodes import NOT_CONSTANT, Node, Value, constant
 
-_VARIES = object()
+_KINDS = {"linear", "addmm", "mm", "matmul", "conv2d", "convolution", "_convolution"}
 
 
 @dataclass
@@ -22,39 +20,16 @@ class Match:
     conv: nn.Conv2d | None = None
 
 
-def walk(block: Any) -> Iterator[Node]:
-    for node in list(block.nodes()):
-        for inner in node.blocks():
-            yield from walk(inner)
-        yield node
-
-
-def constant(value: Value) -> Any:
-    return value.toIValue() if value.node().kind() == "prim::Constant" else _VARIES
-
-
-def is_constant(result: Any) -> bool:
-    """Whether :func:`constant` found one."""
-    return result is not _VARIES
-
-
-def storage_of(tensor: Tensor) -> int:
-    """The same for all views of one weight."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
 def match_layer(node: Node) -> Match | None:
     kind, inputs = node.kind().removeprefix("aten::"), list(node.inputs())
-    kind = "conv2d" if kind == "_convolution_mode" else kind  # Traced, with padding by name.
+    kind = "conv2d" if kind == "_convolution_mode" else kind  # Traces use this for padding="same".
     at_input = 1 if kind == "addmm" else 0
     if kind not in _KINDS or len(inputs) < at_input + 2:
         return None
     weight_value, *rest = inputs[at_input + 1 :]
-    weight, settings = (
-        constant(weight_value),
-        [constant(value) for value in inputs[:at_input] + rest],
-    )
-    if not _is_weight(weight) or any(setting is _VARIES for setting in settings):
+    weight = constant(weight_value)
+    settings = [constant(value) for value in inputs[:at_input] + rest]
+    if not _is_weight(weight) or any(setting is NOT_CONSTANT for setting in settings):
         return None
     bias = settings[0] if settings else None
     if kind in ("addmm", "mm", "matmul"):
@@ -77,9 +52,6 @@ def match_layer(node: Node) -> Match | None:
     return Match(node, weight_value, weight, bias, conv)
 
 
-_KINDS = {"linear", "addmm", "mm", "matmul", "conv2d", "convolution", "_convolution"}
-
-
 def _is_weight(value: Any) -> bool:
     dense = isinstance(value, Tensor) and value.layout == torch.strided
     return dense and value.is_floating_point() and value.numel() > 0
@@ -90,14 +62,15 @@ def _pair(setting: Any) -> Any:
 
 
 def match_activation(output: Value) -> tuple[Node, str] | None:
-    """The node that alone takes ``output``, and its name, if the operators can fuse it."""
+    """Returns the activation node that is the only user of ``output``, and its name, if the
+    quantized operators can fuse it."""
     uses = output.uses()
     if len(uses) != 1 or uses[0].offset != 0:
         return None
     node = uses[0].user
     kind = node.kind().removeprefix("aten::").removesuffix("_")
     settings = [constant(value) for value in list(node.inputs())[1:]]
-    if any(setting is _VARIES or isinstance(setting, Tensor) for setting in settings):
+    if any(setting is NOT_CONSTANT or isinstance(setting, Tensor) for setting in settings):
         return None
     names = {
         ("relu",): "relu",

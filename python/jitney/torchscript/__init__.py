@@ -1,0 +1,1 @@
+"""Reads, freezes, matches and cuts TorchScript graphs, for export, quantization and splitting."""
