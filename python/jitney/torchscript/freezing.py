@@ -33,8 +33,10 @@ class FrozenModule:
     folded into the layers before them.
     """
 
-    def __init__(self, path: StrPath, model: Model, names: Sequence[str]) -> None:
-        self._module, self.methods = read_methods(path, model, names)
+    def __init__(
+        self, path: StrPath, model: Model, names: Sequence[str], device: str = "cpu"
+    ) -> None:
+        self._module, self.methods = read_methods(path, model, names, device)
         self._state = model.info.state
         self.graphs: list[Graph] = [method.graph for method in self.methods]
         named = itertools.chain(self._module.named_parameters(), self._module.named_buffers())

@@ -11,7 +11,7 @@ from jitney.model import Model
 
 
 def read_methods(
-    path: StrPath, model: Model, names: Sequence[str]
+    path: StrPath, model: Model, names: Sequence[str], device: str = "cpu"
 ) -> tuple[torch.jit.ScriptModule, list["native.MethodGraph"]]:
     """Loads the file that ``model`` came from, and returns its module and the named methods.
 
@@ -24,6 +24,6 @@ def read_methods(
             "the model writes to a tensor that tracing made a constant; register that tensor as a "
             "buffer, and save the model again"
         )
-    module = torch.jit.load(str(path), map_location="cpu").eval()
+    module = torch.jit.load(str(path), map_location=device).eval()
     methods = native.find_methods(module._c, model.method_name)
     return module, [method for method in methods if method.schema.name in names]

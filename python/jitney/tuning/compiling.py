@@ -17,7 +17,7 @@ from jitney.common.nested import leaves
 from jitney.errors import ExportError
 from jitney.model import load
 from jitney.model.formats.interface import plain_interface
-from jitney.quantization.freezing import freeze_method
+from jitney.torchscript.freezing import FrozenModule
 from jitney.tuning.replay import Replay
 from jitney.verify.probes import Values, resized
 
@@ -69,18 +69,16 @@ def compile_package(
     sample = resized(example, [axis for axis in free if example[axis[0]].shape[axis[1]] == 1], 2)
     names = [spec.name for spec in signature.inputs]
     dynamic = [{axis: torch.export.Dim.AUTO for of, axis in free if of == name} for name in names]
-    module = torch.jit.load(str(source), map_location=device).eval()
-    frozen, graph = freeze_method(module, method)
+    frozen = FrozenModule(source, model, [model.method_name], device)
     with torch.no_grad(), _any_batch_in_convolutions():
         program = torch.export.export(
-            _Flat(graph),
+            _Flat(frozen.graphs[0]),
             tuple(sample[name].to(device) for name in names),
             dynamic_shapes=(tuple(dynamic),),
         )
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(path), inductor_configs={"freezing": True}
         )
-    del frozen
 
     ports = ["input"] if len(names) == 1 else [f"input_{i}" for i in range(len(names))]
     interface = replace(plain_interface(model), inputs=dict(zip(names, ports, strict=True)))
