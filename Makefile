@@ -11,22 +11,26 @@ SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings ! -path
 CXX_FILES := $(filter %.cpp %.h %.cu %.cuh,$(SOURCES)) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 # One job per core: more only compete for memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
-CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_BUILD_TESTS=ON \
-	-DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
+CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_WERROR=$(WERROR) \
+	-DJITNEY_BUILD_TESTS=ON -DGOOGLETEST_SOURCE=$(CURDIR)/build/googletest/usr/src/googletest
+CTEST := ctest --output-on-failure --no-tests=error --parallel $(CMAKE_BUILD_PARALLEL_LEVEL) --test-dir
+# Test processes share the cores, so an idle OpenMP thread must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: build demo test test-cxx test-full gpu emulate sanitize fuzz soak accuracy bench lint format clean
+.PHONY: build plain demo test test-cxx test-python test-full gpu emulate sanitize \
+	sanitize-server fuzz soak accuracy bench lint format clean
 
 build: $(BUILD)/installed
 
 .venv/ready: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet 'pip>=25.1'
-	.venv/bin/python -m pip install --quiet --group dev
+	.venv/bin/python -m pip install --quiet --no-compile --group dev
 	.venv/bin/python -m pip install --quiet --no-deps silero-vad  # Only its model's file is used.
 	touch $@
 
 $(BUILD)/installed: .venv/ready $(SOURCES) $(shell find python -type d ! -name __pycache__)
-	.venv/bin/python -m pip install --no-build-isolation --editable '.[cpu]' \
+	.venv/bin/python -m pip install --no-compile --no-build-isolation --editable '.[cpu]' \
 		-C build-dir=$(BUILD) -C cmake.define.JITNEY_WERROR=$(WERROR)
 	touch $@
 
@@ -36,34 +40,40 @@ build/googletest:
 build/onnxruntime:
 	.ci/fetch-onnxruntime $@
 
+# The CMake build without Python. `pytest -m full` installs it and builds the examples on it.
+plain: .venv/ready build/onnxruntime
+	$(CONFIGURE) -B build/plain -DJITNEY_BUILD_TESTS=OFF \
+		-DJITNEY_ONNXRUNTIME_ROOT=$(CURDIR)/build/onnxruntime
+	cmake --build build/plain
+
 demo: build
 	python examples/digit_reader/demo.py --out build/demo
 
-test: build test-cxx
-	pytest
+test: test-cxx test-python
 
-# The plain CMake build, with no Python bindings.
-test-cxx: .venv/ready build/googletest build/onnxruntime
-	$(CONFIGURE_TESTS) -B build/cxx -DJITNEY_WERROR=$(WERROR) \
-		-DJITNEY_ONNXRUNTIME_ROOT=$(CURDIR)/build/onnxruntime
-	cmake --build build/cxx
-	ctest --test-dir build/cxx --output-on-failure --parallel 2
+# The editable install's build folder already holds the libraries.
+test-cxx: build build/googletest
+	$(CONFIGURE) -B $(BUILD)
+	cmake --build $(BUILD) --target tests
+	$(CTEST) $(BUILD)
 
-test-full: test emulate accuracy
-	pytest -m full
+test-python: build
+	$(PYTEST) $(ARGS)
+
+test-full: test plain sanitize sanitize-server emulate accuracy
+	$(PYTEST) -m full
 
 # Needs a CUDA build of torch in .venv, and nvcc.
 gpu: build
 	pytest -m gpu
 	python benchmarks/gpu.py
 
-# Processors that this machine is not, so NumPy must not be tied to this one's kernels.
+# Runs on emulated processors. OPENBLAS_CORETYPE is unset, or NumPy could use kernels that they lack.
 emulate: build build/googletest
-	$(CONFIGURE_TESTS) -B build/static -DJITNEY_KERNELS_ONLY=ON -DJITNEY_WERROR=$(WERROR) \
-		-DCMAKE_EXE_LINKER_FLAGS=-static
-	cmake --build build/static
+	$(CONFIGURE) -B build/static -DJITNEY_KERNELS_ONLY=ON -DCMAKE_EXE_LINKER_FLAGS=-static
+	cmake --build build/static --target kernel_tests
 	.ci/emulate-avx512 build/static/tests/kernel_tests
-	$(CONFIGURE_TESTS) -B build/aarch64 -DJITNEY_KERNELS_ONLY=ON -DJITNEY_WERROR=$(WERROR) \
+	$(CONFIGURE) -B build/aarch64 -DJITNEY_KERNELS_ONLY=ON \
 		-DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
 		-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
@@ -72,20 +82,30 @@ emulate: build build/googletest
 	qemu-x86_64 -cpu Haswell -U OPENBLAS_CORETYPE .venv/bin/python tests/ops/on_older_cpu.py avx2
 	qemu-x86_64 -cpu Nehalem -U OPENBLAS_CORETYPE .venv/bin/python tests/ops/on_older_cpu.py generic
 
-# What needs no torch: the kernels under AddressSanitizer and UBSan, and the scheduler under
-# ThreadSanitizer too. The checks that are off would guard every capture of every inlined lambda,
-# and make the build many times slower.
-SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
-	-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow -fno-sanitize-address-use-after-scope
+# The checks that are off would guard every capture of every inlined lambda in the kernels, and make
+# their build many times slower.
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+KERNEL_SANITIZERS := $(SANITIZERS) -fno-sanitize=null,alignment,object-size,vptr,pointer-overflow \
+	-fno-sanitize-address-use-after-scope -Wno-error
+ISAS ?= generic;avx2;avx512;avx512_vnni
 # ThreadSanitizer cannot start under the widest address randomisation of recent kernels.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-sanitize: .venv/ready build/googletest
-	$(CONFIGURE_TESTS) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS='$(SANITIZERS)'
-	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure --parallel 2
-	$(CONFIGURE_TESTS) -B build/threads -DJITNEY_KERNELS_ONLY=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
+sanitize: build build/googletest
+	$(CONFIGURE) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DJITNEY_SANITIZE='$(ISAS);scheduler' \
+		-DJITNEY_SANITIZER_FLAGS='$(KERNEL_SANITIZERS)'
+	cmake --build build/sanitize --target tests
+	$(CTEST) build/sanitize
+	$(CONFIGURE) -B build/threads -DJITNEY_KERNELS_ONLY=ON -DJITNEY_SANITIZE=scheduler \
+		-DJITNEY_SANITIZER_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target scheduler_tests
 	$(NO_ASLR) build/threads/tests/scheduler_tests
+
+# The unity source `model` holds the JSON parser. vptr needs type information that torch hides.
+sanitize-server: build
+	$(CONFIGURE) -B build/server -DJITNEY_BUILD_TESTS=OFF -DJITNEY_SANITIZE='serving;model' \
+		-DJITNEY_SANITIZER_FLAGS='$(SANITIZERS) -fno-sanitize=vptr -Wno-error'
+	cmake --build build/server
+	.ci/sanitize-server build/server $(or $(ARGS),tests/serving)
 
 fuzz: .venv/ready
 	.ci/fuzz build/fuzz $(or $(SECONDS),300)
@@ -103,6 +123,8 @@ lint: build
 	ruff check
 	ruff format --check
 	mypy
+	lint-imports
+	.ci/check-includes
 	clang-format --dry-run --Werror $(CXX_FILES)
 	.ci/compile-cuda
 	.ci/tidy $(BUILD)

@@ -34,10 +34,6 @@ function(jitney_find_torch)
   file(STRINGS "${root}/share/cmake/Torch/TorchConfigVersion.cmake" line
        REGEX "set\\(PACKAGE_VERSION \"" LIMIT_COUNT 1)
   string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${line}")
-  if(version VERSION_LESS 2.11)
-    set(JITNEY_TORCH_ERROR "jitney needs torch 2.11 or later; ${root} has ${version}." PARENT_SCOPE)
-    return()
-  endif()
 
   if(NOT TARGET jitney::torch)
     # The string ABI is whichever torch's own symbols use.

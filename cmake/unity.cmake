@@ -19,6 +19,6 @@ function(jitney_add_unity_source target name)
   target_sources(${target} PRIVATE ${file})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   # GCC takes an included source for a header, where a file-local member type would be a mistake.
-  set_source_files_properties(${file} PROPERTIES
-    COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>;${arg_OPTIONS}")
+  set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage> ${arg_OPTIONS} ${JITNEY_SANITIZE_${name}})
 endfunction()

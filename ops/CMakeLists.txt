@@ -12,7 +12,8 @@ function(jitney_add_kernels isa)
   # instruction set, and the linker may hand them to a CPU that lacks it.
   # No contraction: every path through a kernel must round alike, so each FMA is spelled out.
   target_compile_options(jitney_kernels_${isa} PRIVATE
-    ${arg_FLAGS} -O2 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi)
+    ${arg_FLAGS} -O2 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi
+    ${JITNEY_SANITIZE_${isa}})
   target_sources(jitney_kernels PRIVATE $<TARGET_OBJECTS:jitney_kernels_${isa}>)
 endfunction()
 

@@ -10,9 +10,11 @@ if(NOT GTest_FOUND)
   set(BUILD_GMOCK OFF CACHE BOOL "")
   set(INSTALL_GTEST OFF CACHE BOOL "")
   FetchContent_MakeAvailable(googletest)
-  target_compile_options(gtest PRIVATE -w)
+  target_compile_options(gtest PRIVATE -w -O0)
 endif()
 include(GoogleTest)
+
+add_custom_target(tests)
 
 function(jitney_add_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
@@ -20,15 +22,20 @@ function(jitney_add_tests name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
   target_compile_options(${name} PRIVATE -O1)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  add_dependencies(tests ${name})
 endfunction()
 
-jitney_add_tests(kernel_tests
-  SOURCES ops/warp_kernel_test.cpp ops/lltm_kernel_test.cpp ops/quantized_kernel_test.cpp
-    ops/dense_kernel_test.cpp ops/transpose_kernel_test.cpp
-  LIBRARIES jitney_kernels)
+file(GLOB kernel_tests CONFIGURE_DEPENDS ops/*_test.cpp)
+jitney_add_tests(kernel_tests SOURCES ${kernel_tests} LIBRARIES jitney_kernels)
+
 jitney_add_tests(scheduler_tests
   SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/serving/scheduling/scheduler.cpp)
 target_include_directories(scheduler_tests PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(scheduler_tests PRIVATE ${JITNEY_SANITIZE_scheduler})
+
 if(NOT JITNEY_KERNELS_ONLY)
-  jitney_add_tests(runtime_tests SOURCES runtime/model_test.cpp LIBRARIES jitney)
+  file(GLOB runtime_tests CONFIGURE_DEPENDS runtime/*_test.cpp)
+  list(FILTER runtime_tests EXCLUDE REGEX "/scheduler_test.cpp$")
+  jitney_add_tests(runtime_tests SOURCES ${runtime_tests} LIBRARIES jitney)
+  target_compile_options(runtime_tests PRIVATE -O0) # It compiles for longer than it runs.
 endif()

@@ -41,6 +41,7 @@ Server::Server(std::shared_ptr<Service> service) : parts_(std::make_unique<Parts
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): Asio throws here only when memory runs out.
 Server::~Server() { stop(); }
 
 int Server::port() const { return parts_->listener->port(); }

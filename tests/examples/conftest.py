@@ -1,8 +1,15 @@
-import os
 import sys
+from importlib.metadata import distribution
+from typing import NamedTuple
 
+import jitney
 import pytest
 from support import ROOT, run
+
+
+class Installation(NamedTuple):
+    prefix: str  # For CMAKE_PREFIX_PATH.
+    environment: dict[str, str]  # All the variables that a program built on it gets.
 
 
 @pytest.fixture(scope="session")
@@ -14,15 +21,14 @@ def demo(tmp_path_factory):
     )
 
 
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    """Where the plain CMake build is installed."""
-    prefix = tmp_path_factory.mktemp("prefix")
-    run("cmake", "--install", ROOT / "build/cxx", "--prefix", prefix)
-    return prefix
-
-
-def pytest_runtest_setup(item):
-    built = (ROOT / "build/cxx/runtime/libjitney_onnx.so").exists()
-    if item.get_closest_marker("native_onnx") and not built and not os.environ.get("CI"):
-        pytest.skip("ONNX RUNTIME'S C++ PACKAGE IS MISSING; see .ci/fetch-onnxruntime")
+@pytest.fixture(scope="session", params=["pip", pytest.param("cmake", marks=pytest.mark.full)])
+def installation(request, tmp_path_factory):
+    """jitney's C++ package: the one inside the Python package, or `make plain`'s."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "cmake":
+        run("cmake", "--install", ROOT / "build/plain", "--prefix", folder)
+        return Installation(str(folder), {})
+    # The Python package records no path to ONNX Runtime, so programs search the library path.
+    libraries = distribution("onnxruntime").locate_file("onnxruntime/capi")
+    (folder / "libonnxruntime.so.1").symlink_to(next(libraries.glob("libonnxruntime.so.*")))
+    return Installation(jitney.cmake_prefix_path, {"LD_LIBRARY_PATH": str(folder)})

@@ -39,22 +39,18 @@ def test_the_command_line_reads_the_same_digits(demo):
     assert "".join(map(str, json.loads(result)["digits"]["data"])) == first_strip(printed)
 
 
-@pytest.mark.parametrize(
-    ("installation", "name"),
-    [
-        ("pip", "digit_reader.pt"),
-        ("cmake", "digit_reader.pt"),
-        pytest.param("cmake", "digit_reader.onnx", marks=pytest.mark.native_onnx),
-    ],
-)
-def test_a_cpp_program_without_python_reads_the_same_digits(
-    installation, name, demo, installed, tmp_path
-):
+@pytest.fixture(scope="module")
+def program(installation, tmp_path_factory):
+    build = tmp_path_factory.mktemp("embed_cpp")
+    cmake_build(ROOT / "examples/embed_cpp", build, installation.prefix)
+    return build / "read_digits"
+
+
+@pytest.mark.parametrize("name", ["digit_reader.pt", "digit_reader.onnx"])
+def test_a_cpp_program_without_python_reads_the_same_digits(name, demo, installation, program):
     out, printed = demo
     if name.endswith(".onnx"):
         run(*JITNEY, "export", out / "digit_reader.pt", out / name)
-    prefix = installed if installation == "cmake" else jitney.cmake_prefix_path
-    cmake_build(ROOT / "examples/embed_cpp", tmp_path, prefix)
-    program = tmp_path / "read_digits"
-    assert run(program, out / name, out / "strip.ppm", env={}).strip() == first_strip(printed)
+    digits = run(program, out / name, out / "strip.ppm", env=installation.environment)
+    assert digits.strip() == first_strip(printed)
     assert not re.search(r"libpython|torch_python", run("ldd", program))

@@ -1,4 +1,4 @@
-"""The C++ runtime by itself, from the plain CMake build, on each format that it takes."""
+"""The C++ runtime with no Python in the process, on each file format."""
 
 import subprocess
 
@@ -9,17 +9,15 @@ from support import ROOT, body_of, cmake_build, mlp, request
 
 
 @pytest.fixture(scope="module")
-def program(installed, tmp_path_factory):
+def program(installation, tmp_path_factory):
     build = tmp_path_factory.mktemp("serve")
-    cmake_build(ROOT / "examples/serve_cpp", build, installed)
+    cmake_build(ROOT / "examples/serve_cpp", build, installation.prefix)
     return build / "serve"
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "name", ["m.pt", pytest.param("m.onnx", marks=pytest.mark.native_onnx), "m.pt2"]
-)
-def test_it_serves_with_no_python(name, program, tmp_path):
+@pytest.mark.parametrize("name", ["m.pt", "m.onnx", "m.pt2"])
+def test_it_serves_with_no_python(name, installation, program, tmp_path):
     module, x, path = mlp().requires_grad_(False), torch.randn(5, 4), tmp_path / name
     if name == "m.pt2":
         exported = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])
@@ -27,7 +25,7 @@ def test_it_serves_with_no_python(name, program, tmp_path):
     else:
         (jitney.save if name == "m.pt" else jitney.export_onnx)(module, path, x)
     with subprocess.Popen(
-        [program, path, "0"], stdout=subprocess.PIPE, text=True, env={}
+        [program, path, "0"], stdout=subprocess.PIPE, text=True, env=installation.environment
     ) as process:
         try:
             port = int(process.stdout.readline().rpartition(":")[2])
