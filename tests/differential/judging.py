@@ -57,8 +57,7 @@ def answers(path, label, make, repeats, jitter=None):
 
 
 def judge(actual, expected, perturbed, tolerance=None):
-    """Returns a verdict and its details. `perturbed()` gives other valid answers of the
-    original."""
+    """Returns a verdict and its details. `perturbed()` gives the original's other answers."""
     if isinstance(expected, Exception):
         return ("both_refuse" if isinstance(actual, Exception) else "only_torch_refuses"), ""
     if isinstance(actual, Exception):

@@ -2,8 +2,7 @@
 
 
 class Writer:
-    """Each recipe returns lines of code, where $a is the input, $b another value and $v the
-    result."""
+    """A recipe returns lines of code: $a is the input, $b another value and $v the result."""
 
     def __init__(self, rng, traced):
         self.rng, self.traced, self.parts, self.count = rng, traced, [], 0

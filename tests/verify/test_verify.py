@@ -73,14 +73,14 @@ def test_values_near_zero_pass_within_measured_noise_alone():
     x = torch.randn(40, 8) - 5
     expected, exact = F.gelu(x), F.gelu(x.double())
     assert difference(exact.float(), expected)
-    assert difference(exact.float(), expected, shaken=[exact]) is None
-    assert difference(expected + 5e-5, expected, shaken=[exact])
+    assert difference(exact.float(), expected, perturbed=[exact]) is None
+    assert difference(expected + 5e-5, expected, perturbed=[exact])
     assert difference(2e-9 * x, 1e-9 * x)
 
 
 def test_noise_excuses_no_large_error():
     expected = torch.randn(50)
-    assert difference(expected + 0.1, expected, shaken=[expected - 0.1])
+    assert difference(expected + 0.1, expected, perturbed=[expected - 0.1])
 
 
 def test_forms_names_integers_and_nans_must_agree():

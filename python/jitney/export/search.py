@@ -211,7 +211,7 @@ class Search:
                 probe,
                 answers,
                 original=self._original.subject,
-                shake=self._original.other_answers,
+                perturb=self._original.other_answers,
                 rounds=lossy,
                 nan_spreads=True,
             )

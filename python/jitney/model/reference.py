@@ -51,9 +51,11 @@ class Reference:
         Args:
             original: Used to measure the rounding noise that is allowed in values near zero.
         """
-        shaken = None if original is None else subject_of(original)
+        subject = None if original is None else subject_of(original)
         for probe, expected in self.answers:
-            verdict = check(subject_of(model), probe, expected, original=shaken, rounds=self.rounds)
+            verdict = check(
+                subject_of(model), probe, expected, original=subject, rounds=self.rounds
+            )
             if verdict.outcome == "refused":
                 raise Error(f"it refuses {probe.label}: {verdict.problem}")
             if verdict.outcome == "wrong" and not lossy:

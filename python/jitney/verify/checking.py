@@ -47,18 +47,18 @@ def check(
     expected: Sequence[Any],
     *,
     original: Subject | None = None,
-    shake: Callable[[Sequence[Values]], Iterable[Any]] | None = None,
+    perturb: Callable[[Sequence[Values]], Iterable[Any]] | None = None,
     rounds: bool = False,
     nan_spreads: bool = False,
 ) -> Verdict:
     """Runs the probe's calls on ``candidate``, one for each ``expected`` result, and compares them.
 
-    Values near zero may differ by the original's own rounding noise. ``original`` and ``shake``
+    Values near zero may differ by the original's own rounding noise. ``original`` and ``perturb``
     measure that noise, and are called only if the plain comparison fails.
 
     Args:
         original: Run on inputs whose last bits are perturbed.
-        shake: Returns other equally valid results for the last of the given calls.
+        perturb: Returns other equally valid results for the last of the given calls.
         rounds: As for :func:`jitney.verify.comparison.difference`.
         nan_spreads: As for ``difference``, but it applies only after an input has held a NaN.
     """
@@ -67,7 +67,7 @@ def check(
         list(probe.calls),
         [flatten_answer(result) for result in expected],
         original and _flattened(original),
-        shake and (lambda calls: [flatten_answer(other) for other in shake(calls)]),
+        perturb and (lambda calls: [flatten_answer(other) for other in perturb(calls)]),
         rounds,
         nan_spreads,
     )

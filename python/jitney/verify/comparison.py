@@ -30,15 +30,15 @@ def difference(
     actual: Any,
     expected: Any,
     *,
-    shaken: Iterable[Any] = (),
+    perturbed: Iterable[Any] = (),
     rounds: bool = False,
     nan_spreads: bool = False,
 ) -> str | None:
     """Describes how two results differ, or returns ``None`` if they are the same.
 
     Args:
-        shaken: Other equally valid results of the original, such as one computed in float64. They
-            measure its rounding noise, and are evaluated only if the plain comparison fails.
+        perturbed: Other equally valid results of the original, such as one computed in float64.
+            They measure its rounding noise, and are evaluated only if the plain comparison fails.
         rounds: The model rounds internally, so a relative error of 3% passes. Indices must still be
             equal.
         nan_spreads: ``actual`` may have a NaN where ``expected`` has a number.
@@ -48,7 +48,7 @@ def difference(
         flatten_answer(expected),
         rounds,
         nan_spreads,
-        lambda: [flatten_answer(other) for other in shaken],
+        lambda: [flatten_answer(other) for other in perturbed],
     )
 
 

@@ -90,7 +90,7 @@ def compare(actual: Any, expected: Any, others: Iterable[Any], lossy: bool = Fal
         actual = actual.tolist()
     if torch.is_tensor(actual) and torch.is_tensor(expected):
         actual = actual.to(expected.dtype)
-    if problem := difference(actual, expected, shaken=others, rounds=lossy):
+    if problem := difference(actual, expected, perturbed=others, rounds=lossy):
         raise Unsupported(f"its lowering gives a different result: {problem}")
 
 
