@@ -78,7 +78,7 @@ def test_a_written_constant_is_state(optimize, bare):
 
 def test_an_export_names_a_written_constant(bare, tmp_path):
     path = bare(torch.jit.trace(KeepsAPlainTensor(), torch.zeros(2), check_trace=False))
-    with pytest.raises(jitney.ExportError, match="Register that tensor as a buffer"):
+    with pytest.raises(jitney.ExportError, match="register that tensor as a buffer"):
         jitney.export_onnx(path, tmp_path / "m.onnx", torch.ones(2))
 
 
@@ -333,7 +333,8 @@ def test_a_mobile_file_is_named_as_one(bare):
         jitney.load(with_operator(bare(Rectifies()), b"ops.prepacked.no_such_run"))
 
 
-def test_torchvision_is_imported_where_it_is_installed(bare, tmp_path):
+def test_torchvision_is_imported_where_it_is_installed(bare, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)  # As if it were not installed.
     path = with_operator(bare(Rectifies()), b"ops.torchvision.halve")
     with pytest.raises(jitney.LoadError, match="of torchvision; install the torchvision"):
         jitney.load(path)

@@ -19,7 +19,13 @@ def built(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("builder", ["cmake", "setuptools", "load_inline"])
+@pytest.mark.parametrize(
+    "builder",
+    [
+        "cmake",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("setuptools", "load_inline")),
+    ],
+)
 def test_each_build_serves_python_the_command_line_and_cpp(builder, built, tmp_path):
     library = built / "libmy_ops.so" if builder == "cmake" else tmp_path / "my_ops.so"
     if builder == "setuptools":

@@ -69,7 +69,10 @@ def test_a_submodules_hooks_run(export):
     export(nn.Sequential(nn.ReLU(), layer), torch.rand(2, 4)).agrees(torch.rand(3, 4) * 255)
 
 
-@pytest.mark.parametrize(("count", "action"), [(34, "y ="), (120, "return")])
+@pytest.mark.parametrize(
+    ("count", "action"),
+    [(34, "y ="), (34, "return"), pytest.param(120, "return", marks=pytest.mark.full)],
+)
 def test_a_long_chain_of_elif(count, action, export, tmp_path):
     lines = ["def forward(self, x, n: int):"]
     for case in range(count):

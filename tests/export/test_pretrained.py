@@ -30,6 +30,7 @@ def test_another_producers_file():
     assert_same(pooled, pretrained.MiniLM().eval()(ids, mask).detach())
 
 
+@pytest.mark.full
 def test_silero_carries_its_state_at_both_rates(silero, tmp_path):
     report = jitney.export_onnx(silero, tmp_path / "m.onnx", (torch.randn(1, 512) / 9, 16000))
     assert not report.refusals

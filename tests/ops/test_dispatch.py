@@ -12,6 +12,7 @@ import pytest
 from support import OPERATOR_TESTS, ROOT, run
 
 LEVELS = ["generic", "avx2", "avx512", "avx512_vnni"]
+LOWER_LEVELS = LEVELS[: LEVELS.index(jitney.cpu_capability())]
 SHOW = [sys.executable, "-c", "import jitney; print(jitney.cpu_capability())"]
 
 
@@ -19,9 +20,14 @@ def capped(level):
     return os.environ | {"JITNEY_CPU": level}
 
 
-@pytest.mark.parametrize("level", LEVELS[: LEVELS.index(jitney.cpu_capability())])
-def test_operators_pass_on_each_lower_level(level):
+@pytest.mark.parametrize("level", LOWER_LEVELS)
+def test_each_lower_level_can_be_chosen(level):
     assert run(*SHOW, env=capped(level)).strip() == level
+
+
+@pytest.mark.full  # The kernels' own tests run on every level by default.
+@pytest.mark.parametrize("level", LOWER_LEVELS)
+def test_operators_pass_on_each_lower_level(level):
     assert " passed" in run(*OPERATOR_TESTS, env=capped(level))
 
 

@@ -58,6 +58,7 @@ def test_compile_matches_eager_with_gradients(dynamic):
         )
 
 
+@pytest.mark.full
 def test_inductor_matches_eager_with_gradients():
     def function(image, matrix, weight, bias, h):
         warped = ops.warp_perspective(image, matrix, [4, 5])

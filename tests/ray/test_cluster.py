@@ -9,8 +9,8 @@ import pytest
 from servers.isolation import UNSHARE
 from support import ROOT, run
 
-SHORT = ["replicas", "own_cluster"]
-LONG = ["lost_node", "pipeline", "autoscaling", "application"]
+SHORT = ["own_cluster"]
+LONG = ["replicas", "lost_node", "pipeline", "autoscaling", "application"]
 
 
 @pytest.mark.parametrize(

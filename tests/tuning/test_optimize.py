@@ -220,7 +220,10 @@ class Classifier(nn.Module):
         return Scores(scores.argmax(1), scores)
 
 
-@pytest.mark.parametrize(("build", "name"), [(_compile, "model.pt2"), (_export, "model.onnx")])
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [pytest.param(_compile, "model.pt2", marks=pytest.mark.full), (_export, "model.onnx")],
+)
 def test_each_kind_of_winner_is_called_as_the_original_was(build, name, tuned, tmp_path):
     module, example = Classifier().requires_grad_(False), (torch.randn(1, 3, 8, 8), torch.ones(5))
     folder = changed(tuned, tmp_path, file=name)
