@@ -15,6 +15,7 @@ import time
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ import onnxruntime
 import torch
 from corpus.reference import Original, assert_same
 from harness import measure
+from jitney._native import native
 from jitney.common.nested import leaves, map_leaves
-from jitney.model.backends.onnx import time_limit
 
 Call = tuple[Any, ...]
 SIZES = [(2, 6), (1, 1), (5, 11), (3, 2)]
@@ -114,7 +115,7 @@ def judge(source: Path, target: Path, calls: list[Call]) -> str:
                 for s, x, t in zip(specs, given, dtypes, strict=False)
             }
             try:
-                with time_limit(20):
+                with closing(native.OnnxTimeLimit(20)):
                     actual = b.infer(feed)
             except jitney.InputError:
                 if index == 0:

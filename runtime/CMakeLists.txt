@@ -19,43 +19,34 @@ endif()
 find_path(JITNEY_ZLIB_INCLUDE_DIR zlib.h HINTS ${cmeel_prefix}/include NO_CACHE REQUIRED)
 find_package(Threads REQUIRED)
 
+# ONNX Runtime is opened with dlopen, so the build only records where its library lies. The Python
+# package names the wheel's library at run time instead.
+if(NOT SKBUILD)
+  find_library(JITNEY_ONNXRUNTIME_LIBRARY onnxruntime HINTS ${JITNEY_ONNXRUNTIME_ROOT}/lib)
+endif()
+if(NOT JITNEY_ONNXRUNTIME_LIBRARY)
+  set(JITNEY_ONNXRUNTIME_LIBRARY libonnxruntime.so.1)
+endif()
+
 add_library(jitney SHARED)
 jitney_add_unity_source(jitney torchscript GLOB backends/torchscript/*.cpp)
 jitney_add_unity_source(jitney serving GLOB serving/*.cpp)
 jitney_add_unity_source(jitney model GLOB common/*.cpp verify/*.cpp model/*.cpp)
-jitney_add_unity_source(jitney backends GLOB backends/*.cpp EXCLUDE "/torchscript/|/onnx/session.cpp")
+jitney_add_unity_source(jitney backends GLOB backends/*.cpp EXCLUDE /torchscript/
+  OPTIONS -DJITNEY_ONNXRUNTIME_LIBRARY="${JITNEY_ONNXRUNTIME_LIBRARY}")
 add_library(jitney::jitney ALIAS jitney)
 target_include_directories(jitney PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR} ${JITNEY_ZLIB_INCLUDE_DIR})
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)
 target_link_libraries(jitney PUBLIC jitney_ops
-  PRIVATE jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE jitney_kernels jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
 # Boost marks its own symbols visible, where they could meet an application's other version.
 target_link_options(jitney PRIVATE
   -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-# The Python package reaches ONNX Runtime through its wheel, which has no headers.
-if(NOT SKBUILD)
-  find_path(JITNEY_ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h HINTS ${JITNEY_ONNXRUNTIME_ROOT}/include
-    PATH_SUFFIXES onnxruntime onnxruntime/core/session)
-  find_library(JITNEY_ONNXRUNTIME_LIBRARY onnxruntime HINTS ${JITNEY_ONNXRUNTIME_ROOT}/lib)
-endif()
-if(JITNEY_ONNXRUNTIME_INCLUDE_DIR AND JITNEY_ONNXRUNTIME_LIBRARY)
-  message(STATUS "jitney: ONNX Runtime in ${JITNEY_ONNXRUNTIME_LIBRARY}")
-  # A library of its own, opened for the first ONNX file: other programs do not pay for loading it,
-  # and its telemetry can be turned off beforehand.
-  add_library(jitney_onnx MODULE backends/onnx/session.cpp)
-  target_include_directories(jitney_onnx PRIVATE ${PROJECT_SOURCE_DIR})
-  target_include_directories(jitney_onnx SYSTEM PRIVATE ${JITNEY_ONNXRUNTIME_INCLUDE_DIR})
-  target_link_libraries(jitney_onnx PRIVATE jitney ${JITNEY_ONNXRUNTIME_LIBRARY})
-  set_target_properties(jitney_onnx PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS jitney_onnx DESTINATION ${CMAKE_INSTALL_LIBDIR})
-  # conda's build needs the newer libstdc++ beside it, and a program gets only the first it finds.
-  get_filename_component(onnxruntime_dir ${JITNEY_ONNXRUNTIME_LIBRARY} DIRECTORY)
-  if(EXISTS ${onnxruntime_dir}/libstdc++.so.6)
-    target_link_options(jitney INTERFACE "-Wl,-rpath,${onnxruntime_dir}")
-  endif()
-elseif(NOT SKBUILD)
-  message(STATUS "jitney: no ONNX Runtime, so ONNX files are refused; see JITNEY_ONNXRUNTIME_ROOT")
+# conda's ONNX Runtime needs the newer libstdc++ beside it, and a program gets only the first it finds.
+cmake_path(GET JITNEY_ONNXRUNTIME_LIBRARY PARENT_PATH onnxruntime_dir)
+if(onnxruntime_dir AND EXISTS ${onnxruntime_dir}/libstdc++.so.6)
+  target_link_options(jitney INTERFACE "-Wl,-rpath,${onnxruntime_dir}")
 endif()

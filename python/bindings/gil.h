@@ -1,4 +1,4 @@
-// Crossings between Python and the runtime's threads, and the errors that cross with them.
+// Helpers for calls and errors that cross between Python and the runtime's threads.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -17,7 +17,8 @@ auto without_gil(const F& work) {
   return work();
 }
 
-// The Python exception for one of jitney's, or null for any other. Needs the GIL.
+// Converts an exception of jitney's to a Python exception. Returns null for other types. Needs the
+// GIL.
 py::object error_object(const std::exception_ptr& thrown);
 
 // Throws the message of a Python exception: as InputError if it is one, else as Error.
@@ -34,7 +35,7 @@ auto in_python(const F& work) {
   }
 }
 
-// A reference that any thread may copy and drop.
+// Wraps a Python reference so that any thread may copy and drop it, without holding the GIL.
 std::shared_ptr<py::object> share(py::object object);
 
 }  // namespace jitney::python

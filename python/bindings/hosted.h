@@ -7,7 +7,8 @@
 
 namespace jitney::python {
 
-// `open(format)` gives a jitney.model.backends.Program. It must outlive the result, but not its programs.
+// `open(path, format)` returns a jitney.model.backends.Program. `open` must outlive the returned
+// host, but need not outlive the programs.
 ProgramHost host_of(const pybind11::function& open);
 
 }  // namespace jitney::python

@@ -1,9 +1,11 @@
-// jitney._C: the runtime as Python sees it. The jitney package gives it its public face.
+// jitney._C: the runtime's bindings. The jitney package wraps them in the public API.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
 #include "jitney/jitney.h"
+#include "python/bindings/backends.h"
+#include "python/bindings/flat_names.h"
 #include "python/bindings/gil.h"
 #include "python/bindings/hosted.h"
 #include "python/bindings/serving.h"
@@ -36,12 +38,12 @@ py::dict name_inputs(const Model& model, const py::tuple& args, const py::dict& 
                                             arguments.by_keyword(model.schema(), kwargs)));
 }
 
-using AliasPairs = std::vector<std::pair<std::string, std::optional<std::vector<int64_t>>>>;
+using MappingPairs = std::vector<std::pair<std::string, std::optional<std::vector<int64_t>>>>;
 
-std::vector<Alias> aliases_from(const AliasPairs& pairs) {
-  std::vector<Alias> aliases;
-  for (const auto& [target, shape] : pairs) aliases.push_back({target, shape});
-  return aliases;
+std::vector<NameMapping> mappings_from(const MappingPairs& pairs) {
+  std::vector<NameMapping> mappings;
+  for (const auto& [target, shape] : pairs) mappings.push_back({target, shape});
+  return mappings;
 }
 
 void bind_model(py::module_& m) {
@@ -58,12 +60,15 @@ void bind_model(py::module_& m) {
   py::class_<Model>(m, "Model")
       .def(py::init([](const std::filesystem::path& path, const std::string& device,
                        const std::vector<std::filesystem::path>& libraries,
-                       const std::string& method, const py::function& open, bool optimize) {
+                       const std::string& method, std::optional<int> threads,
+                       const py::function& open, bool optimize, bool allow_native_code) {
         const LoadOptions options{.device = device,
                                   .op_libraries = libraries,
                                   .method = method,
+                                  .threads = threads,
                                   .host = host_of(open),
-                                  .optimize = optimize};
+                                  .optimize = optimize,
+                                  .allow_native_code = allow_native_code};
         return without_gil([&] { return Model::load(path, options); });
       }))
       .def("call", call)
@@ -81,11 +86,11 @@ void bind_model(py::module_& m) {
              for (NamedValue& input : own) input.value = input.value.deepcopy();
              return self.with_signature(signature_from(signature), std::move(own));
            })
-      .def("with_aliases",
-           [](const Model& self, const py::handle& signature, const AliasPairs& inputs,
-              const AliasPairs& outputs) {
-             return self.with_aliases(signature_from(signature), aliases_from(inputs),
-                                      aliases_from(outputs));
+      .def("with_name_mapping",
+           [](const Model& self, const py::handle& signature, const MappingPairs& inputs,
+              const MappingPairs& outputs) {
+             return self.with_name_mapping(signature_from(signature), mappings_from(inputs),
+                                           mappings_from(outputs));
            })
       .def(
           "stream", [](const Model& self) -> Model { return self.stream(); }, WithoutGil())
@@ -129,6 +134,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("thread_budget", thread_budget);
   m.def("set_thread_budget", set_thread_budget);
   bind_model(m);
+  bind_backends(m);
+  bind_flat_names(m);
   bind_serving(m);
   bind_torchscript(m);
   bind_verify(m);

@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <atomic>
 
+#include "jitney/batcher.h"
 #include "jitney/server.h"
 #include "python/bindings/gil.h"
+#include "python/bindings/options.h"
 #include "python/bindings/specs.h"
 #include "python/bindings/values.h"
 
@@ -16,7 +18,7 @@ namespace jitney::python {
 namespace {
 
 // Lets Python drop a request that is waiting.
-struct Ticket {
+struct Cancellation {
   std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);
 
   [[nodiscard]] std::function<bool()> watch() const {
@@ -24,7 +26,7 @@ struct Ticket {
   }
 };
 
-// Nobody is there to catch what a callback raises.
+// Runs a Python callback on a worker, where an exception has no caller and can only be logged.
 template <class F>
 void call_back(const F& work) {
   const py::gil_scoped_acquire gil;
@@ -35,40 +37,9 @@ void call_back(const F& work) {
   }
 }
 
-QueueOptions queue_options(const py::handle& given) {
-  const auto batching = given.attr("batching").cast<std::optional<bool>>();
-  return {.batching = !batching   ? Batching::automatic
-                      : *batching ? Batching::always
-                                  : Batching::never,
-          .max_batch_size = given.attr("max_batch_size").cast<int64_t>(),
-          .max_requests = given.attr("max_queue_requests").cast<size_t>(),
-          .timeout = given.attr("queue_timeout").cast<std::chrono::microseconds>(),
-          .max_sequences = given.attr("max_sequences").cast<size_t>(),
-          .sequence_idle = given.attr("sequence_idle").cast<std::chrono::microseconds>()};
-}
-
 ServerOptions server_options(const py::handle& given, const py::object& decode,
                              const py::object& control) {
-  const auto log = given.attr("log_requests").cast<std::string>();
-  ServerOptions options{
-      .host = given.attr("host").cast<std::string>(),
-      .port = given.attr("port").cast<int>(),
-      .workers = given.attr("workers").cast<std::optional<int>>(),
-      .max_queue_requests = given.attr("max_queue_requests").cast<size_t>(),
-      .max_queue_bytes = given.attr("max_queue_bytes").cast<size_t>(),
-      .max_body_bytes = given.attr("max_body_bytes").cast<size_t>(),
-      .io_timeout = given.attr("timeout").cast<std::chrono::milliseconds>(),
-      .max_tensor_bytes = given.attr("max_tensor_bytes").cast<size_t>(),
-      .max_json_depth = given.attr("max_json_depth").cast<int>(),
-      .max_connections = given.attr("max_connections").cast<size_t>(),
-      .shutdown_timeout = given.attr("shutdown_timeout").cast<std::chrono::milliseconds>(),
-      .api_key = given.attr("api_key").cast<std::optional<std::string>>(),
-      .allow_origins = given.attr("allow_origins").cast<std::vector<std::string>>(),
-      .request_log = log == "all"        ? RequestLog::all
-                     : log == "failures" ? RequestLog::failures
-                                         : RequestLog::none,
-      .log_format = given.attr("log_format").cast<std::string>() == "json" ? LogFormat::json
-                                                                           : LogFormat::text};
+  ServerOptions options = server_options_from(given);
   options.decode_image = [decode = share(decode)](std::string_view bytes, const ValueSpec& spec) {
     return in_python(
         [&] { return (*decode)(py::bytes(bytes), to_python({spec})[0]).cast<at::Tensor>(); });
@@ -81,11 +52,12 @@ ServerOptions server_options(const py::handle& given, const py::object& decode,
 }
 
 void submit(Batcher& batcher, const Model& model, const py::dict& inputs, CallOptions options,
-            const Ticket& ticket, bool named, const py::object& callback) {
-  // It knows which inputs are read-only arrays, which a result must not lie in.
+            const Cancellation& cancellation, bool named, const py::object& callback) {
+  // The converter remembers the read-only arrays among the inputs, whose memory a result must not
+  // share.
   const auto arguments = std::make_shared<Arguments>();
   NamedValues values = arguments->flat(inputs);
-  options.abandoned = ticket.watch();
+  options.abandoned = cancellation.watch();
   const Batcher::Done done = [=, callback = share(callback)](const c10::IValue& result,
                                                              const std::exception_ptr& error) {
     call_back([&] {
@@ -135,44 +107,48 @@ py::tuple response_fields(const Response& response) {
 }
 
 void handle(const Service& service, std::string method, std::string target, const Headers& headers,
-            std::string body, bool loopback, const Ticket& ticket, const py::object& callback) {
+            std::string body, bool loopback, const Cancellation& cancellation,
+            const py::object& callback) {
   Request request = make_request(std::move(method), std::move(target), headers, loopback);
   request.body = std::move(body);
-  request.abandoned = ticket.watch();
+  request.abandoned = cancellation.watch();
   Reply reply = [callback = share(callback)](const Response& response) {
     call_back([&] { (*callback)(*response_fields(response)); });
   };
   without_gil([&] { service.handle(std::move(request), std::move(reply)); });
 }
 
-std::optional<py::tuple> screen(const Service& service, std::string method, std::string target,
-                                const Headers& headers, bool loopback) {
+std::optional<py::tuple> check_access(const Service& service, std::string method,
+                                      std::string target, const Headers& headers, bool loopback) {
   const std::optional<Response> response =
-      service.screen(make_request(std::move(method), std::move(target), headers, loopback));
+      service.check_access(make_request(std::move(method), std::move(target), headers, loopback));
   return response ? std::optional(response_fields(*response)) : std::nullopt;
 }
 
 }  // namespace
 
 void bind_serving(py::module_& m) {
-  py::class_<Ticket>(m, "Ticket").def(py::init()).def("cancel", [](const Ticket& self) {
-    *self.cancelled = true;
-  });
+  m.def("default_options", default_options);
+
+  py::class_<Cancellation>(m, "Cancellation")
+      .def(py::init())
+      .def("cancel", [](const Cancellation& self) { *self.cancelled = true; });
 
   py::class_<Batcher>(m, "Batcher", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const Model& model, const py::handle& queue, std::optional<int> workers) {
-        const QueueOptions options = queue_options(queue);
+        const QueueOptions options = queue_options_from(queue);
         return without_gil([&] { return std::make_unique<Batcher>(model, options, workers); });
       }))
       .def("submit",
            [](Batcher& self, const Model& model, const py::dict& inputs,
               std::optional<std::chrono::microseconds> timeout, std::optional<std::string> sequence,
-              bool start, bool end, const Ticket& ticket, bool named, const py::object& callback) {
+              bool start, bool end, const Cancellation& cancellation, bool named,
+              const py::object& callback) {
              const CallOptions options{.timeout = timeout,
                                        .sequence = std::move(sequence),
                                        .sequence_start = start,
                                        .sequence_end = end};
-             submit(self, model, inputs, options, ticket, named, callback);
+             submit(self, model, inputs, options, cancellation, named, callback);
            })
       .def("batches", &Batcher::batches)
       .def("reason", &Batcher::reason)
@@ -187,7 +163,7 @@ void bind_serving(py::module_& m) {
       .def("deploy",
            [](Service& self, const py::bytes& name, const Model& model, int64_t version,
               const py::handle& queue, std::optional<std::string> config) {
-             const Deployment deployment{version, queue_options(queue), std::move(config)};
+             const Deployment deployment{version, queue_options_from(queue), std::move(config)};
              const std::string text = name;
              const Deployed deployed =
                  without_gil([&] { return self.deploy(text, model, deployment); });
@@ -196,7 +172,7 @@ void bind_serving(py::module_& m) {
       .def("retire", &Service::retire, WithoutGil())
       .def("set_problem", &Service::set_problem, WithoutGil())
       .def("handle", handle)
-      .def("screen", screen)
+      .def("check_access", check_access)
       .def("log", &Service::log, WithoutGil())
       .def("set_ready", &Service::set_ready)
       .def("threads_per_worker", &Service::threads_per_worker)

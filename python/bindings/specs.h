@@ -9,7 +9,7 @@ namespace jitney::python {
 
 namespace py = pybind11;
 
-// The keyword arguments of a ValueSpec, for each.
+// Returns a dict for each spec: the keyword arguments of Python's ValueSpec.
 py::list to_python(const std::vector<ValueSpec>& specs);
 
 std::vector<ValueSpec> specs_from(const py::handle& objects);

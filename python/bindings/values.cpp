@@ -56,7 +56,7 @@ std::optional<IValue> convert_scalar(py::handle given, TypeKind kind, const std:
   return std::nullopt;
 }
 
-// Tensor for whatever is not None, a plain scalar, or a list of one kind of them.
+// Infers the type of None, a scalar or a list of scalars. Anything else is taken for a tensor.
 c10::TypePtr flat_type_of(py::handle value) {
   if (value.is_none()) return c10::OptionalType::ofTensor();
   if (is_numpy_scalar(value) && !py::isinstance<py::str>(value)) return c10::TensorType::get();

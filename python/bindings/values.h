@@ -1,4 +1,4 @@
-// Between Python's values and TorchScript's. Everything here needs the GIL.
+// Converts between Python's values and TorchScript's. Everything here needs the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -15,10 +15,12 @@ class Arguments {
  public:
   std::vector<c10::IValue> by_position(const c10::FunctionSchema& schema, const py::tuple& values);
   NamedValues by_keyword(const c10::FunctionSchema& schema, const py::dict& values);
-  // Values under a signature's flat names, whose types the runtime settles.
+  // Converts values under a signature's flat names. The runtime later casts them to the method's
+  // types.
   NamedValues flat(const py::dict& values);
 
-  // `value` for Python, with a copy of whatever lies in a read-only array among the arguments.
+  // Converts a result to Python. A result that shares memory with a read-only input array is
+  // copied.
   [[nodiscard]] py::object result(c10::IValue value) const;
   [[nodiscard]] py::dict result(const NamedValues& values) const;
 

@@ -1,5 +1,5 @@
-// runtime/verify for the Python package jitney.verify. The GIL stays held, since
-// the models that these functions run are Python callables.
+// Binds runtime/verify for the Python package jitney.verify. The GIL stays held, since the models
+// that these functions run are Python callables.
 #include "python/bindings/verify.h"
 
 #include <pybind11/stl.h>
@@ -43,18 +43,20 @@ py::list calls_to_python(verify::Calls calls) {
   return all;
 }
 
-// `start()` gives a function from inputs to an answer. Errors other than refusals pass through.
-verify::Subject subject_from(const py::function& start) {
-  return [start]() -> verify::Call {
-    return [call = start()](const NamedValues& inputs) {
-      try {
-        return answer_from(call(inputs_to_python(inputs)));
-      } catch (const py::error_already_set& error) {
-        if (error.matches(py::module_::import("jitney.errors").attr("InputError"))) rethrow(error);
-        throw;
-      }
-    };
+// `call` is a function from inputs to an answer. Errors other than InputError pass through.
+verify::Call call_from(const py::object& call) {
+  return [call](const NamedValues& inputs) {
+    try {
+      return answer_from(call(inputs_to_python(inputs)));
+    } catch (const py::error_already_set& error) {
+      if (error.matches(py::module_::import("jitney.errors").attr("InputError"))) rethrow(error);
+      throw;
+    }
   };
+}
+
+verify::Subject subject_from(const py::function& start) {
+  return [start] { return call_from(start()); };
 }
 
 py::list probes_to_python(const std::vector<verify::Probe>& probes) {
@@ -67,18 +69,18 @@ py::list probes_to_python(const std::vector<verify::Probe>& probes) {
 
 py::tuple check(const py::function& candidate, const py::list& calls, const py::list& expected,
                 const std::optional<py::function>& original,
-                const std::optional<py::function>& shake, bool rounds, bool nan_spreads) {
-  const verify::Shaker shaker = [&](verify::Calls so_far) {
+                const std::optional<py::function>& perturb, bool rounds, bool nan_spreads) {
+  const verify::Perturber perturber = [&](verify::Calls so_far) {
     std::vector<NamedValues> others;
-    if (shake) others = each((*shake)(calls_to_python(so_far)), answer_from);
+    if (perturb) others = each((*perturb)(calls_to_python(so_far)), answer_from);
     if (!original) return others;
-    std::ranges::move(verify::shaking_inputs(subject_from(*original))(so_far),
+    std::ranges::move(verify::perturbing_inputs(subject_from(*original))(so_far),
                       std::back_inserter(others));
     return others;
   };
   const verify::Verdict verdict =
       verify::check(subject_from(candidate), each(calls, inputs_from), each(expected, answer_from),
-                    shaker, {rounds, nan_spreads});
+                    perturber, {rounds, nan_spreads});
   constexpr std::array kOutcomes{"same", "refused", "wrong"};
   return py::make_tuple(kOutcomes.at(static_cast<size_t>(verdict.outcome)), verdict.agreed,
                         verdict.error, verdict.problem);
@@ -88,9 +90,9 @@ py::tuple check(const py::function& candidate, const py::list& calls, const py::
 
 void bind_verify(py::module_& m) {
   m.def("difference", [](const py::list& actual, const py::list& expected, bool rounds,
-                         bool nan_spreads, const py::function& shaken) {
+                         bool nan_spreads, const py::function& perturbed) {
     return verify::difference(answer_from(actual), answer_from(expected), {rounds, nan_spreads},
-                              [&] { return each(shaken(), answer_from); });
+                              [&] { return each(perturbed(), answer_from); });
   });
   m.def("measure_loss", [](const py::list& actual, const py::list& expected) {
     const auto loss = verify::measure_loss(each(actual, answer_from), each(expected, answer_from));
@@ -113,6 +115,17 @@ void bind_verify(py::module_& m) {
   m.def("find_stand_in", [](const py::function& model, const py::dict& example) {
     const auto found = verify::find_stand_in(subject_from(model), inputs_from(example));
     return inputs_to_python(found.value_or(NamedValues()));
+  });
+  // The results are kept as the Python objects that the model returned.
+  m.def("answers_to", [](const py::function& start, const py::iterable& calls) {
+    py::list results;
+    const py::object call = start();
+    const py::cpp_function record([&](const py::object& inputs) {
+      results.append(call(inputs));
+      return py::list();
+    });
+    verify::answers_to([&] { return call_from(record); }, each(calls, inputs_from));
+    return results;
   });
   m.def("check", check);
 }

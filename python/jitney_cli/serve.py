@@ -61,8 +61,8 @@ def serve_models(
     warnings.filterwarnings("ignore", module=r"PIL\.")
     announcer = Announcer()
 
-    def load(path: Path, threads: int) -> jitney.Model:
-        model = jitney.load(path, device, threads=threads, **loading)
+    def load(path: Path, **settings: Any) -> jitney.Model:
+        model = jitney.load(path, device, **settings, **loading)
         return with_inputs(model, specs) if specs else model
 
     def on_start(server: jitney.Server) -> None:

@@ -75,7 +75,7 @@ Archive::Kind kind_of(PyTorchStreamReader& reader) {
         "it is TorchScript in the format of torch 1.2 and earlier, which this torch cannot read; "
         "load it with an older torch, such as 1.7, and write it again with torch.jit.save");
   }
-  // Only a pickled nn.Module names its hook tables.
+  // Only a pickled nn.Module has the attribute _forward_hooks.
   const bool module = reader.hasRecord("data.pkl") &&
                       read_record(reader, "data.pkl").find("_forward_hooks") != std::string::npos;
   fail<LoadError>(module ? "it is a pickled Python module from torch.save, not TorchScript, and "
@@ -87,7 +87,7 @@ Archive::Kind kind_of(PyTorchStreamReader& reader) {
 
 }  // namespace
 
-// A model's first field is its IR version, a small number.
+// An ONNX file begins with the protobuf tag of its IR version.
 bool is_onnx(const std::filesystem::path& path) { return first_bytes(path).starts_with('\x08'); }
 
 Archive::Archive(const std::filesystem::path& path) {

@@ -1,4 +1,5 @@
-// Opens a model file, or says what it is instead. Nothing here unpickles.
+// Tells a model file's format from its content, or explains what the file is instead. Nothing here
+// unpickles.
 #pragma once
 
 #include <filesystem>
@@ -20,8 +21,8 @@ constexpr std::string_view kCompiledFolder = "data/aotinductor/";
 // Throws LoadError if the file cannot be read.
 bool is_onnx(const std::filesystem::path& path);
 
-// An archive of torch's that holds a model, and whose checksums hold. The file is opened once, so
-// replacing it meanwhile does no harm.
+// A zip archive that torch wrote, which holds a model and passes its checksums. The file is opened
+// once, so replacing it during the load does no harm.
 class Archive {
  public:
   enum class Kind : uint8_t { torchscript, exported_program, compiled_package };

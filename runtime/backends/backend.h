@@ -1,4 +1,4 @@
-// What Model needs from whatever runs a file.
+// The interface between Model and the code that runs one file format.
 #pragma once
 
 #include <ATen/core/function_schema.h>
@@ -8,12 +8,12 @@
 #include <memory>
 #include <mutex>
 
-#include "jitney/model.h"
+#include "jitney/loading.h"
 #include "runtime/backends/metadata.h"
 
 namespace jitney {
 
-// One state over a backend's shared weights.
+// One copy of a model's state. Instances share their backend's weights.
 class Instance {
  public:
   virtual ~Instance() = default;
@@ -22,16 +22,17 @@ class Instance {
   // at once unless the model is stateful. A failure's message holds only its cause.
   virtual c10::IValue call(size_t method, std::vector<c10::IValue> arguments) = 0;
 
-  // Another instance, in the state that this one has now.
+  // Returns a new instance with a copy of this instance's current state.
   [[nodiscard]] virtual std::unique_ptr<Instance> clone() const = 0;
 };
 
-// Outlives its instances. Any thread may use it.
+// A loaded file. It outlives its instances, and is thread-safe.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  // A first call may add to what is known. Every version stays valid as long as the backend.
+  // A model's first call may amend the info. References to earlier versions stay valid as long as
+  // the backend.
   [[nodiscard]] const ModelInfo& info() const { return *info_.load(std::memory_order_acquire); }
   template <class F>
   void amend_info(const F& amend) const {
@@ -40,15 +41,15 @@ class Backend {
     info_.store(&infos_.back(), std::memory_order_release);
   }
 
-  // Whether each stream needs an instance of its own. Once false, it stays so.
+  // Whether each Model::stream() needs its own instance. It never changes from false to true.
   [[nodiscard]] virtual bool separates_streams() const { return !info().state.empty(); }
   // `method` indexes info().methods.
   [[nodiscard]] virtual const c10::FunctionSchema& schema(size_t method) const = 0;
   // The signature and the example that the file declares.
   [[nodiscard]] virtual StoredMethod declared(size_t method) const = 0;
-  // A result under the signature's names.
+  // Flattens a result into values under the signature's names.
   [[nodiscard]] virtual NamedValues name_outputs(const c10::IValue& result) const = 0;
-  // An instance in the saved state.
+  // Returns a new instance in the saved state.
   [[nodiscard]] virtual std::unique_ptr<Instance> instantiate() const = 0;
 
  private:

@@ -1,7 +1,8 @@
 #include "runtime/backends/checksums.h"
 
+#include <zlib.h>
+
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "jitney/error.h"
@@ -20,32 +21,6 @@ T field(std::string_view bytes, size_t at) {
   T value;
   std::memcpy(&value, bytes.data() + at, sizeof value);
   return value;
-}
-
-// CRC-32, sixteen bytes a step. Boost's takes one, and would dominate the time to load.
-uint32_t crc32(std::string_view bytes) {
-  constexpr size_t kStep = 16;
-  static const auto tables = [] {
-    std::array<std::array<uint32_t, 256>, kStep> all{};
-    for (uint32_t byte = 0; byte < 256; ++byte) {
-      uint32_t crc = byte;
-      for (auto& table : all) {
-        for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ (crc % 2 != 0 ? 0xEDB88320 : 0);
-        table[byte] = crc;
-      }
-    }
-    return all;
-  }();
-  uint32_t crc = UINT32_MAX;
-  for (; bytes.size() >= kStep; bytes.remove_prefix(kStep)) {
-    uint32_t next = 0;
-    for (size_t i = kStep; i-- > 0;) {
-      next ^= tables[kStep - 1 - i][static_cast<uint8_t>(bytes[i] ^ (i < 4 ? crc >> (8 * i) : 0))];
-    }
-    crc = next;
-  }
-  for (const char byte : bytes) crc = (crc >> 8) ^ tables[0][static_cast<uint8_t>(crc ^ byte)];
-  return ~crc;
 }
 
 }  // namespace
@@ -85,10 +60,10 @@ Checksums read_checksums(const caffe2::serialize::ReadAdapterInterface& file) {
 
 void verify_checksums(const Checksums& checksums, caffe2::serialize::PyTorchStreamReader& reader) {
   for (const auto& [name, expected] : checksums) {
-    // torch can be told to write zeros instead, and tools leave files outside the top folder.
+    // torch can be told to write zeros for checksums, and tools leave files outside the top folder.
     if (expected == 0 || !reader.hasRecord(name)) continue;
     const auto [data, size] = reader.getRecord(name);
-    if (crc32({static_cast<const char*>(data.get()), size}) != expected) {
+    if (crc32_z(0, static_cast<const Bytef*>(data.get()), size) != expected) {
       fail<LoadError>("the file is damaged (", name,
                       " fails its checksum); copy or download it again");
     }

@@ -9,10 +9,10 @@
 
 namespace jitney {
 
-// By record name, without the archive's top folder.
+// Each record's CRC-32, by its name without the archive's top folder.
 using Checksums = std::map<std::string, uint32_t>;
 
-// From the zip directory. Throws LoadError if the file has none.
+// Reads the zip file's central directory. Throws LoadError if the file has none.
 Checksums read_checksums(const caffe2::serialize::ReadAdapterInterface& file);
 
 // Throws LoadError.

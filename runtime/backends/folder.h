@@ -1,23 +1,30 @@
-// A folder that `jitney optimize` wrote. docs/tuning.md has the format.
+// A folder that `jitney optimize` wrote: the original model, and the fastest candidate (the
+// winner).
 #pragma once
 
+#include <climits>
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
+
+#include "jitney/ops.h"
 
 namespace jitney {
 
 struct OptimizedFolder {
-  static bool is_at(const std::filesystem::path& path);
   // Throws LoadError.
   static OptimizedFolder read(const std::filesystem::path& path);
 
   std::filesystem::path original, winner;
   std::string method;
-  bool optimize = true;  // As in LoadOptions, for the winner.
-  int threads;           // The most that a call of the winner gains from.
-  // Why the winner must not even be tried on this machine.
-  std::optional<std::string> objection;
+  bool optimize = true;   // LoadOptions::optimize for the winner.
+  int threads = INT_MAX;  // A call of the winner gains nothing from more threads than this.
+  // Why this machine cannot run the winner, if it cannot.
+  std::optional<std::string> unmet_need;
 };
+
+// This CPU's features, which a manifest lists as the needs of a winner that was compiled here.
+JITNEY_API std::vector<std::string_view> cpu_features();
 
 }  // namespace jitney

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "jitney/error.h"
+#include "jitney/loading.h"
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
 #include "runtime/common/values.h"

@@ -16,13 +16,14 @@ struct StoredMethod {
   NamedValues example;
 };
 
-// Gives the extra file of that name, if there is one.
+// Returns the content of the extra file with that name, if there is one.
 using ReadExtraFile = std::function<std::optional<std::string>(const std::string&)>;
 
-// By method name; empty for a bare file. Throws LoadError.
+// Returns what is stored for each method, by name. Empty for a file that jitney did not save.
+// Throws LoadError.
 std::map<std::string, StoredMethod> read_metadata(const ReadExtraFile& read);
 
-// One value of an example. A tensor with no file is all zeros.
+// Reads one stored value. A tensor whose entry names no file is all zeros.
 c10::IValue read_stored_value(const boost::json::value& entry, const ReadExtraFile& read);
 
 }  // namespace jitney

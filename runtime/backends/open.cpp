@@ -5,18 +5,96 @@
 
 #include "jitney/threads.h"
 #include "runtime/backends/aotinductor/package.h"
-#include "runtime/backends/onnx/plugin.h"
+#include "runtime/backends/folder.h"
+#include "runtime/backends/manifest.h"
+#include "runtime/backends/onnx/session.h"
 #include "runtime/backends/program/backend.h"
 #include "runtime/backends/torchscript/backend.h"
+#include "runtime/common/json.h"
 #include "runtime/common/text.h"
 
 namespace jitney {
 namespace {
 
-std::unique_ptr<Program> open_onnx(const std::filesystem::path& path, const LoadOptions& options) {
-  if (options.host) return options.host(path, "onnx");
-  const int threads = options.threads.value_or(std::min(at::get_num_threads(), thread_budget()));
-  return onnx::open(path, options.device, threads);
+class NativeCodeRefused : public LoadError {
+ public:
+  using LoadError::LoadError;
+};
+
+// A torch.export program unpickles as it loads, and an AOTInductor package is a shared library.
+void check_native_code(const Archive& archive, const LoadOptions& options) {
+  if (options.allow_native_code || archive.kind() == Archive::Kind::torchscript) return;
+  fail<NativeCodeRefused>(
+      "loading a .pt2 file runs code from it; if you trust the file, pass --allow-native-code "
+      "(allow_native_code in Python and C++)");
+}
+
+std::unique_ptr<Backend> open_file(const std::filesystem::path& path, const LoadOptions& options) {
+  if (is_onnx(path)) {  // ONNX Runtime may have a device that this torch does not know.
+    const int threads = options.threads.value_or(std::min(at::get_num_threads(), thread_budget()));
+    return program::wrap(onnx::open(path, options.device, threads), "onnx");
+  }
+  const c10::Device device = usable_device(options.device);
+  const Archive archive(path);
+  check_native_code(archive, options);
+  if (archive.kind() == Archive::Kind::torchscript) {
+    return torchscript::load(archive, device, options);
+  }
+  if (archive.kind() == Archive::Kind::compiled_package) {
+    return program::wrap(aotinductor::open(path, archive, device), "aotinductor");
+  }
+  if (!options.host) {
+    fail<LoadError>(
+        "it is a torch.export program, which only Python can run; compile it with "
+        "torch._inductor.aoti_compile_and_package, or use jitney.load");
+  }
+  return program::wrap(options.host(path, "torch.export"), "torch.export");
+}
+
+std::unique_ptr<Backend> open_stages(const std::filesystem::path& path,
+                                     const LoadOptions& options) {
+  if (!options.host) {
+    fail<LoadError>("it is a folder of stages, which only Python runs; load the original");
+  }
+  // The host may load the stages in other processes, so they are checked here.
+  read_manifest(path, kSplitManifest, [&](const json::value& manifest) {
+    for (const json::value& name : manifest.at("files").as_array()) {
+      const std::filesystem::path stage = file_in(path, name);
+      if (!options.allow_native_code && std::filesystem::exists(stage) && !is_onnx(stage)) {
+        check_native_code(Archive(stage), options);
+      }
+    }
+  });
+  return program::wrap(options.host(path, "pipeline"), "pipeline");
+}
+
+// Opens the winner or, where that cannot run, the original with a warning.
+Opened open_optimized(const OptimizedFolder& folder, LoadOptions options) {
+  if (options.method.empty()) options.method = folder.method;
+  std::optional<std::string> problem = folder.unmet_need;
+  std::string advice = "; run jitney optimize on this machine";
+  // A winner has only the method that it was made for.
+  if (!problem && options.method == folder.method && options.optimize) {
+    try {
+      LoadOptions tuned = options;
+      tuned.optimize = folder.optimize;
+      if (!tuned.threads && folder.threads != INT_MAX) tuned.threads = folder.threads;
+      return {open_file(folder.winner, tuned), options.method, folder.threads};
+    } catch (const std::exception& error) {
+      if (folder.winner == folder.original) throw;
+      problem = message_of(error);
+      if (dynamic_cast<const NativeCodeRefused*>(&error) != nullptr) advice.clear();
+    }
+  }
+  std::unique_ptr<Backend> original = open_file(folder.original, options);
+  if (problem) {
+    original->amend_info([&](ModelInfo& info) {
+      info.warnings.push_back(c10::str("the original runs in place of ",
+                                       folder.winner.filename().string(), " (", *problem, ")",
+                                       advice));
+    });
+  }
+  return {std::move(original), options.method};
 }
 
 }  // namespace
@@ -30,52 +108,10 @@ c10::Device usable_device(const std::string& name) {
   }
 }
 
-std::unique_ptr<Backend> open_backend(const std::filesystem::path& path,
-                                      const LoadOptions& options) {
-  if (std::error_code ignored; std::filesystem::is_regular_file(path / "split.json", ignored)) {
-    if (options.host) return program::wrap(options.host(path, "pipeline"), "pipeline");
-    fail<LoadError>("it is a folder of stages, which only Python runs; load the original");
-  }
-  // ONNX Runtime has devices of its own, which torch need not know.
-  if (is_onnx(path)) return program::wrap(open_onnx(path, options), "onnx");
-  const c10::Device device = usable_device(options.device);
-  const Archive archive(path);
-  if (archive.kind() == Archive::Kind::torchscript)
-    return torchscript::load(archive, device, options);
-  if (archive.kind() == Archive::Kind::compiled_package) {
-    return program::wrap(aotinductor::open(path, archive, device), "aotinductor");
-  }
-  if (!options.host) {
-    fail<LoadError>(
-        "it is a torch.export program, which only Python can run; compile it with "
-        "torch._inductor.aoti_compile_and_package, or use jitney.load");
-  }
-  return program::wrap(options.host(path, "torch.export"), "torch.export");
-}
-
-Opened open_folder(const OptimizedFolder& folder, const LoadOptions& options) {
-  const std::string method = options.method.empty() ? folder.method : options.method;
-  std::optional<std::string> problem = folder.objection;
-  // A winner has only the method that it was made for.
-  if (!problem && method == folder.method && options.optimize) {
-    try {
-      LoadOptions chosen = options;
-      chosen.method = method;
-      chosen.optimize = folder.optimize;
-      if (!chosen.threads && folder.threads != INT_MAX) chosen.threads = folder.threads;
-      return {open_backend(folder.winner, chosen), method, std::nullopt, folder.threads};
-    } catch (const std::exception& error) {
-      if (folder.winner == folder.original) throw;
-      problem = message_of(error);
-    }
-  }
-  if (problem) {
-    problem = c10::str("the original runs in place of ", folder.winner.filename().string(), " (",
-                       *problem, "); run jitney optimize on this machine");
-  }
-  LoadOptions chosen = options;
-  chosen.method = method;
-  return {open_backend(folder.original, chosen), method, problem};
+Opened open_model(const std::filesystem::path& path, const LoadOptions& options) {
+  const std::optional<std::string_view> manifest = manifest_in(path);
+  if (manifest == kOptimizedManifest) return open_optimized(OptimizedFolder::read(path), options);
+  return {manifest ? open_stages(path, options) : open_file(path, options), options.method};
 }
 
 }  // namespace jitney

@@ -1,26 +1,22 @@
-// Chooses the backend for a file, by its content.
+// Chooses the backend for a file or folder, by its content.
 #pragma once
 
+#include <climits>
+
 #include "runtime/backends/backend.h"
-#include "runtime/backends/folder.h"
 
 namespace jitney {
 
-// With its index. Throws LoadError.
+// Returns the named device with its index. Throws LoadError if torch cannot use it.
 c10::Device usable_device(const std::string& name);
-
-// Throws the reason why it cannot.
-std::unique_ptr<Backend> open_backend(const std::filesystem::path& path,
-                                      const LoadOptions& options);
 
 struct Opened {
   std::unique_ptr<Backend> backend;
-  std::string method;  // Empty for the default.
-  std::optional<std::string> warning;
-  int threads = INT_MAX;  // For one call.
+  std::string method;     // Empty for the default method.
+  int threads = INT_MAX;  // The most that one call should use.
 };
 
-// The winner or, where that cannot run, the original.
-Opened open_folder(const OptimizedFolder& folder, const LoadOptions& options);
+// Throws an exception whose message is the reason, without the path.
+Opened open_model(const std::filesystem::path& path, const LoadOptions& options);
 
 }  // namespace jitney

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <boost/json/src.hpp>
-#include <boost/version.hpp>
+#include <boost/locale/utf.hpp>
 #include <stdexcept>
 
 namespace jitney {
@@ -13,13 +13,12 @@ bool is_ascii(char c) { return static_cast<unsigned char>(c) < 0x80; }
 }  // namespace
 
 json::value parse_json(std::string_view text, json::storage_ptr storage, JsonOptions settings) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);  // Windows tools write this mark.
+  // Windows tools write a byte-order mark.
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   json::parse_options options;
   options.max_depth = settings.max_depth;
-#if BOOST_VERSION >= 108400
   if (settings.precise) options.numbers = json::number_precision::precise;
-  options.allow_infinity_and_nan = true;  // Python's encoders write them bare.
-#endif
+  options.allow_infinity_and_nan = true;  // Python's json module writes them unquoted.
   boost::system::error_code error;
   json::value value = json::parse(text, error, std::move(storage), options);
   if (error == json::error::too_deep) {
@@ -31,10 +30,12 @@ json::value parse_json(std::string_view text, json::storage_ptr storage, JsonOpt
 }
 
 bool is_utf8(std::string_view text) {
-  if (std::ranges::all_of(text, is_ascii)) return true;
-  boost::system::error_code error;
-  json::parse(json::serialize(json::string_view(text)), error);  // The parser validates strings.
-  return !error;
+  namespace utf = boost::locale::utf;
+  for (auto at = text.begin(); at != text.end();) {
+    const utf::code_point point = utf::utf_traits<char>::decode(at, text.end());
+    if (point == utf::illegal || point == utf::incomplete) return false;
+  }
+  return true;
 }
 
 std::string quote(std::string_view text) {

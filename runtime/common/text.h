@@ -1,4 +1,4 @@
-// Pieces of error messages.
+// Helpers for building error messages.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -14,12 +14,12 @@ template <class E, class... Parts>
   throw E(c10::str(parts...));
 }
 
-// As users write it: "float32".
+// The dtype's name as users write it: "float32".
 inline std::string dtype_name(at::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
 }
 
-// What `name_of` makes of each item, between commas.
+// Joins name_of(item) for each item, with commas.
 template <class Items, class F>
 std::string join(const Items& items, const F& name_of) {
   std::string text;

@@ -2,7 +2,8 @@
 
 namespace jitney {
 
-// Holds this thread's share of the thread budget, and limits torch to it meanwhile.
+// While it lives, reserves the calling thread's share of the thread budget, and limits torch to
+// that share.
 class ThreadShare {
  public:
   explicit ThreadShare(int most);

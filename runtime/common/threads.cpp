@@ -15,10 +15,11 @@
 #include "runtime/common/text.h"
 #include "runtime/common/thread_share.h"
 
-// Both settings belong to the calling thread. at::set_num_threads would change the process's too.
+// These two set the calling thread's count only. at::set_num_threads would change the process's
+// too.
 extern "C" void omp_set_num_threads(int);
 extern "C" int MKL_Set_Num_Threads_Local(int) __attribute__((weak));
-// Under another name, since its parameter's type exists only in some versions of omp.h.
+// Declared under another name, since its parameter's type exists only in some versions of omp.h.
 extern "C" int pause_openmp(int kind) __asm__("omp_pause_resource_all") __attribute__((weak));
 
 namespace jitney {

@@ -8,11 +8,11 @@
 
 namespace jitney {
 
-// Every argument in the schema's order, with defaults filled in and types checked.
+// Returns every argument in the schema's order, with defaults filled in and types checked.
 std::vector<c10::IValue> bind_arguments(const c10::FunctionSchema& schema,
                                         std::vector<c10::IValue> arguments, NamedValues keywords);
 
-// Checks the tensors that `specs` knows by name.
+// Checks the dtype and shape of each tensor whose name is in `specs`.
 void check_inputs(const std::vector<ValueSpec>& specs, const NamedValues& inputs);
 
 }  // namespace jitney

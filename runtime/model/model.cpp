@@ -4,12 +4,13 @@
 #include <mutex>
 
 #include "runtime/backends/open.h"
+#include "runtime/common/flat_names.h"
 #include "runtime/common/text.h"
 #include "runtime/common/thread_share.h"
 #include "runtime/common/values.h"
-#include "runtime/model/aliases.h"
 #include "runtime/model/arguments.h"
-#include "runtime/model/device_lane.h"
+#include "runtime/model/device_transfer.h"
+#include "runtime/model/name_mapping.h"
 #include "runtime/model/op_library.h"
 
 namespace jitney {
@@ -18,8 +19,8 @@ struct Model::Entry {
   size_t method;
   Signature signature;
   NamedValues example;
-  std::optional<Aliases> aliases = std::nullopt;
-  bool chosen = true;  // False if `method` only stands in, for want of a default.
+  std::optional<MappedSignature> mapped = std::nullopt;
+  bool chosen = true;  // False if `method` is a placeholder, because the model has no default.
 };
 
 struct Model::Loaded {
@@ -38,7 +39,7 @@ struct Model::State {
 
 namespace {
 
-// A list or dict of tensors whose members the signature does not know.
+// Whether the spec is a list or dict of tensors whose members the signature does not know.
 bool is_open(const ValueSpec& spec) { return spec.type != "Tensor" && !spec.shape; }
 
 }  // namespace
@@ -53,16 +54,11 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
     cpu_capability();  // A wrong JITNEY_CPU fails here rather than in a call.
     const c10::InferenceMode ordinary_tensors(false);
     const auto loaded = std::make_shared<Loaded>();
-    auto [backend, method, warning, threads] =
-        OptimizedFolder::is_at(path) ? open_folder(OptimizedFolder::read(path), options)
-                                     : Opened{open_backend(path, options), options.method, {}};
+    auto [backend, method, threads] = open_model(path, options);
     loaded->backend = std::move(backend);
     loaded->threads = threads;
-    if (const auto& text = warning) {
-      loaded->backend->amend_info([&](ModelInfo& info) { info.warnings.push_back(*text); });
-    }
     const ModelInfo& info = loaded->backend->info();
-    // The others take their inputs on the host, and have streams of their own.
+    // The other formats take their inputs on the host, and manage their own CUDA streams.
     if (info.format == "torchscript" || info.format == "aotinductor") {
       loaded->device = usable_device(options.device);
     }
@@ -74,7 +70,7 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
     }
     const Model first(loaded, loaded->entries.front(),
                       std::make_shared<State>(loaded->backend->instantiate()));
-    DeviceLane::settle(loaded->device);
+    DeviceTransfer::synchronize(loaded->device);
     if (!method.empty()) return first.method(method);
     if (std::ranges::count(names, "forward") > 0) return first.method("forward");
     const auto entry = std::make_shared<Entry>(*first.entry_);
@@ -95,9 +91,9 @@ c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords
   if (loaded_->backend->separates_streams()) lock.lock();
   const ThreadShare threads(loaded_->threads);
   try {
-    const DeviceLane lane(loaded_->device, lock.owns_lock(), inputs);
-    lane.upload(arguments);
-    return lane.download(state_->instance->call(entry_->method, std::move(arguments)));
+    const DeviceTransfer transfer(loaded_->device, lock.owns_lock(), inputs);
+    transfer.upload(arguments);
+    return transfer.download(state_->instance->call(entry_->method, std::move(arguments)));
   } catch (const std::exception& error) {
     const std::string given = join(
         inputs, [](const NamedValue& input) { return input.name + ": " + describe(input.value); });
@@ -111,13 +107,13 @@ NamedValues Model::infer(NamedValues inputs) const {
 
 c10::IValue Model::call_flat(NamedValues inputs) const {
   require_chosen_method();
-  if (entry_->aliases) inputs = entry_->aliases->inward(std::move(inputs));
+  if (entry_->mapped) inputs = entry_->mapped->map_inputs(std::move(inputs));
   return call(assemble_arguments(schema(), std::move(inputs)));
 }
 
 NamedValues Model::outputs_of(const c10::IValue& result) const {
   NamedValues outputs = loaded_->backend->name_outputs(result);
-  return entry_->aliases ? entry_->aliases->outward(outputs) : outputs;
+  return entry_->mapped ? entry_->mapped->map_outputs(outputs) : outputs;
 }
 
 std::vector<at::Tensor> Model::run(std::vector<at::Tensor> inputs) const {
@@ -137,7 +133,7 @@ std::vector<at::Tensor> Model::run(std::vector<at::Tensor> inputs) const {
       fail<InputError>("input '", spec.name, "' is a ", spec.type, "; use call() or infer()");
     }
     named.push_back(
-        {member ? c10::str(spec.name, ".", i - index) : spec.name, std::move(inputs[i])});
+        {member ? FlatName(spec.name).index(i - index).text() : spec.name, std::move(inputs[i])});
   }
   std::vector<at::Tensor> outputs;
   for (const NamedValue& output : infer(std::move(named))) {
@@ -156,7 +152,7 @@ NamedValues Model::name_inputs(std::vector<c10::IValue> arguments, NamedValues k
 NamedValues Model::name_outputs(const c10::IValue& result) { return flatten_result(result); }
 
 const Signature& Model::signature() const {
-  return entry_->aliases ? entry_->aliases->outer : entry_->signature;
+  return entry_->mapped ? entry_->mapped->signature : entry_->signature;
 }
 
 const c10::FunctionSchema& Model::schema() const {
@@ -197,19 +193,20 @@ Model Model::with_signature(Signature signature, NamedValues example) const {
           state_};
 }
 
-Model Model::with_aliases(Signature signature, std::vector<Alias> inputs,
-                          std::vector<Alias> outputs) const {
+Model Model::with_name_mapping(Signature signature, std::vector<NameMapping> inputs,
+                               std::vector<NameMapping> outputs) const {
   require_chosen_method();
-  const auto shaped = [](const std::vector<ValueSpec>& specs, const std::vector<Alias>& aliases) {
-    return specs.size() == aliases.size() &&
+  const auto shaped = [](const std::vector<ValueSpec>& specs,
+                         const std::vector<NameMapping>& mappings) {
+    return specs.size() == mappings.size() &&
            std::ranges::all_of(specs, [](const auto& spec) { return spec.shape.has_value(); });
   };
   if (!shaped(signature.inputs, inputs) || !shaped(signature.outputs, outputs)) {
-    fail<Error>("each input and output needs a shape and an alias");
+    fail<Error>("each input and output needs a shape and a mapping");
   }
-  Aliases aliases{std::move(signature), std::move(inputs), std::move(outputs)};
+  MappedSignature mapped{std::move(signature), std::move(inputs), std::move(outputs)};
   return {loaded_,
-          std::make_shared<Entry>(Entry{entry_->method, entry_->signature, {}, std::move(aliases)}),
+          std::make_shared<Entry>(Entry{entry_->method, entry_->signature, {}, std::move(mapped)}),
           state_};
 }
 

@@ -4,7 +4,7 @@
 
 namespace jitney {
 
-// Loads a library of custom operators for good. Throws LoadError.
+// Loads a library of custom operators, which is never unloaded. Throws LoadError.
 void load_op_library(const std::filesystem::path& path);
 
 }  // namespace jitney

@@ -3,25 +3,25 @@
 #include <algorithm>
 
 #include "jitney/error.h"
-#include "runtime/verify/gaps.h"
+#include "runtime/verify/elementwise.h"
 #include "runtime/verify/inputs.h"
 #include "runtime/verify/trial.h"
 
 namespace jitney::verify {
 namespace {
 
-constexpr int kShakes = 3;
+constexpr int kPerturbations = 3;
 
 template <class F>
 bool any_floats(const NamedValues& values, const F& test) {
   return std::ranges::any_of(values, [&](const NamedValue& named) {
     const c10::IValue& value = named.value;
     return value.isTensor() && is_inexact(value.toTensor()) &&
-           test(plain(value.toTensor())).any().template item<bool>();
+           test(dense_cpu(value.toTensor())).any().template item<bool>();
   });
 }
 
-// Without the method's name and its inputs' forms, which Model puts first.
+// The message without the method's name and the inputs' shapes, which Model puts before the cause.
 std::string cause_of(const InputError& refusal) {
   constexpr std::string_view kMark = ") failed: ";
   const std::string message = refusal.what();
@@ -44,15 +44,15 @@ std::vector<NamedValues> answers_to(const Subject& model, Calls calls) {
   return answers;
 }
 
-Shaker shaking_inputs(Subject original) {
+Perturber perturbing_inputs(Subject original) {
   return [original = std::move(original)](Calls calls) {
     std::vector<NamedValues> others;
     uint64_t seed = 2000;
-    for (int shake = 0; shake < kShakes; ++shake) {
+    for (int i = 0; i < kPerturbations; ++i) {
       std::vector<NamedValues> changed(calls.begin(), calls.end());
       for (NamedValues& inputs : changed) {
         for (auto& [name, value] : inputs) {
-          if (value.isTensor()) value = shaken(value.toTensor(), ++seed);
+          if (value.isTensor()) value = perturbed(value.toTensor(), ++seed);
         }
       }
       std::vector<NamedValues> answers = answers_to(original, changed);
@@ -63,7 +63,7 @@ Shaker shaking_inputs(Subject original) {
 }
 
 Verdict check(const Subject& candidate, Calls calls, std::span<const NamedValues> expected,
-              const Shaker& shaker, Leniency leniency) {
+              const Perturber& perturber, Leniency leniency) {
   const Call call = candidate();
   Verdict verdict;
   bool seen_nan = false;
@@ -77,7 +77,7 @@ Verdict check(const Subject& candidate, Calls calls, std::span<const NamedValues
     seen_nan = seen_nan || (leniency.nan_spreads &&
                             any_floats(calls[i], [](const at::Tensor& x) { return x.isnan(); }));
     const auto others = [&] {
-      return shaker ? shaker(calls.first(i + 1)) : std::vector<NamedValues>();
+      return perturber ? perturber(calls.first(i + 1)) : std::vector<NamedValues>();
     };
     if (auto problem = difference(actual, expected[i],
                                   {leniency.rounds, seen_nan, leniency.any_noise}, others)) {

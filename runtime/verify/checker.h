@@ -16,33 +16,35 @@ using Calls = std::span<const NamedValues>;
 // The answers to the calls that the model takes, up to the first that it refuses.
 JITNEY_API std::vector<NamedValues> answers_to(const Subject& model, Calls calls);
 
-// The shaken answers (comparison.h) to the last of some calls.
-using Shaker = std::function<std::vector<NamedValues>(Calls)>;
+// Makes some calls with perturbations, and returns the answers to the last call (see
+// PerturbedAnswers).
+using Perturber = std::function<std::vector<NamedValues>(Calls)>;
 
 // Measures the original's noise by changing the last bits of its inputs.
-JITNEY_API Shaker shaking_inputs(Subject original);
+JITNEY_API Perturber perturbing_inputs(Subject original);
 
 struct Verdict {
   enum class Outcome : uint8_t { same, refused, wrong };
 
   Outcome outcome = Outcome::same;
-  size_t agreed = 0;    // So many calls, from the first.
-  double error = 0;     // The largest absolute one among them.
-  std::string problem;  // With the call that did not agree.
+  size_t agreed = 0;    // How many calls agreed, counting from the first.
+  double error = 0;     // The largest absolute error among those calls.
+  std::string problem;  // What went wrong in the first call that did not agree.
 };
 
-// Makes as many of the calls as there are `expected` answers. A NaN may spread only in and after a
-// call whose inputs hold one.
+// Runs as many of the calls as there are `expected` answers, and compares the results. Leniency for
+// spreading NaN applies only from the first call whose inputs hold a NaN.
 JITNEY_API Verdict check(const Subject& candidate, Calls calls,
-                         std::span<const NamedValues> expected, const Shaker& shaker,
+                         std::span<const NamedValues> expected, const Perturber& perturber,
                          Leniency leniency = {});
 
-// Generated inputs of the example's form that the model takes, if any are found. They hold nothing
-// of the example's data but its sizes.
+// Searches for generated inputs, with the example's dtypes and shapes, that the model accepts. They
+// hold none of the example's data, so a file can store them in its place.
 JITNEY_API std::optional<NamedValues> find_stand_in(const Subject& model,
                                                     const NamedValues& example);
 
-// Whether an answer has neither NaN nor infinity, which would hide the values before them.
+// Whether an answer is free of NaN and infinity, which would hide errors earlier in the
+// computation.
 bool is_finite(const NamedValues& answer);
 
 }  // namespace jitney::verify

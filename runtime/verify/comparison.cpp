@@ -4,7 +4,7 @@
 
 #include "runtime/common/text.h"
 #include "runtime/common/values.h"
-#include "runtime/verify/gaps.h"
+#include "runtime/verify/elementwise.h"
 #include "runtime/verify/loss.h"
 #include "runtime/verify/magnitudes.h"
 
@@ -15,7 +15,7 @@ constexpr double kRoundingTolerance = 3e-2;
 // A weak channel inherits rounding noise from the strong ones that it was computed beside, so its
 // scale counts as at least this share of the tensor's median.
 constexpr double kLeastScale = 1e-2;
-// A few shaken answers underestimate the largest rounding error, by up to about this factor.
+// A few perturbed answers underestimate the largest rounding error, by up to about this factor.
 constexpr double kNoiseFactor = 32;
 
 double tolerance_of(at::ScalarType dtype) {
@@ -31,20 +31,20 @@ double tolerance_of(at::ScalarType dtype) {
   }
 }
 
-// One output of the original: its values, and how far each moves when the original is shaken.
+// One output of the original: its values, and how far each moves when the original is perturbed.
 struct Expected {
   at::Tensor values;
   std::function<at::Tensor()> noise;
 };
 
-// The largest gap that is beyond the tolerance, if any is.
+// The largest error that exceeds the tolerance, if any does.
 std::optional<double> excess(const at::Tensor& gaps, const Expected& expected, bool any_noise) {
   const double tolerance = tolerance_of(expected.values.scalar_type());
-  const at::Tensor sizes = sizes_of(expected.values);
+  const at::Tensor sizes = magnitudes_of(expected.values);
   const auto* gap = gaps.const_data_ptr<double>();
   const auto* size = sizes.const_data_ptr<double>();
-  // Where the original has zeros, the errors count as values, or a mask's fill could be the only
-  // one.
+  // Where the original has zeros, the errors stand in as magnitudes. Otherwise a mask's fill value
+  // could be the only magnitude, and would set the scale.
   Magnitudes scales(sizes.where(sizes.ne(0), gaps));
   const double least_scale = kLeastScale * scales.whole().median;
 
@@ -57,7 +57,7 @@ std::optional<double> excess(const at::Tensor& gaps, const Expected& expected, b
     if (gap[i] <= tolerance * (size[i] + least.lower_quartile)) continue;
     beyond.push_back(i);
     worst = std::max(worst, gap[i]);
-    // Noise excuses only small errors. A model that magnifies its last bits gets no licence.
+    // Noise excuses only small errors, even in a model that amplifies changes in its last bits.
     may_be_noise = may_be_noise && gap[i] <= tolerance * (1 + size[i] + greatest.median);
   }
   if (beyond.empty()) return std::nullopt;
@@ -72,7 +72,8 @@ std::optional<double> excess(const at::Tensor& gaps, const Expected& expected, b
   return is_noise ? std::nullopt : std::optional(worst);
 }
 
-// The end of a sentence about an output whose dtype and shape are right.
+// Compares the values of an output whose dtype and shape are right. Returns a phrase such as "has
+// other values".
 std::optional<std::string> value_difference(at::Tensor actual, const Expected& expected,
                                             Leniency leniency) {
   const at::Tensor& wanted = expected.values;
@@ -81,7 +82,7 @@ std::optional<std::string> value_difference(at::Tensor actual, const Expected& e
   std::string problem = "has other values";
   if (is_inexact(wanted)) {
     if (leniency.nan_spreads) actual = wanted.where(actual.isnan(), actual);
-    const auto worst = excess(gaps_between(actual, wanted), expected, leniency.any_noise);
+    const auto worst = excess(absolute_errors(actual, wanted), expected, leniency.any_noise);
     if (!worst) return std::nullopt;
     problem = c10::str("is off by up to ", std::setprecision(3), *worst);
   } else if (!pixels) {
@@ -102,16 +103,16 @@ c10::IValue in_form_of(const c10::IValue& actual, const c10::IValue& expected) {
 
 std::string form_of(const c10::IValue& array) {
   const bool nested = array.isTensor() && array.toTensor().is_nested();
-  return describe(nested ? plain(array.toTensor()) : array);
+  return describe(nested ? dense_cpu(array.toTensor()) : array);
 }
 
 at::Tensor noise_in(const std::vector<NamedValues>& answers, size_t index,
                     const at::Tensor& expected) {
-  at::Tensor noise = sizes_of(expected).zero_();
+  at::Tensor noise = magnitudes_of(expected).zero_();
   for (const NamedValues& answer : answers) {
     const c10::IValue other = index < answer.size() ? to_array(answer[index].value) : c10::IValue();
-    if (!other.isTensor() || plain(other.toTensor()).sizes() != expected.sizes()) continue;
-    noise = noise.maximum(gaps_between(other.toTensor(), expected).nan_to_num_(0, 0));
+    if (!other.isTensor() || dense_cpu(other.toTensor()).sizes() != expected.sizes()) continue;
+    noise = noise.maximum(absolute_errors(other.toTensor(), expected).nan_to_num_(0, 0));
   }
   return noise.contiguous();
 }
@@ -119,7 +120,7 @@ at::Tensor noise_in(const std::vector<NamedValues>& answers, size_t index,
 }  // namespace
 
 std::optional<std::string> difference(const NamedValues& actual, const NamedValues& expected,
-                                      Leniency leniency, const ShakenAnswers& shaken) {
+                                      Leniency leniency, const PerturbedAnswers& perturbed) {
   if (actual.size() != expected.size()) {
     return c10::str("it returns ", actual.size(), " values instead of ", expected.size());
   }
@@ -139,12 +140,12 @@ std::optional<std::string> difference(const NamedValues& actual, const NamedValu
       if (a != e) return subject + "is other text";
       continue;
     }
-    const at::Tensor wanted = plain(e.toTensor());
+    const at::Tensor wanted = dense_cpu(e.toTensor());
     const auto noise = [&] {
-      if (!others) others = shaken ? shaken() : std::vector<NamedValues>();
+      if (!others) others = perturbed ? perturbed() : std::vector<NamedValues>();
       return noise_in(*others, i, wanted);
     };
-    if (const auto problem = value_difference(plain(a.toTensor()), {wanted, noise}, leniency)) {
+    if (const auto problem = value_difference(dense_cpu(a.toTensor()), {wanted, noise}, leniency)) {
       return subject + *problem;
     }
   }
@@ -157,7 +158,7 @@ double largest_error(const NamedValues& actual, const NamedValues& expected) {
     const c10::IValue a = to_array(actual[i].value);
     const c10::IValue e = to_array(expected[i].value);
     if (!a.isTensor() || !e.isTensor() || e.toTensor().numel() == 0) continue;
-    const at::Tensor gaps = gaps_between(a.toTensor(), e.toTensor()).nan_to_num_(0, 0);
+    const at::Tensor gaps = absolute_errors(a.toTensor(), e.toTensor()).nan_to_num_(0, 0);
     largest = std::max(largest, gaps.max().item<double>());
   }
   return largest;

@@ -11,7 +11,7 @@
 #include <algorithm>
 
 #include "runtime/common/values.h"
-#include "runtime/verify/gaps.h"
+#include "runtime/verify/elementwise.h"
 
 namespace jitney::verify {
 namespace {
@@ -49,14 +49,14 @@ Tensor& tensor_named(NamedValues& inputs, const std::string& name) {
 }
 
 // A number, text or list of the type of `value`.
-IValue plain_stand_in(const IValue& value, int64_t number) {
+IValue scalar_stand_in(const IValue& value, int64_t number) {
   if (value.isBool()) return number != 0;
   if (value.isInt()) return number;
   if (value.isDouble()) return static_cast<double>(number);
   if (value.isString()) return "example";
   if (!value.isList()) return {};
   c10::impl::GenericList list(value.toList().elementType());
-  for (const IValue& item : value.toListRef()) list.push_back(plain_stand_in(item, number));
+  for (const IValue& item : value.toListRef()) list.push_back(scalar_stand_in(item, number));
   return list;
 }
 
@@ -120,7 +120,7 @@ std::vector<Tensor> other_values(const Tensor& x) {
   if (!is_dense(x)) return {};
   if (!x.is_floating_point()) return {shuffled(x), at::full_like(x, 0), at::full_like(x, 1)};
   const Tensor large = x.abs().mul(255).add(1);
-  // Another seed than that of generated examples, which would repeat them.
+  // Generated examples use small seeds, and the same seed here would repeat their values.
   return {shuffled(x), at::full_like(x, 0), x.neg(), random_like(x, 1000), large, large.neg()};
 }
 
@@ -172,7 +172,8 @@ std::vector<NamedValues> stand_ins(const NamedValues& example) {
     NamedValues made = example;
     uint64_t seed = 0;
     for (NamedValue& input : made) {
-      if (!is_number(input)) input.value = make(plain(input.value.toTensor()), seed++).contiguous();
+      if (!is_number(input))
+        input.value = make(dense_cpu(input.value.toTensor()), seed++).contiguous();
     }
     for (const int64_t number : std::span(kNumbers).first(numbers)) {
       for (NamedValue& input : candidates.emplace_back(made)) {
@@ -180,18 +181,18 @@ std::vector<NamedValues> stand_ins(const NamedValues& example) {
         input.value = input.value.isTensor() ? at::full_like(input.value.toTensor(), 0, at::kLong)
                                                    .add(number)
                                                    .to(input.value.toTensor().scalar_type())
-                                             : plain_stand_in(input.value, number);
+                                             : scalar_stand_in(input.value, number);
       }
     }
   }
   return candidates;
 }
 
-Tensor shaken(const Tensor& tensor, uint64_t seed) {
+Tensor perturbed(const Tensor& tensor, uint64_t seed) {
   if (!is_dense(tensor) || !tensor.is_floating_point() || tensor.element_size() < 2) return tensor;
   const at::ScalarType dtype = tensor.scalar_type();
-  // Enough units in the last place that a sum which damps the change still rounds otherwise: 16,
-  // or 4 where there are few bits.
+  // The step is 16 units in the last place, or 4 for 16-bit floats. That is enough to change the
+  // rounding of a sum that damps the perturbation.
   const double step = dtype == at::kDouble  ? 0x1p-48
                       : dtype == at::kFloat ? 0x1p-19
                       : dtype == at::kHalf  ? 0x1p-8

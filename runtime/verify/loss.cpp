@@ -6,7 +6,7 @@
 #include <map>
 
 #include "runtime/common/values.h"
-#include "runtime/verify/gaps.h"
+#include "runtime/verify/elementwise.h"
 #include "runtime/verify/magnitudes.h"
 
 namespace jitney::verify {
@@ -71,10 +71,11 @@ double worst_band(const std::vector<Sums>& channels) {
   return worst;
 }
 
-// One output, over all samples.
-struct Column {
+// Collects one output over all samples.
+struct OutputSamples {
   std::vector<at::Tensor> actual, expected;
-  int64_t count = 0;  // Of its values that are not floats, as is the next.
+  // The number of values that are not floats, and below, how many of them changed.
+  int64_t count = 0;
   int64_t changed = 0;
 
   // False if the two cannot be compared.
@@ -85,8 +86,8 @@ struct Column {
       changed += a != e ? 1 : 0;
       return true;
     }
-    const at::Tensor got = plain(a.toTensor());
-    const at::Tensor wanted = plain(e.toTensor());
+    const at::Tensor got = dense_cpu(a.toTensor());
+    const at::Tensor wanted = dense_cpu(e.toTensor());
     if (got.sizes() != wanted.sizes()) return false;
     if (is_inexact(wanted)) {
       actual.push_back(got);
@@ -117,13 +118,13 @@ double relative_error(const std::vector<at::Tensor>& actual,
   Sums whole;
   std::map<std::pair<int64_t, int64_t>, std::vector<Sums>> channels;  // By axis, and its size.
   for (size_t sample = 0; sample < expected.size(); ++sample) {
-    const at::Tensor gaps = gaps_between(actual[sample], expected[sample]);
-    const at::Tensor sizes = sizes_of(expected[sample]);
+    const at::Tensor gaps = absolute_errors(actual[sample], expected[sample]);
+    const at::Tensor sizes = magnitudes_of(expected[sample]);
     if (sizes.numel() == 0) continue;
     const double fill = kFillFactor * Magnitudes(sizes).whole().median;
     sizes.masked_fill_(sizes.gt(fill).logical_and_(gaps.eq(0)), 0);
     const at::Tensor negative = at::real(widened(expected[sample])).lt(0);
-    // As the members of Sums.
+    // In the order of the members of Sums.
     const at::Tensor terms[] = {gaps.square(), sizes.square(), sizes.ne(0).to(at::kDouble),
                                 sizes.neg().where(negative, sizes).contiguous()};
     whole.add({terms[0].sum().item<double>(), terms[1].sum().item<double>()});
@@ -149,7 +150,7 @@ double relative_error(const std::vector<at::Tensor>& actual,
 
 Loss measure_loss(std::span<const NamedValues> actual, std::span<const NamedValues> expected) {
   if (actual.size() != expected.size()) return {.error = kInfinity};
-  std::vector<Column> columns;
+  std::vector<OutputSamples> columns;
   for (size_t sample = 0; sample < expected.size(); ++sample) {
     if (actual[sample].size() != expected[sample].size()) return {.error = kInfinity};
     columns.resize(std::max(columns.size(), expected[sample].size()));
@@ -160,8 +161,8 @@ Loss measure_loss(std::span<const NamedValues> actual, std::span<const NamedValu
     }
   }
   Loss loss;
-  for (const Column& column : columns) loss.error = std::max(loss.error, column.error());
-  const auto scores = std::ranges::find_if(columns, &Column::may_hold_scores);
+  for (const OutputSamples& column : columns) loss.error = std::max(loss.error, column.error());
+  const auto scores = std::ranges::find_if(columns, &OutputSamples::may_hold_scores);
   for (size_t i = 0; scores != columns.end() && i < scores->expected.size(); ++i) {
     const at::Tensor changed = scores->actual[i].argmax(-1).ne(scores->expected[i].argmax(-1));
     loss.choices += changed.numel();

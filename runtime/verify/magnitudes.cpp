@@ -15,7 +15,7 @@ constexpr double kJump = 64;
 // The sorted, distinct values in an even sample of read(0) to read(count - 1).
 template <class F>
 std::vector<double> sample(int64_t count, int64_t most, const F& read) {
-  // A large prime as the step cannot fall in with the tensor's own strides.
+  // A large prime step cannot coincide with the tensor's strides.
   constexpr int64_t kStep = 2654435761;
   std::vector<double> values;
   for (int64_t i = 0; i < std::min(count, most); ++i) {

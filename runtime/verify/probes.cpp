@@ -24,7 +24,7 @@ struct Dimension {
   std::string name;
   std::vector<Axis> axes;
   int64_t size;
-  int64_t elements;  // Of the first input that has it.
+  int64_t elements;  // The element count of the first input that has this dimension.
 };
 
 std::vector<Dimension> dimensions_of(const NamedValues& example, const FreeAxes& free) {
@@ -90,9 +90,9 @@ std::vector<IValue> other_scalars(const IValue& value, const std::vector<double>
   return values;
 }
 
-class Maker {
+class ProbeMaker {
  public:
-  Maker(const NamedValues& example, const ProbeOptions& options)
+  ProbeMaker(const NamedValues& example, const ProbeOptions& options)
       : example_(example), options_(options), dimensions_(dimensions_of(example, options.free)) {
     std::ranges::copy_if(options.thresholds, std::back_inserter(thresholds_),
                          [](double t) { return std::abs(t) > 1 && std::abs(t) < 0x1p31; });
@@ -189,9 +189,9 @@ class Maker {
         add_as(c10::str("values of ", name, " beyond ", scale), x.abs().add(1).mul(scale));
       }
       if (!options_.nan || x.numel() == 0) continue;
-      const Tensor spoilt = x.clone(at::MemoryFormat::Contiguous);
-      spoilt.view(-1)[x.numel() / 3].fill_(NAN);
-      add_as("a NaN in " + name, spoilt);
+      const Tensor with_nan = x.clone(at::MemoryFormat::Contiguous);
+      with_nan.view(-1)[x.numel() / 3].fill_(NAN);
+      add_as("a NaN in " + name, with_nan);
     }
   }
 
@@ -228,7 +228,7 @@ class Maker {
 }  // namespace
 
 std::vector<Probe> make_probes(const NamedValues& example, const ProbeOptions& options) {
-  return Maker(example, options).make();
+  return ProbeMaker(example, options).make();
 }
 
 std::vector<Probe> proportional_probes(const NamedValues& example, const FreeAxes& free) {

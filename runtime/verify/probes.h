@@ -9,7 +9,7 @@ namespace jitney::verify {
 
 // Calls that follow one another, from the saved state.
 struct Probe {
-  std::string label;  // For people, and unique among the probes of one example.
+  std::string label;  // Human-readable, and unique among the probes of one example.
   std::vector<NamedValues> calls;
   // The free dimensions that have another size than in the example.
   std::set<std::string> resizes = {};
@@ -24,7 +24,7 @@ struct ProbeOptions {
   FreeAxes free;
   // Numbers that the model compares sizes, scalars or data with. Probes fall on both sides.
   std::vector<double> thresholds;
-  // Each probe is then repeated, and one long run is added.
+  // If true, each probe repeats its call, and one long run of calls is added.
   bool stateful = false;
   // Adds a probe with one NaN for each input of floats.
   bool nan = false;

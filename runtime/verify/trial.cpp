@@ -5,30 +5,30 @@
 namespace jitney::verify {
 namespace {
 
-constexpr int64_t kTurnsFactor = 20;
-constexpr int64_t kExtraTurns = 500;
+constexpr int64_t kIterationFactor = 20;
+constexpr int64_t kExtraIterations = 500;
 
 thread_local Trial* current = nullptr;
 
 }  // namespace
 
 Trial::Trial() : outer_(current) {
-  if (outer_ != nullptr) most_turns_ = outer_->most_turns_;
+  if (outer_ != nullptr) max_iterations_ = outer_->max_iterations_;
   current = this;
 }
 
 Trial::~Trial() { current = outer_; }
 
-void Trial::limit_loops() { most_turns_ = kTurnsFactor * turns_ + kExtraTurns; }
+void Trial::limit_loops() { max_iterations_ = kIterationFactor * iterations_ + kExtraIterations; }
 
 bool Trial::is_running() { return current != nullptr; }
 
 void Trial::begin_call() {
-  if (current != nullptr) current->turns_ = 0;
+  if (current != nullptr) current->iterations_ = 0;
 }
 
 void Trial::count_loop_turn() {
-  if (current != nullptr && ++current->turns_ > current->most_turns_) {
+  if (current != nullptr && ++current->iterations_ > current->max_iterations_) {
     throw std::runtime_error("a loop does not end on these made-up inputs");
   }
 }

@@ -1,4 +1,4 @@
-// Makes it safe to call a model on inputs that nobody sent.
+// Makes it safe to call a model on generated inputs.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,8 @@
 namespace jitney::verify {
 
 // While a Trial lives, TorchScript calls on this thread neither print nor save files, and a call
-// whose loops turn too often fails: a `while` that ends on real data may never end on made-up data.
+// fails if its loops run too many iterations: a `while` that ends on real data may never end on
+// generated data.
 class Trial {
  public:
   Trial();
@@ -14,18 +15,19 @@ class Trial {
   Trial& operator=(const Trial&) = delete;
   ~Trial();
 
-  // Call this after a call on real inputs. Each later call may loop some times as long as that did.
+  // Call this after a call on real inputs. Each later call may run a fixed multiple of that call's
+  // iterations.
   void limit_loops();
 
-  // For the backend.
+  // The TorchScript backend calls these.
   static bool is_running();
   static void begin_call();
   static void count_loop_turn();
 
  private:
   Trial* outer_;
-  int64_t turns_ = 0;
-  int64_t most_turns_ = INT64_MAX;
+  int64_t iterations_ = 0;
+  int64_t max_iterations_ = INT64_MAX;
 };
 
 }  // namespace jitney::verify

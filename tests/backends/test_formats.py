@@ -3,9 +3,12 @@
 import functools
 import json
 import platform
+import re
 import shutil
 import struct
+import sys
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import jitney
@@ -14,7 +17,8 @@ import onnx
 import onnx.parser
 import pytest
 import torch
-from support import JITNEY, mlp, rewrite_archive, run
+from jitney._native import native
+from support import JITNEY, ROOT, mlp, rewrite_archive, run
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -66,6 +70,59 @@ def test_what_cannot_run_is_refused(onnx_file):
         jitney.load(path)
     with pytest.raises(jitney.LoadError, match="'s' is not a tensor"):
         jitney.load(onnx_file("(float[1] x) => (seq(float[1]) s) {s=SequenceConstruct(x)}"))
+
+
+def test_an_onnx_file_runs_without_onnx_runtimes_python_package(onnx_file):
+    program = (
+        "import sys, jitney, torch; x = torch.ones(1, 2); model = jitney.load(sys.argv[1]);"
+        "print(model(x, x)[0].tolist(), {'onnx', 'onnxruntime'} & {*sys.modules})"
+    )
+    assert run(sys.executable, "-c", program, onnx_file(SUM)).strip() == "[[2.0, 2.0]] set()"
+
+
+def test_external_weights_scalars_and_bfloat16(onnx_file):
+    path = onnx_file(
+        "(bfloat16[n,3] x, float gain) => (bfloat16[n,3] y) "
+        "{f=Cast<to=1>(x) s=Add(f,bias) g=Mul(s,gain) y=Cast<to=16>(g)}"
+    )
+    proto = onnx.load(path)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(3, dtype="f"), "bias"))
+    onnx.save(proto, path, save_as_external_data=True, location="weights", size_threshold=0)
+    model = jitney.load(path)
+    assert str(model.signature) == "(x: bfloat16[n, 3], gain: float32[]) -> (y: bfloat16[n, 3])"
+    assert model.info.weight_bytes == 12
+    assert model(torch.ones(1, 3).bfloat16(), torch.tensor(2.0)).tolist() == [[2, 4, 6]]
+    assert model(torch.ones(0, 3).bfloat16(), torch.tensor(2.0)).shape == (0, 3)
+
+
+def test_an_onnx_file_that_is_cut_anywhere_is_refused(onnx_file):
+    path = onnx_file(SUM)
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(jitney.LoadError):
+            jitney.load(path)
+
+
+def test_a_recursive_onnx_function_is_refused(tmp_path):
+    imports = 'opset_import: ["": 18, "local": 1]'
+    text = f"""<ir_version: 9, {imports}> g (float[n] x) => (float[n] y) {{y=local.Again(x)}}
+        <domain: "local", {imports}> Again (a) => (b) {{b=local.Again(a)}}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    with pytest.raises(jitney.LoadError, match="recursive"):
+        jitney.load(tmp_path / "m.onnx")
+
+
+def test_a_time_limit_stops_a_loop_and_spares_later_calls(onnx_file):
+    body = "b (int64 i, bool on, float a) => (bool more, float c) {more=Identity(on) c=Neg(a)}"
+    model = jitney.load(
+        onnx_file(f"(int64 n, bool go, float x) => (float y) {{y=Loop(n,go,x) <body={body}>}}")
+    )
+    go, x = torch.tensor(True), torch.tensor(1.0)
+    with closing(native.OnnxTimeLimit(0.05)) as limit, pytest.raises(jitney.InputError):
+        model(torch.tensor(2**40), go, x)
+    assert limit.expired
+    assert model(torch.tensor(3), go, x) == -1
 
 
 def test_a_newer_interface_is_refused_by_name(tmp_path):
@@ -140,6 +197,22 @@ def test_a_pt2_file_refuses_what_it_was_not_made_for(pt2):
         with pytest.raises(jitney.InputError, match=message):
             model(*args, scale=torch.tensor(1.0))
     assert json.loads(run(*JITNEY, "inspect", pt2[1], "--json"))["outputs"][0]["name"] == "y"
+
+
+def test_native_code_can_be_refused_in_a_file_and_among_stages(pt2, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/compatibility/version_1/split", tmp_path / "split")
+    assert jitney.load(folder, allow_native_code=False).info.format == "pipeline"
+    shutil.copy(pt2[1], folder / "stage_1.pt")
+    for path in (folder / "stage_1.pt", folder):
+        with pytest.raises(jitney.LoadError, match="--allow-native-code"):
+            jitney.load(path, allow_native_code=False)
+
+
+def test_every_cpu_feature_that_older_folders_recorded_is_recognized():
+    """They hold the matching flags of /proc/cpuinfo."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    recorded = r"(sse|ssse|avx|amx|fma|f16c|bmi|movbe|popcnt|asimd|sve|i8mm|bf16).*"
+    assert {flag for flag in flags if re.fullmatch(recorded, flag)} <= {*native.cpu_features()}
 
 
 #: An instruction of each of these extensions. No processor has them all.

@@ -7,7 +7,7 @@
 
 #include "runtime/serving/servables/snapshot.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 namespace {
 
 using namespace std::chrono_literals;
@@ -24,10 +24,10 @@ struct Tally {
   std::atomic<int> accepted = 0, ran = 0, dropped = 0, threads = 0, most_threads = 0;
 };
 
-class TestLane : public Lane {
+class TestQueue : public JobQueue {
  public:
-  explicit TestLane(Tally& tally, Clock::duration work = {})
-      : Lane(64, 8), tally_(tally), work_(work) {}
+  explicit TestQueue(Tally& tally, Clock::duration work = {})
+      : JobQueue(64, 8), tally_(tally), work_(work) {}
 
   [[nodiscard]] bool fit_together(const Job& a, const Job& b) const override {
     return static_cast<const Numbered&>(a).kind == static_cast<const Numbered&>(b).kind;
@@ -65,17 +65,17 @@ Scheduler::Admission send(Scheduler& scheduler, Tally& tally, std::unique_ptr<Jo
   return admission;
 }
 
-std::unique_ptr<Numbered> job_for(std::shared_ptr<Lane> lane) {
+std::unique_ptr<Numbered> job_for(std::shared_ptr<JobQueue> queue) {
   auto job = std::make_unique<Numbered>();
-  job->lane = std::move(lane);
+  job->queue = std::move(queue);
   return job;
 }
 
-TEST(Scheduler, EachAcceptedJobEndsOnceWhileLanesAreSwappedAndItStops) {
+TEST(Scheduler, EachAcceptedJobEndsOnceWhileQueuesAreSwappedAndItStops) {
   Tally tally;
-  serving::Snapshot<std::shared_ptr<Lane>> current;
+  serving::Snapshot<std::shared_ptr<JobQueue>> current;
   const auto swap = [&] {
-    current.update([&](auto& lane) { lane = std::make_shared<TestLane>(tally, 20us); });
+    current.update([&](auto& queue) { queue = std::make_shared<TestQueue>(tally, 20us); });
   };
   swap();
   Scheduler scheduler({.workers = 3, .threads = 6, .lend = true, .max_bytes = 4000});
@@ -115,10 +115,10 @@ TEST(Scheduler, EachAcceptedJobEndsOnceWhileLanesAreSwappedAndItStops) {
 TEST(Scheduler, AJobThatIsAloneGetsEveryThreadOnlyIfTheyMayBeLent) {
   for (const bool lend : {true, false}) {
     Tally tally;
-    const auto lane = std::make_shared<TestLane>(tally);
+    const auto queue = std::make_shared<TestQueue>(tally);
     Scheduler scheduler({.workers = 2, .threads = 6, .lend = lend, .max_bytes = 1});
     for (int sent = 1; sent <= 200 && tally.most_threads < 6; ++sent) {
-      send(scheduler, tally, job_for(lane));
+      send(scheduler, tally, job_for(queue));
       while (tally.ran < sent || tally.threads > 0) std::this_thread::yield();
       std::this_thread::sleep_for(1ms);
     }
@@ -128,11 +128,11 @@ TEST(Scheduler, AJobThatIsAloneGetsEveryThreadOnlyIfTheyMayBeLent) {
 
 TEST(Scheduler, StoppingDropsWhatHasNotBegunByTheDeadline) {
   Tally tally;
-  const auto lane = std::make_shared<TestLane>(tally, 100ms);
+  const auto queue = std::make_shared<TestQueue>(tally, 100ms);
   const auto strand = std::make_shared<Counted>();
   Scheduler scheduler({.workers = 2, .threads = 2, .lend = false, .max_bytes = 1});
   for (int number = 0; number < 60; ++number) {
-    auto job = job_for(lane);
+    auto job = job_for(queue);
     job->strand = strand;
     job->number = number;
     send(scheduler, tally, std::move(job));
@@ -143,4 +143,4 @@ TEST(Scheduler, StoppingDropsWhatHasNotBegunByTheDeadline) {
 }
 
 }  // namespace
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -167,7 +167,7 @@ def test_bigtiff_netpbm_and_avif_bodies(server):
 def test_other_files_are_refused_for_what_they_are(server):
     for route, body, message in [
         (INFER, b"\0\0\0\x18ftypheic" + bytes(40), "is none of JPEG"),
-        (INFER, encoded(PIXELS, "JPEG2000"), "nor a picture in a format"),
+        (INFER, encoded(PIXELS, "JPEG2000"), "nor an image in a format"),
         (INFER, tiff(PIXELS, bigtiff=True, byteorder=">"), "big-endian BigTIFF"),
         (INFER, encoded(PIXELS, "JPEG")[:30], "damaged or incomplete"),
         ("/v2/models/bare/infer", encoded(PIXELS, "JPEG"), "jitney prepare"),
@@ -185,8 +185,8 @@ def test_forms_as_curl_sends_them(server, tmp_path):
     (tmp_path / "a.json").write_text("{}")
     for fields in (["file=@a.png"], ["car=BMW 3 series", "data=@a.png", "x=1"], ["file=<a.png"]):
         np.testing.assert_array_equal(pixels_in(post(*fields)), PIXELS)
-    assert "several pictures" in post("a=@a.png", "b=@a.png")["error"]
-    assert "holds no picture" in post("a=@a.json")["error"]
+    assert "several images" in post("a=@a.png", "b=@a.png")["error"]
+    assert "holds no image" in post("a=@a.json")["error"]
 
 
 def test_a_form_that_is_cut_anywhere_is_refused(server):

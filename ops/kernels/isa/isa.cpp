@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "ops/kernels/isa/features.h"
+
 namespace jitney::cpu {
 namespace {
 
@@ -27,18 +29,12 @@ Isa choose_isa() {
 std::string_view isa_name(Isa isa) { return kNames.at(static_cast<size_t>(isa)); }
 
 Isa supported_isa() {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  // Every CPU with AVX2 and FMA has F16C too.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::generic;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return Isa::avx2;
-  }
-  return __builtin_cpu_supports("avx512vnni") ? Isa::avx512_vnni : Isa::avx512;
-#else
-  return Isa::generic;
-#endif
+  const auto has_all = [](std::initializer_list<std::string_view> names) {
+    return std::ranges::all_of(names, has_feature);
+  };
+  if (!has_all({"avx2", "fma", "f16c"})) return Isa::generic;
+  if (!has_all({"avx512f", "avx512bw", "avx512dq", "avx512vl"})) return Isa::avx2;
+  return has_feature("avx512_vnni") ? Isa::avx512_vnni : Isa::avx512;
 }
 
 Isa active_isa() {

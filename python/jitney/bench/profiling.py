@@ -6,14 +6,15 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from jitney._native import native
 from jitney.model import Model
-from jitney.model.backends.onnx import profiled_sessions
 from jitney.verify.probes import Values
 
 _WARM_UP_CALLS, _MAX_CALLS = 3, 200
@@ -30,13 +31,16 @@ class OperatorTime:
 def profile(load: Callable[[], Model], inputs: Values, seconds: float = 1.0) -> list[OperatorTime]:
     """Returns each operator's time, slowest first. This function loads the model itself, because
     ONNX Runtime's profiling must be turned on before loading."""
-    with tempfile.TemporaryDirectory() as folder, profiled_sessions(Path(folder)) as sessions:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(native.OnnxProfiler(Path(folder))) as onnx_profiler,
+    ):
         model = load()
         for _ in range(_WARM_UP_CALLS):
             model.infer(inputs)
-        if sessions:
+        if onnx_profiler.has_model:
             calls = _call(model, inputs, seconds)
-            times = _from_onnxruntime(json.loads(Path(sessions[-1].end_profiling()).read_bytes()))
+            times = _from_onnxruntime(json.loads(onnx_profiler.finish().read_bytes()))
         else:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences the profiler's own log.
             with torch.profiler.profile(acc_events=True) as profiler:

@@ -7,40 +7,31 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jitney.errors import Error, LoadError
+from jitney._native import native
+from jitney.errors import Error
 
-OPTIMIZED, SPLIT = "optimized.json", "split.json"
+OPTIMIZED, SPLIT = native.OPTIMIZED_MANIFEST, native.SPLIT_MANIFEST
 ORIGINAL = "original.pt"
-VERSION = 1
-_MAX_BYTES = 1 << 26
+VERSION = native.MANIFEST_VERSION
 
-
-def manifest_in(folder: Path) -> str | None:
-    """The file name of the folder's manifest, or ``None`` if it has none."""
-    return next((name for name in (OPTIMIZED, SPLIT) if (folder / name).is_file()), None)
+#: The file name of a folder's manifest, or ``None`` if it has none.
+manifest_in = native.manifest_in
 
 
 def read_manifest(folder: Path, name: str, /, **fields: Any) -> dict[str, Any]:
     """Reads and validates a manifest. ``fields`` gives the required type of each named field."""
-    try:
-        if (folder / name).stat().st_size > _MAX_BYTES:
-            raise ValueError("it is too large")
-        manifest = json.loads((folder / name).read_text("utf-8-sig"))
-        if manifest["version"] > VERSION:
-            raise LoadError(
-                f"'{folder / name}' has version {manifest['version']}, and this jitney reads up "
-                f"to {VERSION}; upgrade jitney"
-            )
+
+    def parse(text: str) -> dict[str, Any]:
+        manifest = json.loads(text)
         for field, kind in fields.items():
+            if field not in manifest:
+                raise ValueError(f"it has no '{field}'")
             value = manifest[field]
             if not isinstance(value, kind) or (type(value) is int and not 0 < value < 2**30):
                 raise ValueError(f"'{field}' is {value!r}")
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        command = name.removesuffix(".json").removesuffix("d")
-        raise LoadError(
-            f"'{folder / name}' is damaged ({error!r}); run jitney {command} again"
-        ) from None
-    return dict(manifest)
+        return manifest
+
+    return native.read_manifest(folder, name, parse)
 
 
 def tuned_settings(folder: Path) -> dict[str, Any]:
@@ -51,7 +42,6 @@ def tuned_settings(folder: Path) -> dict[str, Any]:
     return read_manifest(
         folder,
         OPTIMIZED,
-        original=str,
         cores=int,
         workers=count,
         threads=count,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from jitney._native import native
 from jitney.errors import ExportError
 from jitney.export.graph import sizes
 from jitney.export.graph.corrections import CorrectingBuilder
@@ -22,9 +23,9 @@ from jitney.export.script.heap import Cell, Columns, Dict, List, Tensor
 from jitney.export.script.interpreter import Interpreter, Step
 from jitney.export.script.primitives import DynamicString
 from jitney.export.signals import ConversionFailed, PathRefused, Restart, Unsupported
-from jitney.export.source import Source, field_names, is_flat, tuple_json
+from jitney.export.source import Source, tuple_json
 from jitney.export.state import Layout, LayoutChanged, State
-from jitney.model.formats.interface import Interface, literal, member_name
+from jitney.model.formats.interface import Interface, literal
 from jitney.model.signature import Signature, ValueSpec
 from jitney.verify.probes import Values
 
@@ -222,7 +223,7 @@ class Conversion:
         if kind.kind() == "OptionalType":
             kind = kind.getElementType()
         content = vm.heap.read(value) if isinstance(value, Cell) else value
-        label = "output" if name is None else name
+        label = native.flat_name(name)
         if value is None:
             return None
         if isinstance(value, Tensor):
@@ -231,24 +232,30 @@ class Conversion:
             return self._output(label, g.cast(value, dtype_of(value)), _NUMBERS[dtype_of(value)])
         inner = kind.containedTypes() or [kind] * (len(value) if isinstance(value, tuple) else 1)
         if isinstance(value, tuple):
-            fields = field_names(kind)
-            names = [member_name(name, key, bool(fields)) for key in fields or range(len(value))]
+            fields = native.field_names(kind)
+            names = [
+                native.member_name(name, key, bool(fields)) for key in fields or range(len(value))
+            ]
             return tuple_json(kind, list(map(self._result, value, inner, names)))
         if isinstance(value, Dict):
             members = content.items()
             return {
                 "dict": [
-                    [k, self._result(v, inner[-1], member_name(name, k, True))] for k, v in members
+                    [k, self._result(v, inner[-1], native.member_name(name, k, True))]
+                    for k, v in members
                 ]
             }
-        if isinstance(value, List) and is_flat(kind) and inner[0].kind() != "StringType":
+        if isinstance(value, List) and native.is_flat(kind) and inner[0].kind() != "StringType":
             dtype = next(key for key, word in _NUMBERS.items() if word == inner[0].annotation_str)
             column = content.parts[0] if isinstance(content, Columns) else g.vector(content, dtype)
             return self._output(label, column, kind.annotation_str)
-        if isinstance(value, List) and not is_flat(kind):
+        if isinstance(value, List) and not native.is_flat(kind):
             members = enumerate(containers.members(vm, value))
             return {
-                "list": [self._result(v, inner[0], member_name(name, i, False)) for i, v in members]
+                "list": [
+                    self._result(v, inner[0], native.member_name(name, i, False))
+                    for i, v in members
+                ]
             }
         texts = list(content) if isinstance(value, List) else [value]
         if not all(isinstance(text, str) and not isinstance(text, DynamicString) for text in texts):
@@ -264,7 +271,7 @@ class Conversion:
 
     def _output(self, name: str, value: Value, kind: str) -> dict[str, Any]:
         _refuse_bfloat16(value.dtype, f"the output '{name}'")
-        port = name or "output"
+        port = native.flat_name(name)
         while port in self._outputs or port in self.interface.inputs:
             port = f"output.{port}"
         learned = next((s for s in self._plan.signature.outputs if s.name == name), ValueSpec(name))

@@ -16,12 +16,12 @@ from jitney.common.scratch import scratch_folder
 from jitney.errors import ExportError, InputError, LoadError
 from jitney.export.conversion import Conversion, Plan
 from jitney.export.graph import opsets
+from jitney.export.graph.runtime import import_onnxruntime
 from jitney.export.original import Original
 from jitney.export.report import Report
 from jitney.export.search import Progress, Search, learn_shapes
 from jitney.export.source import Source
 from jitney.model import Model, load, require_torchscript
-from jitney.model.backends.onnx import import_onnxruntime
 from jitney.model.formats.archives import save_module
 from jitney.model.formats.examples import example_to_store
 from jitney.model.saving import Dynamic, flat_example, free_axes, save

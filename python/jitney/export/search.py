@@ -4,18 +4,19 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from jitney._native import native
 from jitney.errors import ExportError, InputError, LoadError
 from jitney.export.conversion import Conversion, Plan, convert
 from jitney.export.original import Original
 from jitney.export.report import Report
 from jitney.model import Model, load
-from jitney.model.backends.onnx import time_limit
 from jitney.model.learning import learn_signature
 from jitney.model.reference import subject_of
 from jitney.model.signature import Signature, ValueSpec
@@ -205,7 +206,7 @@ class Search:
         """Checks one probe under a time limit, since a loop that ends in the original may never end
         in the exported file."""
         seconds = _SECONDS_PER_CHECK * (1 + self._original.slowest * 10)
-        with time_limit(seconds) as limit:
+        with closing(native.OnnxTimeLimit(seconds)) as limit:
             verdict = check(
                 subject_of(exported),
                 probe,
@@ -215,7 +216,7 @@ class Search:
                 rounds=lossy,
                 nan_spreads=True,
             )
-        if verdict.outcome == "refused" and limit.terminate:
+        if verdict.outcome == "refused" and limit.expired:
             problem = f"it does not end within {seconds:.0f} s"
             return replace(verdict, outcome="wrong", problem=problem)
         return verdict

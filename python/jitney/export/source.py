@@ -1,12 +1,13 @@
 """The method that is being exported: its graph, its arguments, and dry runs of it."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from jitney._native import native
+from jitney.common.nested import leaves
 from jitney.errors import Error, ExportError
 from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.opsets import WRITTEN_FOR
@@ -21,7 +22,6 @@ from jitney.torchscript import syntax
 from jitney.torchscript.methods import read_methods
 from jitney.verify.probes import Values
 
-_SCALARS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
 _INTEGER_ARITHMETIC = {"aten::add", "aten::sub", "aten::floordiv", "aten::__range_length"}
 _LAYOUT_READERS = {"is_contiguous", "stride", "storage_offset", "as_strided"}
 # Strides decide whether a write to the result of one of these reaches its argument.
@@ -31,7 +31,7 @@ _SAMPLE_RUN = (0,)
 
 class Source:
     def __init__(self, path: Path, model: Model) -> None:
-        self.name = model.method_name
+        self._model, self.name = model, model.method_name
         try:
             self.module, (method,) = read_methods(path, model, [self.name])
         except Error as error:
@@ -53,7 +53,7 @@ class Source:
 
     def check_types(self) -> None:
         for parameter in self.parameters:
-            if not _flattens(parameter.type) and not parameter.has_default_value():
+            if not native.has_flat_form(parameter.type) and not parameter.has_default_value():
                 raise ExportError(
                     f"the input '{parameter.name}' is a {parameter.type.annotation_str}, which "
                     "ONNX cannot take; use tensors, numbers, or tuples, lists and dicts of them"
@@ -62,33 +62,18 @@ class Source:
     def complete(self, given: Values) -> tuple[Values, set[str]]:
         """Returns the inputs in order, under their full flat names and with defaults filled in, and
         the names of those that equal their default."""
-        sole = self.parameters[0] if len(self.parameters) == 1 else None
-        if sole is not None and sole.type.kind() == "DictType":
-            prefix = f"{sole.name}."
-            given = {prefix + name.removeprefix(prefix): value for name, value in given.items()}
-        values: Values = {}
-        defaulted = set()
-        for parameter in self.parameters:
-            own = {n: v for n, v in given.items() if _belongs(n, parameter.name) and v is not None}
-            if parameter.has_default_value() and _flattens(parameter.type):
-                default = dict(_flatten(parameter.default_value, parameter.name))
-                own = own or default
-                defaulted |= {n for n, v in default.items() if n in own and _equal(own[n], v)}
-
-            def take(name: str, kind: Any, own: Values = own) -> None:
-                values[name] = _typed(own[name], kind)
-
-            if _flattens(parameter.type):
-                _assemble(parameter.type, parameter.name, list(own), take)
-        return values, defaulted
+        present = {name: value for name, value in given.items() if value is not None}
+        flat, defaults = native.complete_inputs(self._model._handle, present)
+        values = {name: x.detach().cpu() if torch.is_tensor(x) else x for name, x in flat.items()}
+        return values, {n for n, x in defaults.items() if n in values and _equal(values[n], x)}
 
     def arguments(self, vm: Interpreter, flat: Values) -> list[Any]:
         """Assembles ``self`` and the method's arguments from heap values under flat names."""
         return [
             vm.loader.to_heap(self.module._c),
             *(
-                _assemble(p.type, p.name, list(flat), lambda name, _: flat[name])
-                if _flattens(p.type)
+                _with_values(native.nest_names(p.type, p.name, list(flat)), flat)
+                if native.has_flat_form(p.type)
                 else vm.loader.to_heap(p.default_value)
                 for p in self.parameters
             ),
@@ -98,13 +83,11 @@ class Source:
         """Describes the arguments for the file's metadata. A default that JSON cannot hold is None
         here, and stays in the graph."""
         for parameter in self.parameters:
-            kind = _type_json(parameter.type) if _flattens(parameter.type) else "None"
+            kind = _type_json(parameter.type) if native.has_flat_form(parameter.type) else "None"
             entry = {"name": parameter.name, "type": kind}
             if parameter.has_default_value():
                 default = parameter.default_value
-                plain = kind != "None" and not any(
-                    torch.is_tensor(v) for _, v in _flatten(default, "")
-                )
+                plain = kind != "None" and not any(map(torch.is_tensor, leaves(default)))
                 entry["default"] = literal(default) if plain else None
                 entry["type"] = kind if plain or kind == "None" else {"optional": kind}
             yield entry
@@ -145,88 +128,24 @@ def _follows_sizes(count: Any) -> bool:
     return node.kind() in ("aten::len", "aten::size", "aten::dim")
 
 
-def _belongs(name: str, container: str) -> bool:
-    return name == container or name.startswith(f"{container}.")
-
-
 def _equal(a: Any, b: Any) -> bool:
     if torch.is_tensor(a) or torch.is_tensor(b):
         return torch.equal(torch.as_tensor(a), torch.as_tensor(b))
     return bool(a == b)
 
 
-def is_flat(kind: Any) -> bool:
-    element = kind.getElementType() if kind.kind() == "ListType" else kind
-    return kind.kind() == "TensorType" or element.kind() in (*_SCALARS, "NumberType")
-
-
-def _flattens(kind: Any) -> bool:
-    if is_flat(kind) or kind.kind() == "NoneType":
-        return True
-    if kind.kind() == "DictType" and kind.getKeyType().kind() not in ("StringType", "IntType"):
-        return False
-    nested = kind.kind() in ("OptionalType", "ListType", "TupleType", "DictType")
-    return nested and all(map(_flattens, kind.containedTypes()))
-
-
-def field_names(kind: Any) -> list[str]:
-    """The fields of a named tuple type, or an empty list for any other type."""
-    match = re.fullmatch(r"NamedTuple\((.*)\)", kind.str())
-    return re.findall(r"(?:^|, )(\w+) : ", _outermost(match[1])) if match else []
-
-
-def _outermost(text: str) -> str:
-    """Removes everything in parentheses."""
-    while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
-        text = shorter
-    return text
-
-
-def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, tuple):
-        for key, member in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
-            yield from _flatten(member, f"{name}.{key}")
-    elif value is not None:
-        yield name, value
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    """Converts an input to its declared type. A number may come as a tensor, and a string as a list
-    of one."""
-    if kind.kind() == "TensorType":
-        return torch.as_tensor(value).detach().cpu()
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if kind.kind() == "ListType":
-        return [_typed(member, kind.getElementType()) for member in value]
-    value = value[0] if isinstance(value, list) else value
-    return _SCALARS.get(kind.kind(), float)(value) if kind.kind() != "NumberType" else value
-
-
-def _assemble(kind: Any, name: str, names: list[str], take: Callable[[str, Any], Any]) -> Any:
-    names = [other for other in names if _belongs(other, name)]
-    if kind.kind() == "NoneType" or (kind.kind() == "OptionalType" and not names):
-        return None
-    if kind.kind() == "OptionalType":
-        return _assemble(kind.getElementType(), name, names, take)
-    if is_flat(kind):
-        return take(name, kind)
-    if kind.kind() == "TupleType":
-        members = kind.elements()
-        keys = field_names(kind) or range(len(members))
-        return tuple(
-            _assemble(m, f"{name}.{k}", names, take) for k, m in zip(keys, members, strict=True)
-        )
-    member = kind.containedTypes()[-1]
-    rests = [other.removeprefix(f"{name}.") for other in names]
-    keys = list(dict.fromkeys(rest if is_flat(member) else rest.split(".")[0] for rest in rests))
-    if kind.kind() == "ListType":
-        return List(tuple(_assemble(member, f"{name}.{i}", names, take) for i in range(len(keys))))
-    key_type = _SCALARS[kind.getKeyType().kind()]
-    return Dict({key_type(key): _assemble(member, f"{name}.{key}", names, take) for key in keys})
+def _with_values(names: Any, flat: Values) -> Any:
+    """Builds the heap's containers from nested flat names, with each name's value in its place."""
+    if isinstance(names, dict):
+        return Dict({key: _with_values(member, flat) for key, member in names.items()})
+    if isinstance(names, list | tuple):
+        members = tuple(_with_values(member, flat) for member in names)
+        return List(members) if isinstance(names, list) else members
+    return None if names is None else flat[names]
 
 
 def tuple_json(kind: Any, members: list[Any]) -> dict[str, Any]:
-    fields = field_names(kind)
+    fields = native.field_names(kind)
     return {"tuple": members} | ({"name": kind.annotation_str, "fields": fields} if fields else {})
 
 

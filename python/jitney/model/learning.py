@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from jitney._native import native
 from jitney.model.signature import Signature, ValueSpec
 from jitney.verify.dimensions import DimensionSearch, Run
 from jitney.verify.probes import Axis, Values
@@ -48,23 +48,11 @@ def _specs(
         members = [
             name
             for name in values
-            if name not in known and (len(declared) == 1 or name.startswith(spec.name + "."))
+            if name not in known and (len(declared) == 1 or native.is_member(name, spec.name))
         ]
-        specs += [complete(_member(name, values[name], spec)) for name in members]
+        for name in members:
+            member = ValueSpec(**native.flat_spec(name, values[name]))
+            specs.append(complete(replace(member, optional=spec.optional)))
         if not members:
             specs.append(complete(spec))
     return tuple(specs)
-
-
-def _member(name: str, value: Any, container: ValueSpec) -> ValueSpec:
-    spec = ValueSpec(name, optional=container.optional)
-    if isinstance(value, torch.Tensor):
-        return spec
-    many = isinstance(value, list)
-    kind = type(value[0] if many and value else value).__name__
-    return replace(
-        spec,
-        type=f"List[{kind}]" if many else kind,
-        dtype={"int": "int64", "float": "float64", "bool": "bool"}.get(kind),
-        shape=(f"{name}_length",) if many else (),
-    )

@@ -12,7 +12,6 @@ import torch
 
 from jitney._native import native
 from jitney.common.files import StrPath
-from jitney.common.folders import tuned_settings
 from jitney.errors import LoadError, ModelWarning
 from jitney.model.backends import open_program
 from jitney.model.model import Model
@@ -26,6 +25,7 @@ def load(
     *,
     threads: int | None = None,
     optimize: bool = True,
+    allow_native_code: bool = True,
 ) -> Model:
     """Loads TorchScript, ONNX or a ``.pt2`` file, whatever its name, or a folder that
     :func:`jitney.optimize` wrote. Raises :class:`LoadError`.
@@ -37,19 +37,34 @@ def load(
         threads: The size of ONNX Runtime's thread pool, which is fixed on loading. By default
             torch's number of threads, within the thread budget.
         optimize: Pass ``False`` to run a TorchScript graph as saved, without jitney's rewrites.
+        allow_native_code: Loading a ``.pt2`` file runs code from it. Pass ``False`` to refuse such
+            files, whatever their names. An optimized folder that holds one then runs its original.
     """
-    threads = threads or tuned_settings(Path(path)).get("threads")
-    host = functools.partial(open_program, device=str(device), threads=threads, load_stage=load)
-    libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else op_libraries
-    arguments = (path, str(device), list(libraries), method or "", host, optimize)
+    _locate_onnxruntime()
+    load_stage = functools.partial(load, allow_native_code=allow_native_code)
+    host = functools.partial(open_program, device=str(device), load_stage=load_stage)
+    libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else [*op_libraries]
+
+    def open_model() -> Model:
+        settings = (method or "", threads or None, host, optimize, allow_native_code)
+        return Model(native.Model(path, str(device), libraries, *settings))
+
     try:
-        model = Model(native.Model(*arguments))
+        model = open_model()
     except LoadError as error:
         _import_package_for(error)
-        model = Model(native.Model(*arguments))
+        model = open_model()
     for warning in model.info.warnings:
         warnings.warn(f"{os.fspath(path)}: {warning}", ModelWarning, stacklevel=2)
     return model
+
+
+def _locate_onnxruntime() -> None:
+    """Tells the runtime where the onnxruntime package keeps its library, without importing it."""
+    package = importlib.util.find_spec("onnxruntime")
+    if package and package.origin:
+        for library in Path(package.origin).parent.glob("capi/libonnxruntime.so*"):
+            native.set_onnxruntime_library(library)
 
 
 def _import_package_for(error: LoadError) -> None:

@@ -11,7 +11,7 @@ from jitney.errors import Error, InputError
 from jitney.model.signature import Signature, ValueSpec
 
 
-class Alias(NamedTuple):
+class NameMapping(NamedTuple):
     """The model's own input or output that a renamed one, as in a Triton config, stands for."""
 
     target: str
@@ -79,12 +79,12 @@ class Model:
         """Returns the same method and state, checked against another signature."""
         return Model(self._handle.with_signature(signature, dict(example or {})))
 
-    def with_aliases(
-        self, signature: Signature, inputs: Sequence[Alias], outputs: Sequence[Alias]
+    def with_name_mapping(
+        self, signature: Signature, inputs: Sequence[NameMapping], outputs: Sequence[NameMapping]
     ) -> "Model":
         """Returns the same method and state, with the names and shapes of ``signature`` for
-        :meth:`infer`. Give an alias for each of its inputs and outputs."""
-        return Model(self._handle.with_aliases(signature, inputs, outputs))
+        :meth:`infer`. Give a mapping for each of its inputs and outputs."""
+        return Model(self._handle.with_name_mapping(signature, inputs, outputs))
 
     def stream(self) -> "Model":
         """Returns a model that shares the weights and has its own copy of the saved state."""

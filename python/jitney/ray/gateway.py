@@ -91,7 +91,7 @@ class Gateway:
         request, options = Request(method, target, dict(headers), body), self.options
         reply: asyncio.Future[Response] = self._loop.create_future()
         loopback = loopback and not self._public
-        if screened := self._screening.screen(method, target, headers, loopback=loopback):
+        if screened := self._screening.check_access(method, target, headers, loopback=loopback):
             reply.set_result(screened)
         elif target == "/v2/health/live":
             reply.set_result(Response(200, _JSON, b'{"live":true}'))

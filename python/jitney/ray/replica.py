@@ -135,7 +135,7 @@ class Replica:
                     (self._folder / parent).rmdir()
         self._present = wanted
 
-    def _load(self, path: Path, threads: int) -> Model:
+    def _load(self, path: Path, threads: int, allow_native_code: bool) -> Model:
         config = self._config
         if not (path / SPLIT).is_file():
             model = load(
@@ -145,6 +145,7 @@ class Replica:
                 config.method,
                 threads=threads,
                 optimize=config.optimize,
+                allow_native_code=allow_native_code,
             )
             return model.with_signature(*config.interface) if config.interface else model
         manifest = read_split(path)
@@ -154,7 +155,11 @@ class Replica:
         seconds = self._config.options["queue_timeout"] + self._config.options["timeout"]
         run = functools.partial(run_stages, handles, manifest["sha256"], seconds)
         self._latest_pipeline = Pipeline(manifest, run)
-        return Model(native.Model(path, "cpu", [], "", lambda *_: self._latest_pipeline, True))
+        return Model(
+            native.Model(
+                path, "cpu", [], "", None, lambda *_: self._latest_pipeline, True, allow_native_code
+            )
+        )
 
     def _announce(self, name: str, version: int, model: Model, deployed: Deployed) -> None:
         self._served[name] = version, model, deployed

@@ -1,4 +1,4 @@
-"""Between ASGI's events and a function from requests to responses."""
+"""Adapts a function from requests to responses to ASGI's events."""
 
 import asyncio
 import functools
@@ -16,7 +16,7 @@ Send = Callable[[Scope], Awaitable[None]]
 
 @functools.lru_cache(maxsize=64)
 def is_loopback(address: str) -> bool:
-    """For a socket's own address, which may also be the path of a Unix socket."""
+    """Whether a socket's local address is loopback. It may also be a Unix socket's path."""
     try:
         parsed = ipaddress.ip_address(address)
     except ValueError:
@@ -24,7 +24,7 @@ def is_loopback(address: str) -> bool:
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
-async def live(receive: Receive, send: Send, stop: Callable[[], Awaitable[None]]) -> None:
+async def run_lifespan(receive: Receive, send: Send, stop: Callable[[], Awaitable[None]]) -> None:
     await receive()
     await send({"type": "lifespan.startup.complete"})
     await receive()
@@ -53,7 +53,7 @@ async def answer(
             )
             return
 
-    # The path holds the place where the application is mounted.
+    # The path includes the prefix at which the application is mounted.
     target = quote(scope["path"].removeprefix(scope.get("root_path", "")), errors="replace")
     headers = {name.decode("latin-1"): value for name, value in scope["headers"]}
     loopback = is_loopback((scope.get("server") or [""])[0])

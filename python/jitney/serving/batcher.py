@@ -12,19 +12,24 @@ from jitney.serving.options import QueueOptions
 
 
 class Batcher:
-    """Runs calls to one model on threads of its own. It never waits for a batch to fill: an idle
-    worker takes all the calls that are waiting and fit together.
+    """Runs calls to one model on its own worker threads. A worker never waits for a batch to fill:
+    when idle, it takes all the waiting calls that can share a batch.
 
     Inputs are read in place, so they must stay unchanged until the answer comes. A full queue
     raises :class:`Overloaded`. A call whose future is cancelled while it waits is dropped.
 
     Args:
-        workers: Batches that run at once; they share the thread budget equally.
+        workers: The number of batches that run at once; they share the thread budget equally.
         options: The other fields of :class:`QueueOptions`.
     """
 
     def __init__(
-        self, model: Model, max_batch_size: int = 32, *, workers: int | None = None, **options: Any
+        self,
+        model: Model,
+        max_batch_size: int = QueueOptions.max_batch_size,
+        *,
+        workers: int | None = None,
+        **options: Any,
     ) -> None:
         self._model = require_model(model, "the model")
         queue = QueueOptions.of(options | {"max_batch_size": max_batch_size})
@@ -37,11 +42,11 @@ class Batcher:
 
     @property
     def reason(self) -> str:
-        """Why it batches, or why not."""
+        """Why calls are merged into batches, or why they are not."""
         return self._batcher.reason()
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Takes the model's own arguments. The future has its own result."""
+        """Queues a call with the model's own arguments. The future gets the model's result."""
         return self._submit(self._model.name_inputs(*args, **kwargs), named=False)
 
     async def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +61,7 @@ class Batcher:
         start: bool = False,
         end: bool = False,
     ) -> Future[dict[str, Any]]:
-        """As :meth:`Model.infer`.
+        """Queues a call of :meth:`Model.infer`.
 
         Args:
             timeout: Seconds that the call may wait.
@@ -69,7 +74,7 @@ class Batcher:
         )
 
     def close(self) -> None:
-        """Refuses new calls, and returns when the others are answered."""
+        """Refuses new calls, and returns when the accepted ones have been answered."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -88,8 +93,8 @@ class Batcher:
         end: bool = False,
     ) -> Future[Any]:
         future: Future[Any] = Future()
-        ticket = native.Ticket()
-        future.add_done_callback(lambda _: ticket.cancel())
+        cancellation = native.Cancellation()
+        future.add_done_callback(lambda _: cancellation.cancel())
 
         def finish(result: Any, error: BaseException | None) -> None:
             if not future.set_running_or_notify_cancel():
@@ -101,6 +106,6 @@ class Batcher:
 
         handle = self._model._handle
         self._batcher.submit(
-            handle, dict(inputs), timeout, sequence, start, end, ticket, named, finish
+            handle, dict(inputs), timeout, sequence, start, end, cancellation, named, finish
         )
         return future

@@ -1,4 +1,4 @@
-"""Between gRPC's inference messages and the HTTP form of the protocol, which the runtime checks."""
+"""Converts gRPC's inference messages to and from the HTTP form, which the runtime validates."""
 
 import json
 import struct
@@ -30,7 +30,7 @@ def parameters_of(message: Any) -> dict[str, Any]:
 
 
 def encode_request(request: Any) -> tuple[bytes, int]:
-    """The body, and the length of its JSON."""
+    """Returns the HTTP body, and the length of its JSON part."""
     raw = list(request.raw_input_contents)
     if raw and (
         len(raw) != len(request.inputs) or any(x.HasField("contents") for x in request.inputs)

@@ -27,14 +27,14 @@ _CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
 }
 _HEADERS = ("authorization", "x-api-key", "x-request-id")
-# Requests of one stream that may be unanswered before it is read no further.
+# A gRPC stream is not read further while this many of its requests are unanswered.
 _MAX_IN_FLIGHT = 256
 # An error's text travels in a header, and clients refuse large ones.
 _MAX_DETAILS = 1500
 
 
 def _route(name: str, version: str = "") -> str:
-    # No model has the name of one slash, and an empty part would change the route.
+    # An empty name would change the route, so "/" stands in for it, which is no model's name.
     path = f"/v2/models/{quote(name or '/', safe='')}"
     return f"{path}/versions/{quote(version, safe='')}" if version else path
 
@@ -135,7 +135,7 @@ class _Calls(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[mis
     async def ModelStreamInfer(
         self, requests: AsyncIterator[Any], context: Any
     ) -> AsyncIterator[Any]:
-        """Requests run side by side, and their answers keep their order."""
+        """Requests run concurrently, and their responses keep the requests' order."""
         waiting: asyncio.Queue[tuple[str, asyncio.Future[Response]] | None] = asyncio.Queue(
             _MAX_IN_FLIGHT
         )
@@ -144,7 +144,7 @@ class _Calls(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[mis
             try:
                 async for request in requests:
                     await waiting.put((request.id, self._infer(request, context)))
-            except Exception:  # The client has gone, or sent what is no message.
+            except Exception:  # The client disconnected, or sent an invalid message.
                 await waiting.put(None)
                 raise
             await waiting.put(None)
@@ -167,7 +167,7 @@ class _Calls(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[mis
 
 
 class GrpcServer:
-    """Listens from the moment it is made, on an event loop of its own."""
+    """Starts listening when it is constructed, on its own event loop."""
 
     def __init__(self, service: Handler) -> None:
         self._options = service.options
@@ -185,12 +185,12 @@ class GrpcServer:
             raise
 
     def close(self) -> None:
-        """Takes no new calls. Those under way have until the shutdown's timeout."""
+        """Stops accepting calls. Calls in progress have until the shutdown timeout."""
         if self._server is not None and self._closing is None:
             self._closing = self._start(self._server.stop(self._options.shutdown_timeout))
 
     def stop(self, grace: float = 1.0) -> None:
-        """Calls and streams that are still open after ``grace`` seconds end."""
+        """Cancels the calls and streams that are still open after ``grace`` seconds."""
         if self._server is not None:
             self._start(self._server.stop(grace)).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -203,7 +203,7 @@ class GrpcServer:
     async def _listen(self, service: Handler) -> int:
         options = self._options
         settings = {
-            # With it, a second server on the same port would take half of the calls in silence.
+            # With port reuse, a second server on this port would silently take half of the calls.
             "grpc.so_reuseport": 0,
             "grpc.max_receive_message_length": min(options.max_body_bytes, 2**31 - 1),
             "grpc.max_send_message_length": -1,

@@ -2,13 +2,12 @@
 
 import os
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jitney.common.folders import manifest_in, read_manifest
-from jitney.errors import Error, LoadError
+from jitney.errors import LoadError
 
 _MODEL_SUFFIXES = {".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript"}
 # A file with one of these may be TorchScript, a checkpoint, or a model for another runtime. Loading
@@ -45,7 +44,7 @@ def local_paths(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 
 def find_models(paths: Iterable[Path]) -> Iterator[tuple[str, Path]]:
-    """Each one's name, and its file or folder. A name may come twice."""
+    """Yields each model's name, and its file or folder. Two models may have the same name."""
     found: list[tuple[str, Path]] = []
     possible: list[Path] = []
     for path in paths:
@@ -54,7 +53,7 @@ def find_models(paths: Iterable[Path]) -> Iterator[tuple[str, Path]]:
         elif manifest := manifest_in(path):
             try:
                 found.append((read_manifest(path, manifest, name=str)["name"], path))
-            except LoadError:  # Loading it says why.
+            except LoadError:  # Loading the folder will report the error.
                 found.append((path.resolve().name, path))
         elif _is_model_folder(path):
             found.append((path.resolve().name, path.resolve()))
@@ -76,7 +75,7 @@ def find_models(paths: Iterable[Path]) -> Iterator[tuple[str, Path]]:
 
 
 def relative_to_repository(message: str, model: Path) -> str:
-    """The message for clients: its paths begin at the model's own file or folder."""
+    """Rewrites a message for clients, so that paths begin at the model's file or folder."""
     folders = {
         model.parent,
         model.parent.absolute(),
@@ -88,7 +87,7 @@ def relative_to_repository(message: str, model: Path) -> str:
 
 
 def model_file(folder: Path, name: str | None) -> Path:
-    """In a version's folder."""
+    """Finds the model's file in the folder of one version."""
     for candidate in [name] if name else ["model.pt", "model.onnx", "model.pt2"]:
         path = folder / candidate
         if path.exists():
@@ -97,34 +96,14 @@ def model_file(folder: Path, name: str | None) -> Path:
 
 
 def fingerprint(path: Path) -> Fingerprint:
-    """Changes when any of a model's files does. Empty if there are none."""
+    """A value that changes whenever one of a model's files does. Empty if there are no files."""
     files = path.rglob("*") if path.is_dir() else [path, path.with_name(f"{path.name}.data")]
     marks = set()
     for file in files:
         try:
             status = file.stat()
-        except OSError:  # It has gone meanwhile.
+        except OSError:  # The file was deleted meanwhile.
             continue
         if file.is_file() and not (file.name.startswith(".") and file != path):
             marks.add((str(file), status.st_size, status.st_mtime_ns, status.st_ino))
     return frozenset(marks)
-
-
-def refuse_native_code(path: Path) -> None:
-    """By content, whatever the file's name."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            records = {name.partition("/")[2] for name in archive.namelist()}
-    except (zipfile.BadZipFile, UnicodeDecodeError):
-        with path.open("rb") as file:
-            if file.read(2) == b"PK":
-                raise LoadError(f"'{path}' is damaged or incomplete; copy it again") from None
-        return
-    if "constants.pkl" not in records and records & {
-        "archive_format",
-        "serialized_exported_program.json",
-    }:
-        raise Error(
-            f"'{path}' is a .pt2 file, and loading one runs code from it; if you trust the "
-            "repository, pass --allow-native-code"
-        )

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from jitney._native import native
 from jitney.errors import Error
 
+#: The C++ runtime owns the defaults.
+_DEFAULTS = native.default_options()
 _LARGEST = 2**40
 _MAY_BE_ZERO = ("port", "grpc_port", "shutdown_timeout")
 _CHOICES = {"log_requests": ("none", "failures", "all"), "log_format": ("text", "json")}
@@ -18,17 +21,17 @@ _MAX_JSON_DEPTH = 256
 class QueueOptions:
     """How one model's requests wait and run."""
 
-    #: By default, where a check finds that no answer depends on its neighbours.
-    batching: bool | None = None
-    #: In rows. A request is never split: one with more runs by itself.
-    max_batch_size: int = 64
-    #: Waiting requests past this are refused.
-    max_queue_requests: int = 1024
-    #: How long a request may wait, unless it says otherwise.
-    queue_timeout: float = 60.0
-    max_sequences: int = 1024
+    #: Whether to merge requests. By default, only if a check finds that rows are independent.
+    batching: bool | None = _DEFAULTS["batching"]
+    #: The most rows in a batch. A request is never split: a larger one runs by itself.
+    max_batch_size: int = _DEFAULTS["max_batch_size"]
+    #: The most requests that may wait. Further ones are refused.
+    max_queue_requests: int = _DEFAULTS["max_queue_requests"]
+    #: How long a request may wait in the queue, unless the request sets its own timeout.
+    queue_timeout: float = _DEFAULTS["queue_timeout"]
+    max_sequences: int = _DEFAULTS["max_sequences"]
     #: A sequence that is idle for longer loses its state.
-    sequence_idle: float = 60.0
+    sequence_idle: float = _DEFAULTS["sequence_idle"]
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -53,32 +56,34 @@ class QueueOptions:
 
 @dataclass(frozen=True)
 class Options(QueueOptions):
-    host: str = "127.0.0.1"
-    #: 0 asks the system for a free one.
-    port: int = 8000
+    host: str = _DEFAULTS["host"]
+    #: Pass 0 for any free port.
+    port: int = _DEFAULTS["port"]
     #: gRPC starts only if this is set.
     grpc_port: int | None = None
-    #: Batches that run at once; they share the thread budget equally. By default there is one for
-    #: every four threads and at least two, and a request that is alone gets the whole budget.
-    workers: int | None = None
-    #: For all models together.
-    max_queue_bytes: int = 1 << 30
-    #: After decompression too.
-    max_body_bytes: int = 64 << 20
-    max_tensor_bytes: int = 256 << 20
+    #: The number of batches that run at once; they share the thread budget equally. By default
+    #: there is one worker for every four threads, and at least two, and a lone request gets the
+    #: whole budget.
+    workers: int | None = _DEFAULTS["workers"]
+    #: The most bytes that may wait, for all models together.
+    max_queue_bytes: int = _DEFAULTS["max_queue_bytes"]
+    #: Applies both before and after decompression.
+    max_body_bytes: int = _DEFAULTS["max_body_bytes"]
+    max_tensor_bytes: int = _DEFAULTS["max_tensor_bytes"]
     max_image_pixels: int = 50_000_000
-    max_json_depth: int = 32
-    max_connections: int = 10_000
-    #: For a request to arrive or a reply to leave. It also ends idle connections.
-    timeout: float = 60.0
-    #: After this long, stopping refuses what is still waiting.
-    shutdown_timeout: float = 30.0
+    max_json_depth: int = _DEFAULTS["max_json_depth"]
+    max_connections: int = _DEFAULTS["max_connections"]
+    #: The time allowed for reading a request or writing a response. Idle connections close after it
+    #: too.
+    timeout: float = _DEFAULTS["timeout"]
+    #: After this long, stopping refuses the requests that are still waiting.
+    shutdown_timeout: float = _DEFAULTS["shutdown_timeout"]
     #: Every route but health needs this key. The default is the environment's ``JITNEY_API_KEY``.
     api_key: str | None = field(default=None, repr=False)
     #: Which requests get a line on stderr: ``none``, ``failures`` or ``all``. Only ``all`` logs
     #: errors' messages, which may quote what a client sent.
-    log_requests: str = "none"
-    log_format: str = "text"
+    log_requests: str = _DEFAULTS["log_requests"]
+    log_format: str = _DEFAULTS["log_format"]
     #: The origins whose web pages may call the server, such as ``https://app.example.com``, or
     #: ``*``. A server on loopback also accepts their hosts as the ``Host`` header, and an entry may
     #: be a bare host for that purpose. Any other ``Origin`` or ``Host`` gets 403.

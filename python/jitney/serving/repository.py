@@ -1,4 +1,4 @@
-"""Keeps a service's models in step with their files."""
+"""Loads, reloads and retires a service's models as their files change."""
 
 import ctypes
 import threading
@@ -17,18 +17,19 @@ from jitney.serving.layout import Fingerprint
 from jitney.serving.options import QueueOptions
 from jitney.serving.service import Deployed, Service
 
-# A model whose files have gone is retired after this many looks, so that they may be replaced.
-_GRACE = 3
+# A model is retired only after this many scans without its files, so that they can be replaced.
+_SCANS_BEFORE_RETIRING = 3
 
 
 @dataclass
 class _Entry:
     path: Path
-    #: Its files when it was last loaded or failed to be, and when they were last looked at.
+    #: The model's files at the last attempt to load it, and at the last scan.
     tried: Fingerprint | None = None
     seen: Fingerprint | None = None
-    #: What each version that is served was made from.
+    #: The files from which each served version was loaded.
     versions: dict[int, Fingerprint] = field(default_factory=dict)
+    #: The number of scans in a row that did not find the model.
     missing: int = 0
     unloaded: bool = False
     problem: str | None = None
@@ -41,8 +42,8 @@ class Repository:
         paths: Model files, each named after its stem; Triton's model folders; or folders of either.
         allow_control: Whether clients may load and unload the models that are there.
         allow_native_code: Whether ``.pt2`` files in folders are loaded.
-        announce: Is told of each version that begins to be served.
-        load: Takes a path and ``threads``, as :func:`jitney.load` does.
+        announce: Called for each model version when it begins to be served.
+        load: Takes a path, ``threads`` and ``allow_native_code``, as :func:`jitney.load` does.
         options: The fields of :class:`Options`.
     """
 
@@ -97,22 +98,24 @@ class Repository:
         self._stopping.set()
 
     def refresh(self) -> None:
-        """Loads each model whose files have changed, and then stayed the same for one look."""
+        """Scans once. Loads each model whose files have changed but are the same as in the last
+        scan."""
         with self._lock:
             present = self._discover()
             for name, entry in list(self._entries.items()):
                 files, before = layout.fingerprint(entry.path), entry.seen
                 entry.seen = files
                 entry.missing = 0 if name in present else entry.missing + 1
-                if entry.missing >= _GRACE:
+                if entry.missing >= _SCANS_BEFORE_RETIRING:
                     self._retire(name, None, "its files have gone")
                     del self._entries[name]
                 elif files and files == before != entry.tried and not entry.unloaded:
                     self._load(name)
 
     def catch_up(self) -> dict[str, str]:
-        """For files that are known to be complete. Gives each model's problem, if it has one."""
-        for _ in range(_GRACE):
+        """Applies all changes now, for files that are known to be complete. Returns the problem of
+        each model that has one."""
+        for _ in range(_SCANS_BEFORE_RETIRING):
             self.refresh()
         return {name: entry.problem for name, entry in self._entries.items() if entry.problem}
 
@@ -123,7 +126,7 @@ class Repository:
         return set(found)
 
     def _control(self, name: str, load: bool) -> None:
-        """The name is only ever looked up among those that were found, never made into a path."""
+        """Loads or unloads for a client. The name is only looked up, and never used as a path."""
         with self._lock:
             try:
                 self._discover()
@@ -146,7 +149,7 @@ class Repository:
         _release_memory()
 
     def _load(self, name: str, fatal: bool = False) -> str | None:
-        """Gives the problem, if there is one. Then whatever was served stays."""
+        """Loads a model. On failure, returns the problem and keeps serving what was served."""
         entry = self._entries[name]
         entry.tried = entry.seen = layout.fingerprint(entry.path)
         problem = None
@@ -155,7 +158,7 @@ class Repository:
             for version in set(entry.versions).difference(wanted):
                 self.service.retire(name, version)
                 del entry.versions[version]
-        except Exception as error:  # No file may end the server.
+        except Exception as error:  # A bad file must not stop the server.
             if fatal:
                 raise
             problem = str(error)
@@ -193,17 +196,9 @@ class Repository:
         if entry.versions.get(version) == files:
             return
         tuned = tuned_settings(file)
-        if not self._allow_native_code and file not in self._paths:
-            try:
-                for part in sorted(file.iterdir()) if file.is_dir() else [file]:
-                    layout.refuse_native_code(part)
-            except Error as error:
-                if not tuned or isinstance(error, LoadError):
-                    raise
-                service.log("warning", f"serving the original, since {error}", name)
-                file = file / Path(tuned["original"]).name
-                layout.refuse_native_code(file)
-        model = self._open(file, threads=service.threads_per_worker)
+        # A file that the user named is trusted. One that was found in a folder needs permission.
+        trusted = self._allow_native_code or file in self._paths
+        model = self._open(file, threads=service.threads_per_worker, allow_native_code=trusted)
         if config is None:
             queue = service.options
             if tuned.get("max_batch_size") and queue.max_batch_size == QueueOptions.max_batch_size:
@@ -219,6 +214,6 @@ class Repository:
 
 
 def _release_memory() -> None:
-    """glibc keeps what a load has freed, and a server that reloads would seem to grow."""
+    """Returns freed memory to the system. glibc keeps it, so reloads would look like a leak."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -8,32 +8,35 @@ from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model
 from jitney.serving.closing import closer
+from jitney.serving.options import Options
 from jitney.serving.service import Service
 
 
 class Server:
-    """Serves from the moment it is made. HTTP is on threads that stay out of Python.
+    """Starts serving when it is constructed. The HTTP threads never enter Python.
 
     Args:
-        models: By the name that their routes use. Or a :class:`Service`, with its own settings.
-        port: 0 asks the system for a free one.
+        models: Models by the name in their routes, or a :class:`Service` with its own settings.
+        port: Pass 0 for any free port.
         options: The other fields of :class:`Options`.
     """
 
     def __init__(
         self,
         models: Mapping[str, Model] | Service,
-        host: str = "127.0.0.1",
-        port: int = 8000,
+        host: str = Options.host,
+        port: int = Options.port,
         **options: Any,
     ) -> None:
-        if isinstance(models, Service) and (options or (host, port) != ("127.0.0.1", 8000)):
+        if isinstance(models, Service) and (
+            options or (host, port) != (Options.host, Options.port)
+        ):
             raise Error(
                 "a Service has its own settings; give the host, the port and the rest to it"
             )
         if not isinstance(models, Service) and not models:
             raise Error("there is no model to serve; give at least one")
-        #: For deploying models while it runs.
+        #: Use this to deploy models while the server runs.
         self.service = (
             models
             if isinstance(models, Service)

@@ -1,4 +1,4 @@
-"""The protocol with no socket: request in, response out. It is also an ASGI application."""
+"""The Open Inference Protocol as a function from a request to a response, and as an ASGI app."""
 
 import asyncio
 import functools
@@ -23,12 +23,12 @@ class Response(NamedTuple):
 
 class Deployed(NamedTuple):
     batches: bool
-    #: Why, or why not.
+    #: Why requests are merged into batches, or why they are not.
     reason: str
 
 
 class Handler(Protocol):
-    """What a front for the protocol needs of a :class:`Service`."""
+    """The part of :class:`Service` that a front end, such as the gRPC server, needs."""
 
     options: Options
 
@@ -38,12 +38,12 @@ class Handler(Protocol):
 
 
 class Service:
-    """Models by name and version, and the workers that they share.
+    """Holds models by name and version, and the workers that they share.
 
     To serve it from FastAPI or Starlette, mount it: ``app.mount("/", Service({"m": model}))``.
 
     Args:
-        control: Loads (``True``) or unloads a model by name. Without it, clients cannot.
+        control: Loads (``True``) or unloads a model by name. If unset, clients cannot.
         options: The fields of :class:`Options`.
     """
 
@@ -70,11 +70,12 @@ class Service:
         queue: QueueOptions | None = None,
         config: str | None = None,
     ) -> Deployed:
-        """Warms the model up, and then swaps it in for any of that name and version. Requests and
-        sequences under way finish on the old one. If this raises, nothing has changed.
+        """Warms the model up, and then serves it in place of any model with that name and version.
+        Requests and sequences in progress finish on the old model. If this raises, nothing has
+        changed.
 
         Args:
-            queue: In place of the service's own settings.
+            queue: Overrides the service's queue settings for this model.
             config: JSON for the config route. By default it is made from the signature.
         """
         handle = require_model(model, f"'{name}'")._handle
@@ -84,15 +85,16 @@ class Service:
         return Deployed(*self._service.deploy(text, handle, version, queue or self.options, config))
 
     def retire(self, name: str, version: int | None = None) -> None:
-        """Without a version, all of them."""
+        """Stops serving one version of a model or, by default, all its versions."""
         self._service.retire(name, version)
 
     def set_problem(self, name: str, problem: str | None) -> None:
-        """Why a model's file is not served, for the repository's index."""
+        """Records why a model's file is not served, for the repository index. ``None`` clears
+        it."""
         self._service.set_problem(_printable(name), problem and _printable(problem))
 
     def set_ready(self, ready: bool) -> None:
-        """Only the readiness routes change."""
+        """Sets what the readiness routes report. Inference is not affected."""
         self._service.set_ready(ready)
 
     def log(self, level: str, message: str, model: str = "") -> None:
@@ -111,23 +113,24 @@ class Service:
         *,
         loopback: bool = False,
     ) -> Future[Response]:
-        """The headers' names are in lower case. Cancelling drops a request that is waiting.
+        """Handles one request. Header names must be in lower case. Cancelling the future drops a
+        request that is still waiting.
 
         Args:
             loopback: The request came to a loopback address, so a foreign ``Host`` gets 403.
         """
         future: Future[Response] = Future()
-        ticket = native.Ticket()
-        future.add_done_callback(lambda _: ticket.cancel())
+        cancellation = native.Cancellation()
+        future.add_done_callback(lambda _: cancellation.cancel())
 
         def finish(*response: Any) -> None:
             if future.set_running_or_notify_cancel():
                 future.set_result(Response(*response))
 
-        self._service.handle(method, target, headers, body, loopback, ticket, finish)
+        self._service.handle(method, target, headers, body, loopback, cancellation, finish)
         return future
 
-    def screen(
+    def check_access(
         self,
         method: str,
         target: str,
@@ -135,20 +138,20 @@ class Service:
         *,
         loopback: bool = False,
     ) -> Response | None:
-        """For a gateway that forwards requests to other services. Gives the response to a request
-        that goes no further: a CORS preflight, or one that is refused for its ``Origin``, ``Host``
-        or API key. The arguments are those of :meth:`handle`."""
-        fields = self._service.screen(method, target, headers, loopback)
+        """For a gateway that forwards requests to other services. Returns the response to a CORS
+        preflight or to a request that is refused for its ``Origin``, ``Host`` or API key, and
+        ``None`` if the request may be forwarded. The arguments are those of :meth:`handle`."""
+        fields = self._service.check_access(method, target, headers, loopback)
         return None if fields is None else Response(*fields)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
-            await asgi.live(receive, send, lambda: asyncio.to_thread(self.stop))
+            await asgi.run_lifespan(receive, send, lambda: asyncio.to_thread(self.stop))
         elif scope["type"] == "http":
             await asgi.answer(scope, receive, send, self.handle, self.options.max_body_bytes)
 
     def stop(self) -> None:
-        """Turns readiness off, refuses new requests, and returns when the others are answered."""
+        """Turns readiness off, refuses new requests, and waits for the accepted ones."""
         self._stop()
 
 
@@ -165,5 +168,5 @@ def _control(control: Callable[[str, bool], None], name: bytes, load: bool) -> N
 
 
 def _printable(text: str) -> str:
-    """A path's bytes need not be UTF-8."""
+    """Escapes what UTF-8 cannot encode, such as the undecodable bytes of a path."""
     return text.encode(errors="backslashreplace").decode()

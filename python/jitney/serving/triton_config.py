@@ -11,7 +11,7 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
 from jitney.errors import LoadError
-from jitney.model import Alias, Model
+from jitney.model import Model, NameMapping
 from jitney.model.formats.datatypes import dtype_of
 from jitney.model.formats.labels import read_labels
 from jitney.model.signature import Signature, ValueSpec
@@ -67,21 +67,22 @@ class Config:
             0 if policy.HasField("all") else -(policy.latest.num_versions or 1) :
         ]
 
-    def queue(self, usual: QueueOptions) -> QueueOptions:
+    def queue(self, defaults: QueueOptions) -> QueueOptions:
         config = self._config
         policy = config.dynamic_batching.default_queue_policy
         idle = config.sequence_batching.max_sequence_idle_microseconds
         return replace(
-            usual,
-            batching=usual.batching if config.max_batch_size > 0 else False,
+            defaults,
+            batching=defaults.batching if config.max_batch_size > 0 else False,
             max_batch_size=max(config.max_batch_size, 1),
-            max_queue_requests=policy.max_queue_size or usual.max_queue_requests,
-            queue_timeout=policy.default_timeout_microseconds / 1e6 or usual.queue_timeout,
-            sequence_idle=idle / 1e6 or usual.sequence_idle,
+            max_queue_requests=policy.max_queue_size or defaults.max_queue_requests,
+            queue_timeout=policy.default_timeout_microseconds / 1e6 or defaults.queue_timeout,
+            sequence_idle=idle / 1e6 or defaults.sequence_idle,
         )
 
     def apply(self, model: Model) -> Model:
-        """Triton fills in what a config leaves out from the model, and so does this."""
+        """Gives the model the config's names and shapes. As in Triton, whatever the config leaves
+        out comes from the model."""
         own = model.signature
         if not self._config.input and not self._config.output:
             return model
@@ -90,11 +91,11 @@ class Config:
             self._bind(self._config.output, own.outputs, "output"),
         ]
         specs = (tuple(spec for spec, _ in side) for side in sides)
-        inputs, outputs = ([alias for _, alias in side] for side in sides)
-        return model.with_aliases(Signature(*specs), inputs, outputs)
+        inputs, outputs = ([mapping for _, mapping in side] for side in sides)
+        return model.with_name_mapping(Signature(*specs), inputs, outputs)
 
     def as_json(self) -> str | None:
-        """For the config route. Triton writes 64-bit numbers bare, where protobuf quotes them."""
+        """The JSON for the config route. Triton writes 64-bit numbers without protobuf's quotes."""
         config = self._config
         if not config.input or not config.output:
             return None
@@ -103,13 +104,13 @@ class Config:
 
     def _bind(
         self, tensors: Sequence[Any], own: Sequence[ValueSpec], side: str
-    ) -> list[tuple[ValueSpec, Alias]]:
+    ) -> list[tuple[ValueSpec, NameMapping]]:
         if not tensors and any(spec.shape is None for spec in own):
             raise LoadError(
                 f"config.pbtxt lists no {side}, and the model's file does not describe them"
             )
         if not tensors:
-            return [(spec, Alias(spec.name)) for spec in own]
+            return [(spec, NameMapping(spec.name)) for spec in own]
         names, whole = [spec.name for spec in own], own[0].type if len(own) == 1 else ""
         by_name = all(tensor.name in names for tensor in tensors) or whole.startswith("Dict")
         bound = []
@@ -129,7 +130,7 @@ class Config:
                 )
             batch = [-1] * (self._config.max_batch_size > 0)
             shape = (*batch, *tensor.reshape.shape) if tensor.HasField("reshape") else None
-            bound.append((self._spec(tensor), Alias(target, shape)))
+            bound.append((self._spec(tensor), NameMapping(target, shape)))
         return bound
 
     @property

@@ -1,7 +1,6 @@
 """The candidates that ``jitney optimize`` tries, and how each is built."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,14 +11,13 @@ from typing import Any
 
 import torch
 
+from jitney._native import native
 from jitney.model import Model
 from jitney.quantization import quantize_file
 from jitney.verify.comparison import Loss
 from jitney.verify.probes import Values
 
 ORIGINAL = "Original"
-# The CPU flags that a compiler may use. The others vary between clouds for the same chip.
-_INSTRUCTIONS = re.compile(r"(sse|ssse|avx|amx|fma|f16c|bmi|movbe|popcnt|asimd|sve|i8mm|bf16).*")
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def recipes(model: Model, on_cpu: bool, lossy: bool, one_method: bool) -> Iterat
     yield Recipe(ORIGINAL, optimize=False)
     yield Recipe("TorchScript")
     yield Recipe("ONNX Runtime", _export, ".onnx", skip_reason=loses_methods or no_runtime)
-    needs = {"torch": torch.__version__.partition("+")[0], "cpu": _cpu_features()}
+    needs = {"torch": torch.__version__.partition("+")[0], "cpu": native.cpu_features()}
     yield Recipe(
         "AOTInductor", _compile, ".pt2", needs=needs, skip_reason=loses_methods or no_compiler
     )
@@ -86,11 +84,6 @@ def recipes(model: Model, on_cpu: bool, lossy: bool, one_method: bool) -> Iterat
             base=f"TorchScript, {bits} bits",
             skip_reason=loses_methods or no_runtime,
         )
-
-
-def _cpu_features() -> list[str]:
-    found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return [flag for flag in (found[1].split() if found else []) if _INSTRUCTIONS.fullmatch(flag)]
 
 
 def _export(job: Job, path: Path) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jitney._native import native
-from jitney.errors import InputError
 from jitney.verify.comparison import Answer, flatten_answer
 from jitney.verify.probes import Probe, Values
 
@@ -32,13 +31,7 @@ class Verdict:
 
 def answers_to(model: Subject, calls: Sequence[Values]) -> list[Any]:
     """The model's results for ``calls``, which stop at the first call that it rejects."""
-    call, answers = model(), []
-    for inputs in calls:
-        try:
-            answers.append(call(inputs))
-        except InputError:
-            break
-    return answers
+    return native.answers_to(model, calls)
 
 
 def check(

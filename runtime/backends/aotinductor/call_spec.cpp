@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <boost/beast/core/detail/base64.hpp>
 
+#include "jitney/loading.h"
 #include "runtime/backends/program/interface.h"
+#include "runtime/common/flat_names.h"
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
 
@@ -18,7 +20,7 @@ const json::array& children_of(const json::value& tree) {
 
 bool is_leaf(const json::value& tree) { return tree.at("type").is_null(); }
 
-// Of a dict, or of a class that stands for one. Empty for a sequence.
+// The keys of a dict, or of a class that acts as a dict. Empty for a sequence.
 json::array keys_of(const json::value& tree) {
   const json::value& context = tree.at("context");
   if (!context.is_string() || !context.get_string().starts_with('[')) return {};
@@ -32,43 +34,43 @@ std::string key_text(const json::value& key) {
   return key.is_string() ? text_of(key) : json::serialize(key);
 }
 
-// The type of an argument. Its leaves are appended to `names`.
-json::value read_argument(const json::value& tree, const std::string& name, Names& names) {
+FlatName member_of(const FlatName& name, const json::array& keys, size_t i) {
+  return keys.empty() ? name.index(i) : name.key(key_text(keys[i]));
+}
+
+// Returns an argument's type, and appends the flat names of its leaves to `names`.
+json::value read_argument(const json::value& tree, const FlatName& name, Names& names) {
   if (is_leaf(tree)) {
-    names.push_back(name);
+    names.push_back(name.text());
     return "Tensor";
   }
   const json::array keys = keys_of(tree);
   json::array members;
   for (const json::value& child : children_of(tree)) {
-    const size_t i = members.size();
-    const std::string key = keys.empty() ? std::to_string(i) : key_text(keys[i]);
-    members.push_back(read_argument(child, c10::str(name, ".", key), names));
+    members.push_back(read_argument(child, member_of(name, keys, members.size()), names));
   }
   if (keys.empty()) return json::object{{"tuple", std::move(members)}};
   return json::object{{"dict", json::array{keys[0].is_string() ? "str" : "int", members[0]}}};
 }
 
-// The template of the result. Its leaves are appended to `names`.
-json::value read_result(const json::value& tree, const std::string& name, Names& names) {
+// Returns the result's template, and appends the flat names of its leaves to `names`.
+json::value read_result(const json::value& tree, const FlatName& name, Names& names) {
   if (is_leaf(tree)) {
-    names.push_back(name.empty() ? "output" : name);
+    names.push_back(name.text());
     return json::object{{"output", names.back()}, {"type", "Tensor"}};
   }
   const json::array keys = keys_of(tree);
   json::array members;
   for (const json::value& child : children_of(tree)) {
     const size_t i = members.size();
-    const std::string prefix = !name.empty() ? name + "." : keys.empty() ? "output_" : "";
-    json::value member =
-        read_result(child, prefix + (keys.empty() ? std::to_string(i) : key_text(keys[i])), names);
+    json::value member = read_result(child, member_of(name, keys, i), names);
     members.push_back(keys.empty() ? std::move(member) : json::array{keys[i], std::move(member)});
   }
   const char* kind = !keys.empty() ? "dict" : tree.at("type") == "builtins.list" ? "list" : "tuple";
   return json::object{{kind, std::move(members)}};
 }
 
-// Positional arguments have lost their names.
+// A package does not record the names of positional arguments.
 std::string input_name(size_t index, size_t count) {
   return count == 1 ? "input" : c10::str("input_", index);
 }
@@ -76,7 +78,8 @@ std::string input_name(size_t index, size_t count) {
 json::array read_arguments(const json::value& tree, size_t tensors, Names& names) {
   json::array arguments;
   const auto add = [&](const json::value& child, const std::string& name) {
-    arguments.push_back(json::object{{"name", name}, {"type", read_argument(child, name, names)}});
+    arguments.push_back(
+        json::object{{"name", name}, {"type", read_argument(child, FlatName(name), names)}});
   };
   const json::array& positional = children_of(children_of(tree).at(0));
   for (size_t i = 0; i < positional.size(); ++i)
@@ -86,7 +89,8 @@ json::array read_arguments(const json::value& tree, size_t tensors, Names& names
   for (size_t i = 0; i < keys.size(); ++i) add(children_of(keywords)[i], text_of(keys[i]));
   if (names.size() == tensors) return arguments;
 
-  // Some leaves were numbers, now fixed in the code. Which ones is lost, so only tensors are taken.
+  // Some leaves were numbers, which are now constants in the compiled code. The package does not
+  // say which, so the method takes only the tensors.
   arguments.clear();
   names.clear();
   for (size_t i = 0; i < tensors; ++i) add(json::object{{"type", nullptr}}, input_name(i, tensors));
@@ -115,7 +119,7 @@ ProgramInfo describe_call(const Wrapper& wrapper, const std::string& arguments,
   json::object interface{{"version", 1}, {"method", "forward"}, {"fixed", json::object()}};
   interface["arguments"] =
       read_arguments(parse_json(arguments).at(1), wrapper.inputs.size(), inputs);
-  interface["result"] = read_result(parse_json(result).at(1), "", outputs);
+  interface["result"] = read_result(parse_json(result).at(1), FlatName::result(), outputs);
 
   ProgramInfo info;
   info.weight_bytes = wrapper.weight_bytes;

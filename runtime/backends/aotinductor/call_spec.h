@@ -1,4 +1,4 @@
-// Turns the trees that a package has for its arguments and its result into a program's interface.
+// Turns the pytrees of a package's arguments and result into a program's interface.
 #pragma once
 
 #include "jitney/program.h"
@@ -6,7 +6,7 @@
 
 namespace jitney::aotinductor {
 
-// The trees are JSON, as torch's pytree writes it. `state` follows the inputs and the outputs.
+// The pytrees are in torch's JSON form. `state` is appended to both the inputs and the outputs.
 ProgramInfo describe_call(const Wrapper& wrapper, const std::string& arguments,
                           const std::string& result, const NamedValues& state);
 

@@ -4,15 +4,14 @@
 // machine code itself is the only account of what a package needs.
 #pragma once
 
-#include <cpuid.h>
 #include <elf.h>
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include "ops/kernels/isa/features.h"
 #include "runtime/backends/aotinductor/instructions.h"
 
 namespace jitney::aotinductor {
@@ -34,80 +33,63 @@ struct Opcodes {
 };
 
 struct Extension {
-  enum Register : uint8_t { eax, ebx, ecx, edx };
-
-  std::string_view name;  // As in /proc/cpuinfo.
-  // Where CPUID reports it.
-  unsigned leaf, subleaf;
-  Register word;
-  int bit;
+  std::string_view name;  // As cpu::features() has it.
   std::vector<Opcodes> opcodes;
-
-  [[nodiscard]] bool is_present() const {
-    // The operating system, too, must have enabled the wide registers.
-    if (name == "avx" && !__builtin_cpu_supports("avx")) return false;
-    if (name == "avx512f" && !__builtin_cpu_supports("avx512f")) return false;
-    std::array<unsigned, 4> words{};
-    __get_cpuid_count(leaf, subleaf, &words[eax], &words[ebx], &words[ecx], &words[edx]);
-    return (words[word] >> bit & 1) != 0;
-  }
 };
 
-// Those that a compiler uses for arithmetic. Each has the opcodes that no older extension shares.
+// The extensions that a compiler uses for arithmetic, each with the opcodes that it introduced.
 inline std::vector<Extension> known_extensions() {
   using enum Instruction::Encoding;
   using enum Instruction::Prefix;
-  using enum Extension::Register;
-  constexpr unsigned kExtended = 0x80000001;
   constexpr int kAny = Opcodes::kAnyMap;
   // clang-format off
   return {
-      {"sse4_2", 1, 0, ecx, 20, {{legacy, 2, 0x37, 0x37}, {legacy, 3, 0x60, 0x63}}},
-      {"popcnt", 1, 0, ecx, 23, {{legacy, 1, 0xB8, 0xB8, xF3}}},
-      {"movbe", 1, 0, ecx, 22, {{legacy, 2, 0xF0, 0xF1, none}, {legacy, 2, 0xF0, 0xF1, x66}}},
-      {"abm", kExtended, 0, ecx, 5, {{legacy, 1, 0xBD, 0xBD, xF3}}},
-      {"adx", 7, 0, ebx, 19, {{legacy, 2, 0xF6, 0xF6, x66}, {legacy, 2, 0xF6, 0xF6, xF3}}},
-      {"sse4a", kExtended, 0, ecx, 6, {{legacy, 1, 0x78, 0x79}, {legacy, 1, 0x2B, 0x2B, xF3},
-                                       {legacy, 1, 0x2B, 0x2B, xF2}}},
-      {"avx", 1, 0, ecx, 28, {{vex, kAny}}},
-      {"f16c", 1, 0, ecx, 29, {{vex, 2, 0x13, 0x13}, {vex, 3, 0x1D, 0x1D}}},
-      {"fma", 1, 0, ecx, 12, {{vex, 2, 0x96, 0x9F}, {vex, 2, 0xA6, 0xAF}, {vex, 2, 0xB6, 0xBF}}},
-      {"avx2", 7, 0, ebx, 5, {{vex, 2, 0x16, 0x16}, {vex, 2, 0x36, 0x36}, {vex, 2, 0x45, 0x47},
-                              {vex, 2, 0x58, 0x5A}, {vex, 2, 0x78, 0x79}, {vex, 2, 0x8C, 0x93},
-                              {vex, 3, 0x00, 0x02}, {vex, 3, 0x38, 0x39}, {vex, 3, 0x46, 0x46}}},
-      {"bmi1", 7, 0, ebx, 3, {{vex, 2, 0xF2, 0xF3}, {vex, 2, 0xF7, 0xF7, none}}},
-      {"bmi2", 7, 0, ebx, 8, {{vex, 2, 0xF5, 0xF6}, {vex, 2, 0xF7, 0xF7, x66},
-                              {vex, 2, 0xF7, 0xF7, xF3}, {vex, 2, 0xF7, 0xF7, xF2},
-                              {vex, 3, 0xF0, 0xF0}}},
-      {"fma4", kExtended, 0, ecx, 16, {{vex, 3, 0x5C, 0x5F}, {vex, 3, 0x68, 0x7F}}},
-      {"xop", kExtended, 0, ecx, 11, {{xop, kAny}, {vex, 3, 0x48, 0x49}}},
-      {"gfni", 7, 0, ecx, 8, {{legacy, 2, 0xCF, 0xCF}, {vex, 2, 0xCF, 0xCF}, {evex, 2, 0xCF, 0xCF},
-                              {legacy, 3, 0xCE, 0xCF}, {vex, 3, 0xCE, 0xCF}, {evex, 3, 0xCE, 0xCF}}},
-      {"avx_vnni", 7, 1, eax, 4, {{vex, 2, 0x50, 0x53, x66}}},
-      {"avx_vnni_int8", 7, 1, edx, 4, {{vex, 2, 0x50, 0x51, none}, {vex, 2, 0x50, 0x51, xF3},
-                                       {vex, 2, 0x50, 0x51, xF2}}},
-      {"avx_vnni_int16", 7, 1, edx, 10, {{vex, 2, 0xD2, 0xD3}}},
-      {"avx_ne_convert", 7, 1, edx, 5, {{vex, 2, 0x72, 0x72}, {vex, 2, 0xB0, 0xB1}}},
-      {"avx_ifma", 7, 1, eax, 23, {{vex, 2, 0xB4, 0xB5}}},
-      {"cmpccxadd", 7, 1, eax, 7, {{vex, 2, 0xE0, 0xEF}}},
-      {"amx_tile", 7, 0, edx, 24, {{vex, 2, 0x49, 0x4B}}},
-      {"amx_fp16", 7, 1, eax, 21, {{vex, 2, 0x5C, 0x5C, xF2}}},
-      {"apx_f", 7, 1, edx, 21, {{legacy, 0, 0xD5, 0xD5}, {evex, 4}}},
-      {"avx512f", 7, 0, ebx, 16, {{evex, kAny}}},
-      {"avx512_vnni", 7, 0, ecx, 11, {{evex, 2, 0x50, 0x53, x66}}},
-      {"avx512_bf16", 7, 1, eax, 5, {{evex, 2, 0x52, 0x52, xF3}, {evex, 2, 0x72, 0x72, xF3},
-                                     {evex, 2, 0x72, 0x72, xF2}}},
-      {"avx512_fp16", 7, 0, edx, 23, {{evex, 5}, {evex, 6}, {evex, 3, 0x08, 0x0A, none},
-                                      {evex, 3, 0xC2, 0xC2}}},
-      {"avx512ifma", 7, 0, ebx, 21, {{evex, 2, 0xB4, 0xB5}}},
-      {"avx512vbmi", 7, 0, ecx, 1, {{evex, 2, 0x83, 0x83}, {evex, 2, 0x75, 0x75, x66, false},
-                                    {evex, 2, 0x7D, 0x7D, x66, false},
-                                    {evex, 2, 0x8D, 0x8D, x66, false}}},
-      {"avx512_vbmi2", 7, 0, ecx, 6, {{evex, 2, 0x62, 0x63}, {evex, 2, 0x70, 0x73, x66},
-                                      {evex, 3, 0x70, 0x73}}},
-      {"avx512_bitalg", 7, 0, ecx, 12, {{evex, 2, 0x54, 0x54}, {evex, 2, 0x8F, 0x8F}}},
-      {"avx512_vpopcntdq", 7, 0, ecx, 14, {{evex, 2, 0x55, 0x55}}},
-      {"avx512_vp2intersect", 7, 0, edx, 8, {{evex, 2, 0x68, 0x68, xF2}}},
+      {"sse4_2", {{legacy, 2, 0x37, 0x37}, {legacy, 3, 0x60, 0x63}}},
+      {"popcnt", {{legacy, 1, 0xB8, 0xB8, xF3}}},
+      {"movbe", {{legacy, 2, 0xF0, 0xF1, none}, {legacy, 2, 0xF0, 0xF1, x66}}},
+      {"abm", {{legacy, 1, 0xBD, 0xBD, xF3}}},
+      {"adx", {{legacy, 2, 0xF6, 0xF6, x66}, {legacy, 2, 0xF6, 0xF6, xF3}}},
+      {"sse4a", {{legacy, 1, 0x78, 0x79}, {legacy, 1, 0x2B, 0x2B, xF3},
+                 {legacy, 1, 0x2B, 0x2B, xF2}}},
+      {"avx", {{vex, kAny}}},
+      {"f16c", {{vex, 2, 0x13, 0x13}, {vex, 3, 0x1D, 0x1D}}},
+      {"fma", {{vex, 2, 0x96, 0x9F}, {vex, 2, 0xA6, 0xAF}, {vex, 2, 0xB6, 0xBF}}},
+      {"avx2", {{vex, 2, 0x16, 0x16}, {vex, 2, 0x36, 0x36}, {vex, 2, 0x45, 0x47},
+                {vex, 2, 0x58, 0x5A}, {vex, 2, 0x78, 0x79}, {vex, 2, 0x8C, 0x93},
+                {vex, 3, 0x00, 0x02}, {vex, 3, 0x38, 0x39}, {vex, 3, 0x46, 0x46}}},
+      {"bmi1", {{vex, 2, 0xF2, 0xF3}, {vex, 2, 0xF7, 0xF7, none}}},
+      {"bmi2", {{vex, 2, 0xF5, 0xF6}, {vex, 2, 0xF7, 0xF7, x66},
+                {vex, 2, 0xF7, 0xF7, xF3}, {vex, 2, 0xF7, 0xF7, xF2},
+                {vex, 3, 0xF0, 0xF0}}},
+      {"fma4", {{vex, 3, 0x5C, 0x5F}, {vex, 3, 0x68, 0x7F}}},
+      {"xop", {{xop, kAny}, {vex, 3, 0x48, 0x49}}},
+      {"gfni", {{legacy, 2, 0xCF, 0xCF}, {vex, 2, 0xCF, 0xCF}, {evex, 2, 0xCF, 0xCF},
+                {legacy, 3, 0xCE, 0xCF}, {vex, 3, 0xCE, 0xCF}, {evex, 3, 0xCE, 0xCF}}},
+      {"avx_vnni", {{vex, 2, 0x50, 0x53, x66}}},
+      {"avx_vnni_int8", {{vex, 2, 0x50, 0x51, none}, {vex, 2, 0x50, 0x51, xF3},
+                         {vex, 2, 0x50, 0x51, xF2}}},
+      {"avx_vnni_int16", {{vex, 2, 0xD2, 0xD3}}},
+      {"avx_ne_convert", {{vex, 2, 0x72, 0x72}, {vex, 2, 0xB0, 0xB1}}},
+      {"avx_ifma", {{vex, 2, 0xB4, 0xB5}}},
+      {"cmpccxadd", {{vex, 2, 0xE0, 0xEF}}},
+      {"amx_tile", {{vex, 2, 0x49, 0x4B}}},
+      {"amx_fp16", {{vex, 2, 0x5C, 0x5C, xF2}}},
+      {"apx_f", {{legacy, 0, 0xD5, 0xD5}, {evex, 4}}},
+      {"avx512f", {{evex, kAny}}},
+      {"avx512_vnni", {{evex, 2, 0x50, 0x53, x66}}},
+      {"avx512_bf16", {{evex, 2, 0x52, 0x52, xF3}, {evex, 2, 0x72, 0x72, xF3},
+                       {evex, 2, 0x72, 0x72, xF2}}},
+      {"avx512_fp16", {{evex, 5}, {evex, 6}, {evex, 3, 0x08, 0x0A, none},
+                       {evex, 3, 0xC2, 0xC2}}},
+      {"avx512ifma", {{evex, 2, 0xB4, 0xB5}}},
+      {"avx512vbmi", {{evex, 2, 0x83, 0x83}, {evex, 2, 0x75, 0x75, x66, false},
+                      {evex, 2, 0x7D, 0x7D, x66, false},
+                      {evex, 2, 0x8D, 0x8D, x66, false}}},
+      {"avx512_vbmi2", {{evex, 2, 0x62, 0x63}, {evex, 2, 0x70, 0x73, x66},
+                        {evex, 3, 0x70, 0x73}}},
+      {"avx512_bitalg", {{evex, 2, 0x54, 0x54}, {evex, 2, 0x8F, 0x8F}}},
+      {"avx512_vpopcntdq", {{evex, 2, 0x55, 0x55}}},
+      {"avx512_vp2intersect", {{evex, 2, 0x68, 0x68, xF2}}},
   };
   // clang-format on
 }
@@ -134,7 +116,8 @@ inline std::vector<std::string_view> code_sections(std::string_view library) {
 // A compiler puts no data among x86-64 code, so each section can be decoded from start to end.
 inline std::optional<std::string_view> missing_extension(std::string_view library) {
   std::vector<Extension> missing = known_extensions();
-  std::erase_if(missing, [](const Extension& extension) { return extension.is_present(); });
+  std::erase_if(missing,
+                [](const Extension& extension) { return cpu::has_feature(extension.name); });
   for (std::string_view code : code_sections(library)) {
     while (!code.empty()) {
       const Instruction found = InstructionDecoder::decode(code);

@@ -10,6 +10,7 @@
 
 #include "jitney/error.h"
 #include "jitney/threads.h"
+#include "ops/kernels/isa/features.h"
 #include "runtime/backends/aotinductor/call_spec.h"
 #include "runtime/backends/aotinductor/wrapper.h"
 #include "runtime/common/json.h"
@@ -22,7 +23,7 @@
 namespace jitney::aotinductor {
 namespace {
 
-// The first model's record whose name ends so.
+// Returns the name of the first compiled model's record that ends with `suffix`.
 std::string find_record(const Archive& archive, std::string_view suffix) {
   for (const std::string& name : archive.records()) {
     if (name.starts_with(kCompiledFolder) && name.ends_with(suffix)) return name;
@@ -31,19 +32,16 @@ std::string find_record(const Archive& archive, std::string_view suffix) {
                   "its default options");
 }
 
-bool cpu_has([[maybe_unused]] const std::string& isa) {
-#ifdef __x86_64__
-  const auto needs = [&](const char* name) { return isa.find(name) != std::string::npos; };
-  return (!needs("AVX2") || __builtin_cpu_supports("avx2")) &&
-         (!needs("AVX512") || __builtin_cpu_supports("avx512vl")) &&
-         (!needs("VNNI") || __builtin_cpu_supports("avx512vnni")) &&
-         (!needs("AMX") || __builtin_cpu_supports("amx-tile"));
-#else
-  return true;
-#endif
+// `isa` is the vector instruction set that the package records, such as "AVX512 AMX_TILE".
+bool cpu_has(const std::string& isa) {
+  const auto is_met = [&](const char* word, const char* feature) {
+    return isa.find(word) == std::string::npos || cpu::has_feature(feature);
+  };
+  return is_met("AVX2", "avx2") && is_met("AVX512", "avx512vl") && is_met("VNNI", "avx512_vnni") &&
+         is_met("AMX", "amx_tile");
 }
 
-// Code for another processor would end the process.
+// Code that was compiled for another processor would crash the process.
 void check_machine(const Archive& archive, c10::Device device) {
   const json::value metadata =
       parse_json(*archive.record(find_record(archive, "wrapper_metadata.json")));
@@ -73,7 +71,7 @@ void check_machine(const Archive& archive, c10::Device device) {
 #endif
 }
 
-// Finds each symbol's value from the first size that has it, and checks the others.
+// Solves for each symbol from the first size that contains it, and checks the other sizes.
 Symbols bind_sizes(const std::vector<Input>& expected, const std::vector<c10::IValue>& given) {
   Symbols symbols;
   for (size_t i = 0; i < expected.size(); ++i) {
@@ -103,7 +101,8 @@ Symbols bind_sizes(const std::vector<Input>& expected, const std::vector<c10::IV
   return symbols;
 }
 
-// The compiled code fixes its inputs' strides, and may write to them.
+// Copies an input into the strides that the compiled code assumes. That code may also write to its
+// inputs.
 at::Tensor laid_out(const at::Tensor& tensor, const Input& input, const Symbols& symbols,
                     c10::Device device) {
   at::DimVector strides(input.axes.size());
@@ -145,7 +144,7 @@ class Package : public Program {
     for (const Input& input : wrapper_.inputs) {
       inputs.push_back(laid_out(given[inputs.size()].toTensor(), input, symbols, device_));
     }
-    // The package has one place for its state, which streams take turns in.
+    // The package holds one copy of the state, so each call locks it and copies its own state in.
     std::unique_lock lock(mutex_, std::defer_lock);
     if (!buffers_.empty()) lock.lock();
     for (size_t i = 0; i < buffers_.size(); ++i) {
@@ -161,7 +160,7 @@ class Package : public Program {
 
  private:
   Wrapper wrapper_;
-  std::optional<std::string> metadata_;  // From jitney optimize, to be called as the original was.
+  std::optional<std::string> metadata_;  // The original's interface, if jitney optimize stored it.
   c10::Device device_;
   mutable torch::inductor::AOTIModelPackageLoader loader_;
   mutable std::mutex mutex_;

@@ -1,245 +1,168 @@
-// An ONNX Runtime session as a Program.
-#include <ATen/ops/empty.h>
-#include <onnxruntime_cxx_api.h>
+#include "runtime/backends/onnx/session.h"
 
-#include <algorithm>
-#include <fstream>
+#include <condition_variable>
+#include <mutex>
 
 #include "jitney/error.h"
-#include "runtime/backends/onnx/plugin.h"
+#include "runtime/backends/onnx/description.h"
+#include "runtime/backends/onnx/refusals.h"
+#include "runtime/backends/onnx/tensors.h"
 #include "runtime/common/text.h"
 
 namespace jitney::onnx {
 namespace {
 
-struct Element {
-  ONNXTensorElementDataType onnx;
-  at::ScalarType torch;
-};
+// This thread's open TimeLimit and Profiler, if any.
+thread_local std::shared_ptr<OrtRunOptions> active_run_options;
+thread_local Profiler* active_profiler = nullptr;
 
-constexpr Element kElements[] = {{ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL, at::kBool},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8, at::kByte},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16, at::kUInt16},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32, at::kUInt32},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64, at::kUInt64},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8, at::kChar},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16, at::kShort},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32, at::kInt},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64, at::kLong},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, at::kHalf},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, at::kBFloat16},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, at::kFloat},
-                                 {ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE, at::kDouble}};
-
-Ort::Env& environment() {
-  // Never destroyed, since a model in a static variable may outlive it.
-  static Ort::Env* const env = [] {
-    auto* made = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "jitney");
-    if (std::getenv("ORT_DISABLE_TELEMETRY") != std::string_view("0")) {
-      made->DisableTelemetryEvents();
-    }
-    return made;
-  }();
-  return *env;
-}
-
-Ort::SessionOptions session_options(const std::string& device, int threads) {
-  Ort::SessionOptions options;
-  options.SetIntraOpNumThreads(threads);
-  if (device == "cpu") return options;
-  if (device != "cuda" && !device.starts_with("cuda:")) {
+void use_cuda(OrtSessionOptions* options, const std::string& device) {
+  const std::string index = device.starts_with("cuda:") ? device.substr(5) : "0";
+  if ((device != "cuda" && !device.starts_with("cuda:")) || index.empty() ||
+      index.find_first_not_of("0123456789") != std::string::npos) {
     fail<LoadError>("the device '", device, "' is not one that ONNX files run on; use cpu or cuda");
   }
   try {
-    OrtCUDAProviderOptions cuda;
-    cuda.device_id = std::max<int>(c10::Device(device).index(), 0);
-    options.AppendExecutionProvider_CUDA(cuda);
-  } catch (const Ort::Exception& error) {
-    fail<LoadError>("this ONNX Runtime has no working CUDA provider (", error.what(),
-                    "); build jitney against its GPU package, or use 'cpu'");
+    const Owned<OrtCUDAProviderOptionsV2> cuda(
+        result_of<OrtCUDAProviderOptionsV2*>(ort().CreateCUDAProviderOptions),
+        ort().ReleaseCUDAProviderOptions);
+    const char* key = "device_id";
+    const char* value = index.c_str();
+    check(ort().UpdateCUDAProviderOptions(cuda.get(), &key, &value, 1));
+    check(ort().SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda.get()));
+  } catch (const ApiError& error) {
+    fail<LoadError>(
+        "the device '", device, "' needs ONNX Runtime's CUDA provider, which did not ", "start (",
+        error.what(), "); install onnxruntime-gpu (jitney's extra [gpu]) in ",
+        "place of onnxruntime, with the driver, CUDA and cuDNN that it needs, or use ", "'cpu'");
   }
-  return options;
 }
 
-ValueSpec describe_value(const Ort::AllocatedStringPtr& name, const Ort::TypeInfo& type) {
-  ValueSpec spec;
-  spec.name = name.get();
-  const auto refuse = [&] {
-    fail<LoadError>("'", spec.name, "' is not a tensor of numbers or strings; export the model ",
-                    "with plain tensors (for skl2onnx, with zipmap=False)");
-  };
-  if (type.GetONNXType() != ONNX_TYPE_TENSOR) refuse();
-  const auto tensor = type.GetTensorTypeAndShapeInfo();
-  if (tensor.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING) {
-    spec.type = "List[str]";
-    spec.shape = {{{}, spec.name + "_length"}};
-    return spec;
+// Cuts ONNX Runtime's message about a failed run down to its cause.
+std::string cause_of(std::string message) {
+  constexpr std::string_view kStatus = "Status Message: ";
+  constexpr std::string_view kAssertionEnd = " was false. ";
+  const std::string refusal = c10::str("Name:'", kRefusalPrefix);
+  if (const size_t at = message.find(refusal); at != std::string::npos) {
+    const size_t begin = at + refusal.size();
+    return message.substr(begin, message.rfind(" #", message.find(kStatus, begin)) - begin);
   }
-  const auto* element = std::ranges::find(kElements, tensor.GetElementType(), &Element::onnx);
-  if (element == std::end(kElements)) refuse();
-  spec.dtype = element->torch;
-  const std::vector<int64_t> sizes = tensor.GetShape();
-  if (sizes.empty()) return spec;  // A scalar, or of unknown rank: ONNX Runtime checks which.
-  std::vector<const char*> names(sizes.size());
-  tensor.GetSymbolicDimensions(names.data(), names.size());
-  std::vector<Dim>& shape = spec.shape.emplace();
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    // Some producers give one name, such as "dynamic", to dimensions that are not equal.
-    const bool named = *names[axis] != '\0' && *names[axis] != '?' &&
-                       std::ranges::count(shape, names[axis], &Dim::name) == 0;
-    shape.push_back(sizes[axis] >= 0
-                        ? Dim{sizes[axis], ""}
-                        : Dim{{}, named ? names[axis] : c10::str(spec.name, "_dim", axis)});
+  // A failed assertion puts its source file, function and condition before the cause.
+  const size_t status = message.rfind(kStatus);
+  const size_t source = message.find('/', status);
+  const size_t end = message.rfind(kAssertionEnd);
+  if (status != std::string::npos && source == status + kStatus.size() &&
+      end != std::string::npos) {
+    message.erase(source, end + kAssertionEnd.size() - source);
   }
-  return spec;
+  return message;
 }
 
-Ort::Value from_texts(at::ArrayRef<c10::IValue> texts, std::vector<int64_t> shape) {
-  const auto free = std::ranges::find(shape, -1);
-  if (free != shape.end()) {
-    std::ranges::replace(shape, -1, 1);
-    *free = std::ssize(texts) / std::max<int64_t>(c10::multiply_integers(shape), 1);
-  }
-  if (c10::multiply_integers(shape) != std::ssize(texts)) shape = {std::ssize(texts)};
-  Ort::Value value = Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(),
-                                              shape.size(), ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING);
-  for (size_t i = 0; i < texts.size(); ++i) {
-    const std::string& text = texts[i].toStringRef();
-    text.copy(value.GetResizedStringTensorElementBuffer(i, text.size()), text.size());
-  }
-  return value;
-}
-
-// The result is copied, since ONNX Runtime's memory must go back before its session ends.
-c10::IValue from_value(const Ort::Value& value) {
-  const auto type = value.GetTensorTypeAndShapeInfo();
-  const auto* element = std::ranges::find(kElements, type.GetElementType(), &Element::onnx);
-  if (element == std::end(kElements)) {
-    c10::List<std::string> texts;
-    for (size_t i = 0; i < type.GetElementCount(); ++i) {
-      texts.push_back(value.GetStringTensorElement(i));
-    }
-    return texts;
-  }
-  at::Tensor tensor = at::empty(type.GetShape(), at::dtype(element->torch));
-  if (tensor.numel() > 0) {
-    std::memcpy(tensor.mutable_data_ptr(), value.GetTensorRawData(), tensor.nbytes());
-  }
-  return tensor;
-}
-
-// Operators that choose a path or the size of their result, and bytes that a node of each contains:
-// its `op_type` field, or for `If`, whose name is short enough to occur in weights, an attribute.
-constexpr std::pair<std::string_view, std::string_view> kControlFlow[] = {
-    {"onnx::If", "\x0Bthen_branch"},
-    {"onnx::Loop", "\x22\x04Loop"},
-    {"onnx::NonZero", "\x22\x07NonZero"},
-    {"onnx::Unique", "\x22\x06Unique"},
-    {"onnx::Compress", "\x22\010Compress"},
-    {"onnx::NonMaxSuppression", "\x22\x11NonMaxSuppression"}};
-
-// ONNX Runtime does not show its graph, so this searches the whole file, which covers subgraphs and
-// local functions too. It cannot tell a branch on sizes from one on data, and errs towards finding
-// one.
-std::string find_control_flow(const char* path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string block(size_t{1} << 20, '\0');
-  constexpr size_t kOverlap = 32;
-  while (
-      file.read(block.data() + kOverlap, std::ssize(block) - std::streamsize{kOverlap}).gcount() >
-      0) {
-    const std::string_view read(block.data(), kOverlap + file.gcount());
-    for (const auto& [name, bytes] : kControlFlow) {
-      if (read.find(bytes) != std::string_view::npos) return std::string(name);
-    }
-    std::memmove(block.data(), read.end() - kOverlap, kOverlap);
-  }
-  return "";
-}
+}  // namespace
 
 class Session : public Program {
  public:
-  Session(const char* path, const std::string& device, int threads)
-      : session_([&] {
-          Ort::Env& env = environment();
-          return Ort::Session(env, path, session_options(device, threads));
-        }()) {
-    Ort::AllocatorWithDefaultOptions allocator;
-    const auto add_input = [&](const Ort::AllocatedStringPtr& name, const Ort::TypeInfo& type) {
-      info_.inputs.push_back(describe_value(name, type));
-      input_shapes_.push_back(type.GetTensorTypeAndShapeInfo().GetShape());
-    };
-    for (size_t i = 0; i < session_.GetInputCount(); ++i) {
-      add_input(session_.GetInputNameAllocated(i, allocator), session_.GetInputTypeInfo(i));
+  Session(const std::filesystem::path& path, const std::string& device, int threads)
+      : description_(describe_file(path)) {
+    for (const ValueSpec& output : description_.info.outputs) {
+      output_names_.push_back(output.name.c_str());
     }
-    for (size_t i = 0; i < session_.GetOutputCount(); ++i) {
-      info_.outputs.push_back(describe_value(session_.GetOutputNameAllocated(i, allocator),
-                                             session_.GetOutputTypeInfo(i)));
-    }
-    for (const ValueSpec& output : info_.outputs) output_names_.push_back(output.name.c_str());
-    const Ort::ModelMetadata metadata = session_.GetModelMetadata();
-    for (const auto& key : metadata.GetCustomMetadataMapKeysAllocated(allocator)) {
-      info_.metadata[key.get()] =
-          metadata.LookupCustomMetadataMapAllocated(key.get(), allocator).get();
-    }
-    // In jitney's files these are arguments with a default. In others they are mostly weights.
-    const bool exported = info_.metadata.contains("jitney.interface");
-    for (size_t i = 0; exported && i < session_.GetOverridableInitializerCount(); ++i) {
-      add_input(session_.GetOverridableInitializerNameAllocated(i, allocator),
-                session_.GetOverridableInitializerTypeInfo(i));
-      info_.inputs.back().optional = true;
-    }
-    info_.weight_bytes = static_cast<int64_t>(std::filesystem::file_size(path));
-    info_.data_branch = find_control_flow(path);
+    const Owned<OrtSessionOptions> options(
+        result_of<OrtSessionOptions*>(ort().CreateSessionOptions), ort().ReleaseSessionOptions);
+    check(ort().SetIntraOpNumThreads(options.get(), threads));
+    if (device != "cpu") use_cuda(options.get(), device);
+    Profiler* profiler = active_profiler;
+    if (profiler != nullptr) check(ort().EnableProfiling(options.get(), profiler->prefix_.c_str()));
+    // Given the path, ONNX Runtime finds external data beside the file.
+    session_.reset(
+        result_of<OrtSession*>(ort().CreateSession, ort().environment, path.c_str(), options.get()),
+        ort().ReleaseSession);
+    if (profiler != nullptr) profiler->latest_ = session_;
   }
 
-  [[nodiscard]] ProgramInfo describe() const override { return info_; }
+  [[nodiscard]] ProgramInfo describe() const override { return description_.info; }
 
   [[nodiscard]] std::vector<c10::IValue> run(std::vector<c10::IValue> inputs) const override {
-    static const auto memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeCPU);
-    std::vector<const char*> names;
-    std::vector<Ort::Value> values;
+    std::vector<Owned<OrtValue>> owned;
+    owned.reserve(inputs.size() + output_names_.size());
+    c10::SmallVector<const char*, 8> names;
+    c10::SmallVector<const OrtValue*, 8> values;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i].isNone()) continue;
-      names.push_back(info_.inputs[i].name.c_str());
-      if (inputs[i].isList()) {
-        values.push_back(from_texts(inputs[i].toListRef(), input_shapes_[i]));
-        continue;
-      }
-      inputs[i] = inputs[i].toTensor().cpu().resolve_neg().contiguous();
-      const at::Tensor& dense = inputs[i].toTensor();
-      const auto* element = std::ranges::find(kElements, dense.scalar_type(), &Element::torch);
-      TORCH_CHECK(element != std::end(kElements), "ONNX has no ", dtype_name(dense.scalar_type()));
-      values.push_back(Ort::Value::CreateTensor(memory, dense.data_ptr(), dense.nbytes(),
-                                                dense.sizes().data(), dense.dim(), element->onnx));
+      c10::IValue& input = inputs[i];
+      if (input.isNone()) continue;
+      if (input.isTensor()) input = input.toTensor().cpu().resolve_neg().contiguous();
+      owned.push_back(input.isTensor()
+                          ? view_tensor(input.toTensor())
+                          : copy_strings(input.toListRef(), description_.input_shapes[i]));
+      names.push_back(description_.info.inputs[i].name.c_str());
+      values.push_back(owned.back().get());
     }
+    c10::SmallVector<OrtValue*, 8> results(output_names_.size(), nullptr);
+    try {
+      check(ort().Run(session_.get(), active_run_options.get(), names.data(), values.data(),
+                      values.size(), output_names_.data(), results.size(), results.data()));
+    } catch (const ApiError& error) {
+      throw std::runtime_error(cause_of(error.what()));
+    }
+    for (OrtValue* result : results) owned.emplace_back(result, ort().ReleaseValue);
     std::vector<c10::IValue> outputs;
-    for (const Ort::Value& value :
-         session_.Run(Ort::RunOptions(nullptr), names.data(), values.data(), values.size(),
-                      output_names_.data(), output_names_.size())) {
-      outputs.push_back(from_value(value));
-    }
+    outputs.reserve(results.size());
+    for (OrtValue* result : results) outputs.push_back(copy_output(result));
     return outputs;
   }
 
  private:
-  mutable Ort::Session session_;  // Run() is thread-safe, but not const.
-  ProgramInfo info_;
-  std::vector<std::vector<int64_t>> input_shapes_;
+  Description description_;
   std::vector<const char*> output_names_;
+  std::shared_ptr<OrtSession> session_;
 };
 
-}  // namespace
-
-Program* jitney_open_onnx(const char* path, const char* device, int threads) {
+std::unique_ptr<Program> open(const std::filesystem::path& path, const std::string& device,
+                              int threads) {
   try {
-    return new Session(path, device, threads);
-  } catch (const Ort::Exception& error) {
-    if (error.GetOrtErrorCode() == ORT_INVALID_PROTOBUF) {
+    return std::make_unique<Session>(path, device, threads);
+  } catch (const ApiError& error) {
+    if (error.code == kInvalidProtobuf) {
       fail<LoadError>("the file is damaged; copy or download it again");
     }
-    fail<LoadError>("ONNX Runtime ", Ort::GetVersionString(), " refuses it: ", error.what());
+    fail<LoadError>("ONNX Runtime ", ort().version, " refuses it: ", error.what());
   }
+}
+
+TimeLimit::TimeLimit(std::chrono::duration<double> limit)
+    : options_(result_of<OrtRunOptions*>(ort().CreateRunOptions), ort().ReleaseRunOptions),
+      timer_([this, limit](const std::stop_token& closed) {
+        std::mutex mutex;
+        std::unique_lock lock(mutex);
+        std::condition_variable_any().wait_for(lock, closed, limit, [] { return false; });
+        if (closed.stop_requested()) return;
+        expired_ = true;
+        ort().ReleaseStatus(ort().RunOptionsSetTerminate(options_.get()));
+      }) {
+  active_run_options = options_;
+}
+
+void TimeLimit::close() {
+  timer_ = {};
+  if (active_run_options == options_) active_run_options = nullptr;
+}
+
+Profiler::Profiler(const std::filesystem::path& folder) : prefix_(folder / "profile") {
+  active_profiler = this;
+}
+
+void Profiler::close() {
+  if (active_profiler == this) active_profiler = nullptr;
+  latest_ = nullptr;
+}
+
+std::filesystem::path Profiler::finish() {
+  if (!has_model())
+    fail<Error>("there is no profile; load an ONNX model while the profiler is open");
+  char* name = result_of<char*>(ort().SessionEndProfiling, latest_.get(), ort().allocator);
+  std::filesystem::path path = name;
+  check(ort().AllocatorFree(ort().allocator, name));
+  return path;
 }
 
 }  // namespace jitney::onnx

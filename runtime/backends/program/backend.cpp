@@ -3,31 +3,12 @@
 #include <algorithm>
 
 #include "runtime/backends/program/interface.h"
+#include "runtime/common/flat_names.h"
 #include "runtime/common/text.h"
 #include "runtime/common/values.h"
 
 namespace jitney::program {
 namespace {
-
-// An exported graph refuses an input by failing in a node whose name gives the reason.
-std::string cause_of(const std::exception& error) {
-  static constexpr std::string_view kRefusal = "Name:'refused: ";
-  static constexpr std::string_view kStatus = "Status Message: ";
-  std::string message = message_of(error);
-  if (const size_t at = message.find(kRefusal); at != std::string::npos) {
-    const size_t begin = at + kRefusal.size();
-    return message.substr(begin, message.rfind(" #", message.find(kStatus, begin)) - begin);
-  }
-  // ONNX Runtime puts the place in its own source, which ends with a declaration, before a cause.
-  const size_t status = message.rfind(kStatus);
-  const size_t source = message.find('/', status);
-  const size_t end = message.rfind(" was false. ");
-  if (status != std::string::npos && source == status + kStatus.size() &&
-      end != std::string::npos) {
-    message.erase(source, end + std::string_view(" was false. ").size() - source);
-  }
-  return message;
-}
 
 class ProgramBackend : public Backend {
  public:
@@ -79,7 +60,7 @@ class ProgramBackend : public Backend {
       try {
         outputs = backend_.program_->run(std::move(inputs));
       } catch (const std::exception& error) {
-        throw std::runtime_error(cause_of(error));
+        throw std::runtime_error(message_of(error));
       }
       for (size_t i = 0; i < slots.size(); ++i) state_[i] = outputs.at(slots[i].output);
       return backend_.interface_.result(outputs);
@@ -91,10 +72,10 @@ class ProgramBackend : public Backend {
 
    private:
     const ProgramBackend& backend_;
-    std::vector<c10::IValue> state_;  // Never written to, only replaced.
+    std::vector<c10::IValue> state_;  // These values are replaced, never changed in place.
   };
 
-  // The program's inputs, except for the state.
+  // Converts the method's arguments to the program's inputs, leaving those of the state unset.
   [[nodiscard]] std::vector<c10::IValue> feed(const std::vector<c10::IValue>& arguments) const {
     std::vector<c10::IValue> inputs(flat_.inputs.size());
     for (const auto& [name, value] : flatten_arguments(interface_.schema, arguments)) {

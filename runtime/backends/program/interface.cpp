@@ -55,7 +55,7 @@ TypePtr read_type(const json::value& type) {
   return tuple_type(entry, members);
 }
 
-// A value, or the way to one from the outputs, and its type.
+// A part of the result: its type, and a function that builds it from the program's outputs.
 struct Template {
   TypePtr type;
   Builder build;
@@ -109,7 +109,7 @@ Template read_template(const json::value& value, const std::vector<ValueSpec>& o
   if (list) {
     TypePtr element = types.empty() ? c10::TensorType::get() : types[0];
     if (std::ranges::any_of(types, [&](const TypePtr& type) { return *type != *element; })) {
-      element = c10::OptionalType::ofTensor();  // Any type that is not flat serves.
+      element = c10::OptionalType::ofTensor();  // Any element type that is not flat will do.
     }
     return {c10::ListType::create(element), [=](const Outputs& given) {
               c10::impl::GenericList items(element);
@@ -127,7 +127,7 @@ Template read_template(const json::value& value, const std::vector<ValueSpec>& o
 }
 
 // Metadata is text, so the files of tensors are in base64.
-std::optional<std::string> read_file(const ProgramInfo& program, const std::string& name) {
+std::optional<std::string> read_embedded_file(const ProgramInfo& program, const std::string& name) {
   namespace base64 = boost::beast::detail::base64;
   const auto found = program.metadata.find(name);
   if (found == program.metadata.end()) return std::nullopt;
@@ -157,7 +157,9 @@ Interface read_interface(const json::value& root, const ProgramInfo& program) {
     fail<LoadError>("its interface has format version ", version,
                     ", and this jitney reads version ", kVersion, "; upgrade jitney");
   }
-  const ReadExtraFile read = [&](const std::string& name) { return read_file(program, name); };
+  const ReadExtraFile read = [&](const std::string& name) {
+    return read_embedded_file(program, name);
+  };
   const std::string method = text_of(root.at("method"));
   std::vector<c10::Argument> arguments;
   for (const json::value& entry : root.at("arguments").as_array()) {

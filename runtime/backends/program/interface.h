@@ -24,11 +24,11 @@ struct Interface {
   c10::FunctionSchema schema;
   StoredMethod declared;
   std::map<std::string, size_t> inputs;      // The program's input for each flat name.
-  std::map<std::string, c10::IValue> fixed;  // Inputs that can have only one value.
+  std::map<std::string, c10::IValue> fixed;  // Inputs whose value was fixed at export.
   std::vector<StateSlot> state;
   Builder result;
-  // The program says nothing of itself: its inputs are the arguments, and the result is its only
-  // output or a tuple of them.
+  // True if the program has no jitney metadata. Its inputs are then the arguments, and the result
+  // is its only output or a tuple of its outputs.
   bool plain = false;
 };
 

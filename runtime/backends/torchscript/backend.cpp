@@ -8,6 +8,7 @@
 #include "runtime/backends/torchscript/errors.h"
 #include "runtime/backends/torchscript/guards.h"
 #include "runtime/backends/torchscript/rewrites.h"
+#include "runtime/common/flat_names.h"
 #include "runtime/common/text.h"
 #include "runtime/common/values.h"
 #include "runtime/verify/trial.h"

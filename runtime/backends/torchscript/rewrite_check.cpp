@@ -4,8 +4,9 @@
 
 #include "jitney/error.h"
 #include "runtime/backends/torchscript/guards.h"
+#include "runtime/common/flat_names.h"
 #include "runtime/common/values.h"
-#include "runtime/verify/gaps.h"
+#include "runtime/verify/elementwise.h"
 #include "runtime/verify/inputs.h"
 #include "runtime/verify/trial.h"
 
@@ -71,7 +72,7 @@ NamedValues first_rows(NamedValues tensors) {
 // last bits as they never do on real data.
 bool is_blank(const NamedValues& tensors) {
   return !tensors.empty() && std::ranges::all_of(tensors, [](const NamedValue& named) {
-    const at::Tensor x = verify::plain(named.value.toTensor());
+    const at::Tensor x = verify::dense_cpu(named.value.toTensor());
     return x.numel() > 1 && x.eq(x.flatten()[0]).all().item<bool>();
   });
 }
@@ -130,14 +131,15 @@ class RewriteCheck {
   }
 
   verify::Verdict judge(const Probe& probe, verify::Leniency leniency = {}) {
-    // Shaking the weights too shows the noise of a model whose inputs are integers.
-    const auto shaker = [&](verify::Calls calls) {
+    // Perturbing the weights too shows the noise of a model whose inputs are integers.
+    const auto perturber = [&](verify::Calls calls) {
       uint64_t seed = 0;
-      const torch::jit::Module shaken =
-          map_parameters(self_, [&](const at::Tensor& x) { return verify::shaken(x, ++seed); });
-      return verify::shaking_inputs(subject(original_, shaken))(calls);
+      const torch::jit::Module perturbed =
+          map_parameters(self_, [&](const at::Tensor& x) { return verify::perturbed(x, ++seed); });
+      return verify::perturbing_inputs(subject(original_, perturbed))(calls);
     };
-    return verify::check(subject(rewritten_, self_), probe.calls, probe.expected, shaker, leniency);
+    return verify::check(subject(rewritten_, self_), probe.calls, probe.expected, perturber,
+                         leniency);
   }
 
   verify::Subject subject(const Callable& method, const torch::jit::Module& start) {

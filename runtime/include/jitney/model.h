@@ -9,45 +9,24 @@
 #include <vector>
 
 #include "jitney/error.h"
-#include "jitney/program.h"
+#include "jitney/loading.h"
 #include "jitney/signature.h"
 
 namespace jitney {
 
-struct LoadOptions {
-  std::string device = "cpu";
-  // Shared libraries that register the model's custom operators. They stay loaded.
-  std::vector<std::filesystem::path> op_libraries;
-  // The method to call, such as "encode" or "encoder.forward". By default `forward`, or the only
-  // one. Where that leaves a choice, calls are refused until method() makes it.
-  std::string method;
-  // For ONNX Runtime, which fixes its team on loading. By default torch's, within the budget.
-  std::optional<int> threads = std::nullopt;
-  // Runs ONNX files and torch.export programs, in place of the engines that are built in.
-  ProgramHost host = nullptr;
-  // Off, TorchScript runs its graph as it is: without jitney's passes.
-  bool optimize = true;
-};
-
-struct ModelInfo {
-  std::string format;  // "torchscript", "onnx", "torch.export", "aotinductor" or "pipeline"
-  std::vector<std::string> methods;
-  std::vector<std::string> operators;  // That the methods use in eval mode; sorted.
-  std::vector<std::string> state;      // Attributes that a call may write to.
-  std::vector<std::string> warnings;
-  int64_t weight_bytes = 0;
-  // An operator at which the inputs' values may steer the model, which rules batching out.
-  std::string data_branch;
-  // What was done on loading to make it faster, or why nothing was. For people.
-  std::vector<std::string> optimizations = {};
+// Maps an input or output of a replacement signature to one of the model's own.
+struct NameMapping {
+  std::string target;
+  // The shape that the model uses, if it differs. Each -1 takes the next free size.
+  std::optional<std::vector<int64_t>> shape = std::nullopt;
 };
 
 class Stream;
 
-// A handle to one method of a loaded model. Copies share weights and state, and every member may
-// be called from many threads at once. Calls to a stateful model take turns.
+// A handle to one method of a loaded model. Copies share weights and state, and every member may be
+// called from many threads at once. Calls to a stateful model run one at a time.
 //
-// Models run in eval mode, and results have no gradients. They never change their inputs, and
+// Models run in eval mode, and results have no gradients. A call never changes its inputs, and its
 // results never share memory with weights or state.
 class JITNEY_API Model {
  public:
@@ -55,47 +34,49 @@ class JITNEY_API Model {
   // `jitney optimize` wrote. Throws LoadError.
   static Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 
-  // Inputs and outputs in the signature's order. Numbers travel as tensors of one element.
-  // This and the next two throw InputError.
+  // Takes and returns tensors in the signature's order. A number is a tensor of one element. run(),
+  // infer() and call() throw InputError.
   std::vector<at::Tensor> run(std::vector<at::Tensor> inputs) const;
-  // Inputs and outputs under the signature's names.
+  // Takes and returns values under the signature's names.
   NamedValues infer(NamedValues inputs) const;
-  // The method's own arguments and result.
+  // Takes the method's own arguments, and returns its own, possibly nested, result.
   c10::IValue call(std::vector<c10::IValue> arguments, NamedValues keywords = {}) const;
-  // The two halves of infer().
+  // infer(inputs) is outputs_of(call_flat(inputs)).
   [[nodiscard]] c10::IValue call_flat(NamedValues inputs) const;
   [[nodiscard]] NamedValues outputs_of(const c10::IValue& result) const;
 
-  // The method's arguments, and its result, under the signature's names.
+  // Flatten the method's arguments, or its result, into values under the signature's names.
   [[nodiscard]] NamedValues name_inputs(std::vector<c10::IValue> arguments,
                                         NamedValues keywords = {}) const;
   [[nodiscard]] static NamedValues name_outputs(const c10::IValue& result);
 
-  // References live as long as this handle or a copy of it.
+  // The returned references stay valid as long as this handle or a copy of it lives.
   [[nodiscard]] const Signature& signature() const;
   [[nodiscard]] const c10::FunctionSchema& schema() const;  // Without `self`.
-  // What is known so far: the first call may add to `optimizations` and to `state`.
+  // The first call of the model may add to `optimizations` and to `state`.
   [[nodiscard]] const ModelInfo& info() const;
-  // A copy of the stored inputs, for infer(). Empty if there are none.
+  // A copy of the stored example inputs, ready for infer(). Empty if the file has none.
   [[nodiscard]] NamedValues example() const;
 
-  // Another method, on the same state. Throws InputError if there is none of that name.
+  // A handle to another method, which shares this handle's state. Throws InputError for an unknown
+  // name.
   [[nodiscard]] Model method(const std::string& name) const;
-  // Throws InputError, listing the methods, if loading left the choice between them open.
+  // Throws InputError, listing the methods, if no method was chosen and there is no default.
   void require_chosen_method() const;
-  // The same method and state, checked against another signature.
+  // A handle to the same method and state that checks inputs against another signature.
   [[nodiscard]] Model with_signature(Signature signature, NamedValues example = {}) const;
-  // The same, with other names and shapes for run() and infer(): one alias for each entry of
-  // `signature`, whose shapes must be known.
-  [[nodiscard]] Model with_aliases(Signature signature, std::vector<Alias> inputs,
-                                   std::vector<Alias> outputs) const;
+  // A handle whose run() and infer() use the names and shapes of `signature`. Each of its entries
+  // needs a known shape, and one mapping.
+  [[nodiscard]] Model with_name_mapping(Signature signature, std::vector<NameMapping> inputs,
+                                        std::vector<NameMapping> outputs) const;
 
   [[nodiscard]] bool stateful() const { return !info().state.empty(); }
-  // The same weights with a state of its own, which begins as the saved one.
+  // A handle that shares the weights and has its own state, starting from the saved state.
   [[nodiscard]] Stream stream() const;
-  // The same weights with a state of its own, which begins as this one's is now.
+  // A handle that shares the weights and has its own state, starting from a copy of the current
+  // state.
   [[nodiscard]] Model clone() const;
-  // Goes back to the saved state.
+  // Restores the state that was saved in the file.
   void reset() const;
 
  private:

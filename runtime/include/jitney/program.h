@@ -1,5 +1,6 @@
-// Lets another engine run a file behind Model's signatures, checks, state and errors. The Python
-// package reaches ONNX Runtime and torch.export in this way.
+// Lets another runtime execute a file, while Model adds signatures, input checks, state and errors.
+// The ONNX and AOTInductor backends are Programs, and the Python package supplies one for
+// torch.export.
 #pragma once
 
 #include <filesystem>
@@ -13,7 +14,7 @@ namespace jitney {
 
 struct ProgramInfo {
   std::vector<ValueSpec> inputs, outputs;  // Tensors, or lists of strings.
-  // The entries that begin with "jitney" are read; docs/export.md describes them.
+  // jitney reads the entries whose keys begin with "jitney"; docs/export.md describes them.
   std::map<std::string, std::string> metadata;
   std::vector<std::string> operators, warnings;
   int64_t weight_bytes = 0;
@@ -27,12 +28,13 @@ class JITNEY_API Program {
 
   [[nodiscard]] virtual ProgramInfo describe() const = 0;
 
-  // Takes a value for each input, or None for an optional one, and leaves them unchanged. Results
-  // share no memory with weights. Is called from many threads at once.
+  // Takes a value for each input, or None for an optional one, and must leave them unchanged.
+  // Results must share no memory with weights. Called from many threads at once.
   [[nodiscard]] virtual std::vector<c10::IValue> run(std::vector<c10::IValue> inputs) const = 0;
 };
 
-// Opens what has the format "onnx", "torch.export" or "pipeline". Throws the reason if it cannot.
+// Opens a file or folder whose format is "torch.export" or "pipeline". Throws the reason if it
+// cannot.
 using ProgramHost = std::function<std::unique_ptr<Program>(const std::filesystem::path& path,
                                                            const std::string& format)>;
 

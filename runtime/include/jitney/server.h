@@ -8,12 +8,12 @@
 
 namespace jitney {
 
-// Serves over HTTP, on threads of its own.
+// Serves models over HTTP, on its own threads.
 class JITNEY_API Server {
  public:
-  // Warms the models up, and returns once it is listening. Both throw Error.
+  // Warms the models up, and returns once the port is open. Both constructors throw Error.
   explicit Server(const std::map<std::string, Model>& models, const ServerOptions& options = {});
-  // For models with settings of their own, or that come and go.
+  // Use this form to give each model its own settings, or to add and remove models while serving.
   explicit Server(std::shared_ptr<Service> service);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;

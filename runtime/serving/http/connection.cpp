@@ -8,7 +8,7 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 
-#include "runtime/serving/protocol/messages.h"
+#include "runtime/serving/protocol/responses.h"
 
 namespace jitney::http {
 namespace {
@@ -22,10 +22,10 @@ using namespace std::chrono_literals;
 
 constexpr uint32_t kMaxHeaderBytes = 16 * 1024;
 constexpr size_t kReadBytes = 16 * 1024, kLargeReadBytes = 256 * 1024;
-// How long a client may take over what is left, once its connection is to close.
+// How long a client has to finish reading or sending, once its connection is due to close.
 constexpr auto kClosingTime = 5s;
-// A client that was told to retry later is not read meanwhile. Refusing those that come straight
-// back would take the time that the accepted requests need.
+// After a 503, the connection is not read for this long. Refusing clients that retry at once would
+// take time from the accepted requests.
 constexpr auto kBackOff = 500ms;
 
 void append_head(const Response& response, bool keep_alive, std::string& out) {
@@ -43,8 +43,9 @@ void append_head(const Response& response, bool keep_alive, std::string& out) {
 // pending keeps the connection alive.
 class Client : public Connection, public std::enable_shared_from_this<Client> {
  public:
-  Client(Hub& hub, tcp::socket socket) : hub_(hub), socket_(std::move(socket)) {
-    hub_.connections.insert(this);
+  Client(ServerContext& context, tcp::socket socket)
+      : context_(context), socket_(std::move(socket)) {
+    context_.connections.insert(this);
     error_code ignored;
     socket_.set_option(tcp::no_delay(true), ignored);  // NOLINT(bugprone-unused-return-value)
     socket_.non_blocking(true, ignored);               // NOLINT(bugprone-unused-return-value)
@@ -52,26 +53,26 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
   ~Client() override {
-    hub_.connections.erase(this);
-    hub_.arriving_bytes -= claimed_;
+    context_.connections.erase(this);
+    context_.arriving_bytes -= counted_bytes_;
   }
 
   void start() {
-    if (hub_.connections.size() <= hub_.options.max_connections) return begin();
+    if (context_.connections.size() <= context_.options.max_connections) return begin();
     parser_.emplace();
     refuse(429, "the server has too many connections; reuse one, or raise --max-connections");
   }
 
   void on_reply(Response response) override {
-    const auto self = std::move(held_);
+    const auto self = std::move(keep_self_alive_);
     write(std::move(response), parser_->keep_alive());
   }
 
   void on_tick(Clock::time_point now) override {
     if (now < deadline_) return;
     const auto self = shared_from_this();
-    if (phase_ == Phase::resting) {
-      held_.reset();
+    if (phase_ == Phase::backing_off) {
+      keep_self_alive_.reset();
       return begin();
     }
     if (phase_ != Phase::reading || (!parser_->got_some() && buffer_.size() == 0)) return close();
@@ -80,10 +81,10 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
     refuse(408, "the request took too long to arrive; send it faster, or raise --io-timeout");
   }
 
-  void wind_down() override {
+  void close_when_idle() override {
     const auto self = shared_from_this();
-    if (phase_ == Phase::reading || phase_ == Phase::resting) {
-      held_.reset();
+    if (phase_ == Phase::reading || phase_ == Phase::backing_off) {
+      keep_self_alive_.reset();
       close();
     } else if (phase_ == Phase::writing) {
       deadline_ = std::min(deadline_, Clock::now() + kClosingTime);
@@ -91,7 +92,7 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
   }
 
  private:
-  enum class Phase : uint8_t { reading, waiting, writing, resting };
+  enum class Phase : uint8_t { reading, waiting, writing, backing_off };
 
   void close() {
     error_code ignored;
@@ -100,26 +101,25 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
 
   void begin() {
     phase_ = Phase::reading;
-    deadline_ = Clock::now() + hub_.options.io_timeout;
+    deadline_ = Clock::now() + context_.options.io_timeout;
     parser_.emplace();
     parser_->header_limit(kMaxHeaderBytes);
-    parser_->body_limit(hub_.options.max_body_bytes);
+    parser_->body_limit(context_.options.max_body_bytes);
     parser_->eager(true);
-    invited_ = false;
+    sent_continue_ = false;
     if (buffer_.size() > 0) return parse();
     if (buffer_.capacity() > kReadBytes) buffer_.shrink_to_fit();
     read();
   }
 
   void read() {
-    const size_t room = claimed_ > 0 ? kLargeReadBytes : kReadBytes;
-    socket_.async_read_some(buffer_.prepare(room),
-                            [self = shared_from_this()](const error_code& error, size_t bytes) {
-                              if (error || self->phase_ != Phase::reading || self->hub_.stopping)
-                                return;
-                              self->buffer_.commit(bytes);
-                              self->parse();
-                            });
+    const size_t room = counted_bytes_ > 0 ? kLargeReadBytes : kReadBytes;
+    socket_.async_read_some(
+        buffer_.prepare(room), [self = shared_from_this()](const error_code& error, size_t bytes) {
+          if (error || self->phase_ != Phase::reading || self->context_.stopping) return;
+          self->buffer_.commit(bytes);
+          self->parse();
+        });
   }
 
   void parse() {
@@ -130,7 +130,7 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
     }
     if (error == Fault::body_limit) {
       return refuse(413, "the body is over the limit of " +
-                             std::to_string(hub_.options.max_body_bytes) +
+                             std::to_string(context_.options.max_body_bytes) +
                              " bytes; send less, or raise --max-body-mb");
     }
     if (error == Fault::header_limit)
@@ -141,26 +141,26 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
     }
     if (parser_->is_done()) return handle();
     if (!parser_->is_header_done()) return read();
-    if (!claim(parser_->get().body().size()))
+    if (!count_arriving(parser_->get().body().size()))
       return refuse(503, "too many large requests are arriving; try again shortly");
     // curl waits for this before it sends a large body.
-    if (!std::exchange(invited_, true) &&
+    if (!std::exchange(sent_continue_, true) &&
         beast::iequals(parser_->get()[beast::http::field::expect], "100-continue")) {
       socket_.write_some(asio::buffer(std::string_view("HTTP/1.1 100 Continue\r\n\r\n")), error);
     }
     read();
   }
 
-  // Counts a body that is arriving against the queue's bytes.
-  bool claim(size_t bytes) {
+  // Counts a partly read body against max_queue_bytes. Returns false if it exceeds that limit.
+  bool count_arriving(size_t bytes) {
     if (bytes <= kReadBytes) bytes = 0;
-    hub_.arriving_bytes += bytes - std::exchange(claimed_, bytes);
-    return hub_.arriving_bytes == claimed_ || bytes == 0 ||
-           hub_.arriving_bytes <= hub_.options.max_queue_bytes;
+    context_.arriving_bytes += bytes - std::exchange(counted_bytes_, bytes);
+    return context_.arriving_bytes == counted_bytes_ || bytes == 0 ||
+           context_.arriving_bytes <= context_.options.max_queue_bytes;
   }
 
   void handle() {
-    claim(0);
+    count_arriving(0);
     phase_ = Phase::waiting;
     deadline_ = Clock::time_point::max();
     auto& message = parser_->get();
@@ -168,8 +168,8 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
                     .target = std::string(message.target()),
                     .body = std::move(message.body()),
                     .header = [&message](std::string_view name) -> std::optional<std::string_view> {
-                      // There are few, and find() would first look the name up among all the
-                      // standard ones.
+                      // A request has few headers, and find() would first search Beast's table of
+                      // standard names.
                       for (const auto& field : message) {
                         if (!beast::iequals(field.name_string(), {name.data(), name.size()}))
                           continue;
@@ -183,22 +183,23 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
                           pollfd watched{socket, POLLRDHUP, 0};
                           return poll(&watched, 1, 0) > 0;
                         },
-                    .corked = true,
-                    .loopback = hub_.loopback};
+                    .defer_flush = true,
+                    .loopback = context_.loopback};
     // The reply is given a plain pointer, so that a worker never destroys a connection.
-    held_ = shared_from_this();
-    hub_.service.handle(std::move(request),
-                        [this](Response response) { hub_.post_reply(this, std::move(response)); });
-    hub_.flush_soon();
+    keep_self_alive_ = shared_from_this();
+    context_.service.handle(std::move(request), [this](Response response) {
+      context_.post_reply(this, std::move(response));
+    });
+    context_.flush_soon();
   }
 
   void refuse(int status, const std::string& message) {
-    claim(0);
+    count_arriving(0);
     write(error_response(status, message), false);
   }
 
   void write(Response response, bool keep_alive) {
-    keep_alive = keep_alive && !hub_.stopping;
+    keep_alive = keep_alive && !context_.stopping;
     phase_ = Phase::writing;
     head_.clear();
     append_head(response, keep_alive, head_);
@@ -207,24 +208,24 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
     // Most replies fit the socket's buffer at once.
     error_code error;
     head_.erase(0, socket_.write_some(asio::buffer(head_), error));
-    const bool rests = response.status == 503;
-    if (head_.empty() && body_.empty()) return written(keep_alive, rests);
-    deadline_ = Clock::now() + (hub_.stopping ? kClosingTime : hub_.options.io_timeout);
+    const bool backs_off = response.status == 503;
+    if (head_.empty() && body_.empty()) return written(keep_alive, backs_off);
+    deadline_ = Clock::now() + (context_.stopping ? kClosingTime : context_.options.io_timeout);
     const std::array parts{asio::buffer(head_), asio::buffer(body_)};
     asio::async_write(
         socket_, parts,
-        [self = shared_from_this(), keep_alive, rests](const error_code& failed, size_t) {
+        [self = shared_from_this(), keep_alive, backs_off](const error_code& failed, size_t) {
           std::string().swap(self->body_);
-          if (!failed) self->written(keep_alive, rests);
+          if (!failed) self->written(keep_alive, backs_off);
         });
   }
 
-  void written(bool keep_alive, bool rests) {
-    if (keep_alive && !hub_.stopping) {
-      if (!rests) return begin();
-      phase_ = Phase::resting;
+  void written(bool keep_alive, bool backs_off) {
+    if (keep_alive && !context_.stopping) {
+      if (!backs_off) return begin();
+      phase_ = Phase::backing_off;
       deadline_ = Clock::now() + kBackOff;
-      held_ = shared_from_this();
+      keep_self_alive_ = shared_from_this();
       return;
     }
     // Closing on unread data resets the connection, and the client would lose the reply.
@@ -244,24 +245,27 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
                             });
   }
 
-  Hub& hub_;
+  ServerContext& context_;
   tcp::socket socket_;
   beast::flat_buffer buffer_;
   std::optional<beast::http::request_parser<beast::http::string_body>> parser_;
   std::string head_, body_;
-  std::shared_ptr<Client> held_;  // Itself, while no operation on the socket is pending.
+  // Set while no socket operation is pending to own the connection.
+  std::shared_ptr<Client> keep_self_alive_;
   Clock::time_point deadline_;
-  size_t claimed_ = 0;
+  size_t counted_bytes_ = 0;
   Phase phase_ = Phase::reading;
-  bool invited_ = false;
+  bool sent_continue_ = false;
 };
 
 }  // namespace
 
-void Hub::open(tcp::socket socket) { std::make_shared<Client>(*this, std::move(socket))->start(); }
+void ServerContext::open(tcp::socket socket) {
+  std::make_shared<Client>(*this, std::move(socket))->start();
+}
 
-void Hub::post_reply(Connection* connection, Response response) {
-  const std::scoped_lock lock(mutex_);  // Also keeps the hub from ending under the post.
+void ServerContext::post_reply(Connection* connection, Response response) {
+  const std::scoped_lock lock(mutex_);  // Also keeps the context from ending under the post.
   replies_.emplace_back(connection, std::move(response));
   if (replies_.size() > 1) return;
   asio::post(io, [this] {
@@ -272,7 +276,7 @@ void Hub::post_reply(Connection* connection, Response response) {
   });
 }
 
-void Hub::flush_soon() {
+void ServerContext::flush_soon() {
   if (std::exchange(flush_posted_, true)) return;
   asio::post(io, [this] {
     flush_posted_ = false;

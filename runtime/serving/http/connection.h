@@ -1,4 +1,4 @@
-// One client's connection. All of this belongs to the I/O thread, except Hub::post_reply.
+// One client's connection. All of this belongs to the I/O thread, except ServerContext::post_reply.
 #pragma once
 
 #include <boost/asio/io_context.hpp>
@@ -19,26 +19,26 @@ class Connection {
   virtual void on_reply(Response response) = 0;
   // Called a few times a second: one timer for all is much cheaper than one for each operation.
   virtual void on_tick(Clock::time_point now) = 0;
-  // Closes it, once any request that was accepted has its reply.
-  virtual void wind_down() = 0;
+  // Closes the connection, after answering any request that it has accepted.
+  virtual void close_when_idle() = 0;
 };
 
-// What connections share.
-class Hub {
+// The state that all connections of a server share.
+class ServerContext {
  public:
-  explicit Hub(const Service& served) : service(served), options(served.options()) {}
+  explicit ServerContext(const Service& served) : service(served), options(served.options()) {}
 
   // Starts a connection, which then keeps itself alive.
   void open(boost::asio::ip::tcp::socket socket);
-  // From any thread. Replies that come together wake the I/O thread once.
+  // Callable from any thread. Replies that arrive together wake the I/O thread only once.
   void post_reply(Connection* connection, Response response);
-  // Has the workers woken once the requests that are ready now have all been read.
+  // Wakes the workers after all the requests that are readable now have been read.
   void flush_soon();
 
   const Service& service;
   const ServerOptions& options;
   std::unordered_set<Connection*> connections;
-  size_t arriving_bytes = 0;  // Of the large bodies that are being read.
+  size_t arriving_bytes = 0;  // The total size of the large bodies that are being read.
   bool stopping = false;
   bool loopback = false;  // Whether the port is open on a loopback address only.
 
@@ -48,7 +48,8 @@ class Hub {
   bool flush_posted_ = false;
 
  public:
-  boost::asio::io_context io{1};  // Last, since the connections that it holds use the rest.
+  // Declared last, since the connections that it owns use the other members.
+  boost::asio::io_context io{1};
 };
 
 }  // namespace jitney::http

@@ -22,8 +22,10 @@ constexpr auto kTick = 100ms;
 class Listener::Loop {
  public:
   explicit Loop(const Service& service)
-      : hub_(service), acceptor_(hub_.io, resolve()), port_(acceptor_.local_endpoint().port()) {
-    hub_.loopback = acceptor_.local_endpoint().address().is_loopback();
+      : context_(service),
+        acceptor_(context_.io, resolve()),
+        port_(acceptor_.local_endpoint().port()) {
+    context_.loopback = acceptor_.local_endpoint().address().is_loopback();
     accept();
     tick();
     thread_ = std::jthread([this] { run(); });
@@ -33,10 +35,10 @@ class Listener::Loop {
 
   void close() {
     if (std::exchange(closing_, true)) return;
-    asio::post(hub_.io, [this] {
-      hub_.stopping = true;
+    asio::post(context_.io, [this] {
+      context_.stopping = true;
       acceptor_.close();
-      for (Connection* connection : connections()) connection->wind_down();
+      for (Connection* connection : connections()) connection->close_when_idle();
       timer_.expires_after(1ms);
       closed_.count_down();
     });
@@ -47,23 +49,23 @@ class Listener::Loop {
 
  private:
   tcp::endpoint resolve() {
-    const auto found =
-        tcp::resolver(hub_.io).resolve(hub_.options.host, std::to_string(hub_.options.port));
+    const auto found = tcp::resolver(context_.io)
+                           .resolve(context_.options.host, std::to_string(context_.options.port));
     for (const auto& entry : found) {  // Clients that mean "localhost" mostly try IPv4.
       if (entry.endpoint().address().is_v4()) return entry.endpoint();
     }
     return found.begin()->endpoint();
   }
 
-  // A copy, since a connection may end when it is called.
+  // Returns a copy, since calling a connection may destroy it.
   [[nodiscard]] std::vector<Connection*> connections() const {
-    return {hub_.connections.begin(), hub_.connections.end()};
+    return {context_.connections.begin(), context_.connections.end()};
   }
 
   void run() {
     while (true) {
       try {
-        hub_.io.run();
+        context_.io.run();
         return;
       } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): costs one connection.
       }
@@ -74,33 +76,35 @@ class Listener::Loop {
     accepting_ = true;
     acceptor_.async_accept([this](const error_code& error, tcp::socket socket) {
       accepting_ = false;
-      // Out of descriptors, an immediate retry would spin. The next tick takes it up.
-      if (error || hub_.stopping) return;
-      hub_.open(std::move(socket));
-      // All that wait are taken now. One for each turn of a busy loop would leave them waiting.
+      // If the process is out of file descriptors, an immediate retry would spin. The next tick
+      // retries.
+      if (error || context_.stopping) return;
+      context_.open(std::move(socket));
+      // Accepts the whole backlog now. Under load, one accept for each turn of the event loop is
+      // too slow.
       error_code none_left;
       acceptor_.non_blocking(true, none_left);  // NOLINT(bugprone-unused-return-value)
       for (int i = 0; i < 1024 && !none_left; ++i) {
         tcp::socket next = acceptor_.accept(none_left);
-        if (!none_left) hub_.open(std::move(next));
+        if (!none_left) context_.open(std::move(next));
       }
       accept();
     });
   }
 
   void tick() {
-    if (hub_.stopping && hub_.connections.empty()) return;
-    timer_.expires_after(hub_.stopping ? 5ms : kTick);
+    if (context_.stopping && context_.connections.empty()) return;
+    timer_.expires_after(context_.stopping ? 5ms : kTick);
     timer_.async_wait([this](const error_code&) { tick(); });
-    if (!hub_.stopping && !accepting_) accept();
+    if (!context_.stopping && !accepting_) accept();
     const auto now = Clock::now();
     for (Connection* connection : connections()) connection->on_tick(now);
   }
 
-  Hub hub_;
+  ServerContext context_;
   tcp::acceptor acceptor_;
   int port_;
-  asio::steady_timer timer_{hub_.io};
+  asio::steady_timer timer_{context_.io};
   bool accepting_ = false, closing_ = false;
   std::latch closed_{1};
   std::jthread thread_;

@@ -7,16 +7,16 @@ namespace jitney::http {
 
 class Listener {
  public:
-  // Listens from here on. Throws std::runtime_error with the system's reason.
+  // Starts listening. Throws std::runtime_error with the system's reason.
   explicit Listener(const Service& service);
   ~Listener();
 
   [[nodiscard]] int port() const;
 
-  // Closes the port and the idle connections. Once it returns, no new request is handed on.
+  // Closes the port and the idle connections. After it returns, no new request reaches the service.
   void close();
-  // After close(): returns once the other connections have had their reply, or have left it unread
-  // for too long.
+  // Call this after close(). Returns once every remaining connection has sent its reply or timed
+  // out.
   void wait();
 
  private:

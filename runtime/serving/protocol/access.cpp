@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "runtime/common/text.h"
-#include "runtime/serving/protocol/messages.h"
+#include "runtime/serving/protocol/responses.h"
 
 namespace jitney::protocol {
 namespace {
@@ -84,7 +84,7 @@ bool is_same_origin(const Site& origin, const Site& host) {
          (is_loopback(origin.host) && is_loopback(host.host) && origin.has_port_of(host));
 }
 
-// The time that this takes does not tell how much of `given` was right.
+// Compares in constant time, so that timing does not reveal how much of `given` is right.
 bool same_secret(std::string_view given, std::string_view secret) {
   size_t differs = given.size() ^ secret.size();
   for (size_t i = 0; i < given.size(); ++i) {
@@ -126,11 +126,11 @@ std::string_view Access::check_site(const Request& request) const {
   // Browsers always send Host, so a request without it does not come from a page.
   const Site host(request.header("Host").value_or(""));
   if (request.loopback && !host.host.empty() && !accepts_host(host.host)) {
-    throw Refusal(403,
-                  c10::str("this server listens on loopback, and the request is for the host '",
-                           host.host.substr(0, kMaxQuoted),
-                           "'; call it as localhost, or name that host with --allow-origin "
-                           "(allow_origins in Python and C++)"));
+    throw HttpError(403,
+                    c10::str("this server listens on loopback, and the request is for the host '",
+                             host.host.substr(0, kMaxQuoted),
+                             "'; call it as localhost, or name that host with --allow-origin "
+                             "(allow_origins in Python and C++)"));
   }
   const std::optional<std::string_view> given = request.header("Origin");
   if (!given) return {};
@@ -141,9 +141,9 @@ std::string_view Access::check_site(const Request& request) const {
   };
   if (std::ranges::any_of(origins_, names_it)) return *given;
   if (is_same_origin(origin, host)) return {};
-  throw Refusal(403, c10::str("web pages from '", given->substr(0, kMaxQuoted),
-                              "' may not call this server; name that origin with --allow-origin "
-                              "(allow_origins in Python and C++)"));
+  throw HttpError(403, c10::str("web pages from '", given->substr(0, kMaxQuoted),
+                                "' may not call this server; name that origin with --allow-origin "
+                                "(allow_origins in Python and C++)"));
 }
 
 void Access::check_key(const Request& request) const {
@@ -154,7 +154,7 @@ void Access::check_key(const Request& request) const {
       same_secret(request.header("X-API-Key").value_or(""), *key_)) {
     return;
   }
-  throw Refusal(401, "this server needs its API key; send the header Authorization: Bearer KEY");
+  throw HttpError(401, "this server needs its API key; send the header Authorization: Bearer KEY");
 }
 
 }  // namespace jitney::protocol

@@ -1,7 +1,8 @@
 // Decides who may use the server: the API key, and the checks that keep web pages out.
 #pragma once
 
-#include "jitney/service.h"
+#include "jitney/request.h"
+#include "jitney/serving_options.h"
 
 namespace jitney::protocol {
 
@@ -11,12 +12,12 @@ class Access {
   // entry of allow_origins that is neither an origin nor a host.
   explicit Access(const ServerOptions& options);
 
-  // Throws a Refusal with 403 for a foreign Origin (cross-site request forgery), and for a foreign
+  // Throws HttpError with 403 for a foreign Origin (cross-site request forgery), and for a foreign
   // Host on a loopback address (DNS rebinding). Returns the value for Access-Control-Allow-Origin,
   // which is empty unless allow_origins names the request's Origin.
   [[nodiscard]] std::string_view check_site(const Request& request) const;
 
-  // Throws a Refusal with 401 if the server has a key and the request lacks it.
+  // Throws HttpError with 401 if the server has a key and the request lacks it.
   void check_key(const Request& request) const;
 
  private:

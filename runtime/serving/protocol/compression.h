@@ -1,21 +1,21 @@
 // The content encodings gzip and deflate, which is zlib's format.
 #pragma once
 
-#include "jitney/service.h"
+#include "jitney/request.h"
 
 namespace jitney::protocol {
 
 enum class Encoding : uint8_t { identity, gzip, deflate };
 
-// From Content-Encoding. Throws Refusal for another.
+// Parses Content-Encoding. Throws HttpError for an unsupported encoding.
 Encoding request_encoding(std::optional<std::string_view> header);
-// From Accept-Encoding.
+// Chooses an encoding from Accept-Encoding.
 Encoding response_encoding(std::optional<std::string_view> header);
 
-// Stops as soon as the result passes `limit`. Throws Refusal and InputError.
+// Stops as soon as the result passes `limit`. Throws HttpError and InputError.
 std::string decompress(std::string_view body, Encoding encoding, size_t limit);
 
-// Leaves a small body as it is.
+// Compresses the response's body in place, unless the body is small.
 void compress(Response& response, Encoding encoding);
 
 }  // namespace jitney::protocol

@@ -19,7 +19,7 @@ namespace {
 constexpr size_t kMaxRank = 16;
 constexpr size_t kMaxIdentifier = 256;
 
-// One JSON object, under the name that messages give it.
+// Reads the fields of one JSON object. Error messages call the object `subject`.
 class Fields {
  public:
   Fields(const json::value& value, std::string subject)
@@ -150,7 +150,7 @@ class InputReader {
       : fields_(value, "input '" + name + "'"), datatype_(fields_.text("datatype")) {
     const json::array& sizes = fields_.get("shape", json::kind::array).get_array();
     if (sizes.size() > kMaxRank) fields_.refuse("has more than ", kMaxRank, " dimensions");
-    double volume = 1;  // Of the sizes that are not zero, which torch multiplies into strides.
+    double volume = 1;  // The product of the nonzero sizes, from which torch computes strides.
     for (const json::value& size : sizes) {
       const int64_t length = element_of<int64_t>(size).value_or(-1);
       if (length < 0) {
@@ -171,12 +171,12 @@ class InputReader {
     }
   }
 
-  // Of a string, only what holds it: its text is in the body.
+  // The memory that the input will take. A string's characters are counted with the body, not here.
   [[nodiscard]] size_t bytes() const {
     return count_ * (dtype_ ? c10::elementSize(*dtype_) : sizeof(c10::ivalue::ConstantString));
   }
 
-  // Takes what it needs from the front of `binary`.
+  // Reads the input's data, from the JSON or from the front of `binary`, which it advances.
   c10::IValue read(std::string_view& binary) const {
     const json::value* size = fields_.parameters().find("binary_data_size", json::kind::int64);
     if (size == nullptr) return from_json(fields_.get("data", json::kind::array).get_array());
@@ -265,8 +265,9 @@ class InputReader {
   int64_t count_ = 0;
 };
 
-// A body with no JSON is the data of the model's only input. This gives the JSON that it lacks.
-json::value describe_bare(size_t bytes, const Signature& signature) {
+// A body with no JSON is the raw data of the model's only input. Returns the JSON that would
+// describe it.
+json::value describe_raw_body(size_t bytes, const Signature& signature) {
   const ValueSpec* spec = signature.inputs.size() == 1 ? &signature.inputs.front() : nullptr;
   const auto datatype =
       spec != nullptr && spec->dtype && spec->shape ? datatype_of(*spec->dtype) : std::nullopt;
@@ -350,15 +351,15 @@ Decoded decode_inference(std::string_view body, std::optional<size_t> json_lengt
   json::monotonic_resource memory(first_block);
   json::value root(&memory);
   try {
-    // A datatype's name may be spelled with escapes.
+    // Only FP64 data needs precise parsing, and a backslash may be that name spelled with escapes.
     const bool doubles =
         text.find("FP64") != std::string_view::npos || text.find('\\') != std::string_view::npos;
-    root = json_length == 0 ? describe_bare(body.size(), signature)
+    root = json_length == 0 ? describe_raw_body(body.size(), signature)
                             : parse_json(text, &memory, {limits.max_json_depth, doubles});
   } catch (const std::invalid_argument& error) {
     const bool may_be_file = !json_length && !text.starts_with('{');
     fail<InputError>("the request is not valid JSON (", error.what(), ")",
-                     may_be_file ? ", nor a picture in a format that this server reads" : "",
+                     may_be_file ? ", nor an image in a format that this server reads" : "",
                      R"(; send {"inputs": [{"name": ..., "datatype": ..., "shape": [...], )",
                      R"("data": [...]}]})");
   }
@@ -374,7 +375,7 @@ Decoded decode_inference(std::string_view body, std::optional<size_t> json_lengt
     const InputReader reader(input, name);
     decoded.bytes += reader.bytes();
     if (decoded.bytes > limits.max_tensor_bytes) {
-      throw Refusal(
+      throw HttpError(
           413, c10::str("input '", name, "' takes the tensors over the limit of ",
                         limits.max_tensor_bytes, " bytes; send less, or raise --max-tensor-mb"));
     }

@@ -6,7 +6,7 @@
 namespace jitney::protocol {
 namespace {
 
-using serving::Served;
+using serving::Servable;
 
 std::string_view datatype_name(const ValueSpec& spec) {
   if (spec.is_text()) return kText;
@@ -21,21 +21,21 @@ json::array shape_of(const ValueSpec& spec) {
   return shape;
 }
 
-const char* platform_of(const Served& served) {
+const char* platform_of(const Servable& served) {
   const std::string& format = served.endpoint->model().info().format;
   return format == "onnx"          ? "onnxruntime_onnx"
          : format == "torchscript" ? "pytorch_libtorch"
                                    : "torch_aoti";
 }
 
-json::object describe_span(const batching::Span& span) {
-  return {{"count", span.count}, {"ns", span.time.count()}};
+json::object describe_timing(const serving::Timing& timing) {
+  return {{"count", timing.count}, {"ns", timing.time.count()}};
 }
 
-void add_phases(json::object& to, const batching::Phases& phases) {
-  to["compute_input"] = describe_span(phases.input);
-  to["compute_infer"] = describe_span(phases.infer);
-  to["compute_output"] = describe_span(phases.output);
+void add_phases(json::object& to, const serving::Phases& phases) {
+  to["compute_input"] = describe_timing(phases.input);
+  to["compute_infer"] = describe_timing(phases.infer);
+  to["compute_output"] = describe_timing(phases.output);
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ Response describe_server() {
                   R"json("model_configuration","model_repository"]})json"};
 }
 
-Response describe_model(const serving::Shelf& shelf, const Served& served) {
+Response describe_model(const serving::ModelVersions& entry, const Servable& served) {
   const auto describe = [](const std::vector<ValueSpec>& specs) {
     json::array all;
     for (const ValueSpec& spec : specs) {
@@ -59,16 +59,16 @@ Response describe_model(const serving::Shelf& shelf, const Served& served) {
   };
   json::object metadata{{"name", served.name}, {"platform", platform_of(served)}};
   json::array versions;
-  for (const auto& [number, other] : shelf.versions) versions.emplace_back(other->version);
+  for (const auto& [number, other] : entry.versions) versions.emplace_back(other->version);
   metadata["versions"] = std::move(versions);
   metadata["inputs"] = describe(served.endpoint->model().signature().inputs);
   metadata["outputs"] = describe(served.endpoint->model().signature().outputs);
   return {.body = json::serialize(metadata)};
 }
 
-Response describe_config(const Served& served) {
+Response describe_config(const Servable& served) {
   if (served.config) return {.body = *served.config};
-  const batching::Endpoint& endpoint = *served.endpoint;
+  const serving::Endpoint& endpoint = *served.endpoint;
   const Signature& signature = endpoint.model().signature();
   // In Triton's terms a model batches only if every input does.
   const bool batches = endpoint.decision().batches &&
@@ -104,15 +104,15 @@ Response describe_config(const Served& served) {
   return {.body = json::serialize(config)};
 }
 
-Response describe_statistics(const std::vector<const Served*>& models) {
+Response describe_statistics(const std::vector<const Servable*>& models) {
   json::array all;
-  for (const Served* served : models) {
-    const batching::Counts counts = served->endpoint->statistics()->read();
-    json::object times{{"success", describe_span(counts.success)},
-                       {"fail", describe_span(counts.failure)},
-                       {"queue", describe_span(counts.queue)},
-                       {"cache_hit", describe_span({})},
-                       {"cache_miss", describe_span({})}};
+  for (const Servable* served : models) {
+    const serving::Counts counts = served->endpoint->statistics()->read();
+    json::object times{{"success", describe_timing(counts.success)},
+                       {"fail", describe_timing(counts.failure)},
+                       {"queue", describe_timing(counts.queue)},
+                       {"cache_hit", describe_timing({})},
+                       {"cache_miss", describe_timing({})}};
     add_phases(times, counts.phases);
     json::array batches;
     for (const auto& [rows, phases] : counts.batches) {
@@ -134,15 +134,15 @@ Response describe_statistics(const std::vector<const Served*>& models) {
 
 Response describe_repository(const serving::Catalog& catalog, bool only_ready) {
   std::string body;
-  for (const auto& [name, shelf] : catalog) {
-    const auto add = [&, &name = name, &shelf = shelf](const std::string& rest) {
+  for (const auto& [name, entry] : catalog) {
+    const auto add = [&, &name = name, &entry = entry](const std::string& rest) {
       body.append(body.empty() ? "" : ",").append(R"({"name":)").append(quote(name)).append(rest);
-      body.append(R"(,"reason":)").append(quote(shelf.problem.value_or(""))).append("}");
+      body.append(R"(,"reason":)").append(quote(entry.problem.value_or(""))).append("}");
     };
-    for (const auto& [number, served] : shelf.versions) {
+    for (const auto& [number, served] : entry.versions) {
       add(R"(,"version":")" + served->version + R"(","state":"READY")");
     }
-    if (shelf.versions.empty() && !only_ready) add(R"(,"state":"UNAVAILABLE")");
+    if (entry.versions.empty() && !only_ready) add(R"(,"state":"UNAVAILABLE")");
   }
   return {.body = "[" + body + "]"};
 }

@@ -23,13 +23,13 @@ void append_element(T value, std::string& out) {
     append_element(static_cast<float>(value), out);
   } else {
     if constexpr (std::is_floating_point_v<T>) {
-      // JSON has no such numbers. These are the strings that protobuf uses and NumPy reads.
+      // JSON has no NaN or infinity. These are the strings that protobuf uses and NumPy reads.
       if (!std::isfinite(value)) {
         out += std::isnan(value) ? "\"NaN\"" : value > 0 ? "\"Infinity\"" : "\"-Infinity\"";
         return;
       }
     }
-    char digits[32];  // The shortest that reads back as the same value.
+    char digits[32];  // to_chars writes the shortest text that reads back as the same value.
     out.append(digits, std::to_chars(digits, std::end(digits), value).ptr);
   }
 }
@@ -92,7 +92,7 @@ void append_text(const NamedValue& output, at::ArrayRef<c10::IValue> texts, at::
   });
 }
 
-// For each row, "score:index" or "score:index:label", from the best down.
+// Appends each row's top classes, best first, as "score:index" or "score:index:label".
 void append_classes(const NamedValue& output, const c10::IValue& array, int64_t classes,
                     const Signature& signature, std::string& out, std::string* binary) {
   if (!array.isTensor() || array.toTensor().dim() == 0 || array.toTensor().is_complex()) {

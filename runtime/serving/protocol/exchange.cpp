@@ -11,7 +11,7 @@
 namespace jitney::protocol {
 namespace {
 
-// The client's own, if it is safe in a header.
+// Returns the client's request id if it is safe to echo in a header, and otherwise a new id.
 std::string request_id(std::optional<std::string_view> given) {
   if (given && !given->empty() && given->size() <= 128 &&
       std::ranges::all_of(*given, [](char c) { return c > ' ' && c <= '~'; })) {
@@ -24,7 +24,7 @@ std::string request_id(std::optional<std::string_view> given) {
 
 }  // namespace
 
-Exchange::Exchange(const Request& request, Reply reply, const serving::Log& log)
+Exchange::Exchange(const Request& request, Reply reply, const Log& log)
     : reply_(std::move(reply)),
       log_(&log),
       id_(request_id(request.header("X-Request-ID"))),
@@ -34,7 +34,7 @@ Exchange::Exchange(const Request& request, Reply reply, const serving::Log& log)
   path_ = without_query(request.target).substr(0, 200);
 }
 
-void Exchange::prepare(Response response) {
+void Exchange::set_response(Response response) {
   if (log_->wants(response.status)) write_to_log(response);
   response_ = std::move(response);
   response_.request_id = std::move(id_);

@@ -1,20 +1,20 @@
-// One request on its way to its response.
+// The state of one request until its response is sent: the request id, compression and logging.
 #pragma once
 
 #include "runtime/serving/protocol/compression.h"
-#include "runtime/serving/servables/log.h"
+#include "runtime/serving/protocol/log.h"
 
 namespace jitney::protocol {
 
 class Exchange {
  public:
-  Exchange(const Request& request, Reply reply, const serving::Log& log);
+  Exchange(const Request& request, Reply reply, const Log& log);
 
-  // Compresses it and logs it.
-  void prepare(Response response);
+  // Logs and compresses the response, and keeps it until send().
+  void set_response(Response response);
   void send() { reply_(std::move(response_)); }
   void answer(Response response) {
-    prepare(std::move(response));
+    set_response(std::move(response));
     send();
   }
 
@@ -30,7 +30,7 @@ class Exchange {
   void write_to_log(const Response& response) const;
 
   Reply reply_;
-  const serving::Log* log_;
+  const Log* log_;
   std::string id_, method_, path_;
   Encoding encoding_;
   std::chrono::steady_clock::time_point arrived_ = std::chrono::steady_clock::now();

@@ -3,12 +3,12 @@
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
 #include "runtime/serving/protocol/describe.h"
-#include "runtime/serving/protocol/messages.h"
+#include "runtime/serving/protocol/responses.h"
 
 namespace jitney::protocol {
 namespace {
 
-using serving::Served;
+using serving::Servable;
 
 bool is(const Path& path, std::initializer_list<std::string_view> parts) {
   return std::ranges::equal(path, parts);
@@ -20,12 +20,12 @@ bool is_health(const Path& path) {
 
 void require_method(const Request& request, std::string_view right) {
   if (request.method == right || (request.method == "HEAD" && right == "GET")) return;
-  throw Refusal(405, c10::str(request.method, " is not allowed here; use ", right));
+  throw HttpError(405, c10::str(request.method, " is not allowed here; use ", right));
 }
 
 [[noreturn]] void refuse_route(const Request& request) {
-  throw Refusal(404, c10::str("there is no route ", without_query(request.target).substr(0, 200),
-                              "; try GET /v2/models/NAME or POST /v2/models/NAME/infer"));
+  throw HttpError(404, c10::str("there is no route ", without_query(request.target).substr(0, 200),
+                                "; try GET /v2/models/NAME or POST /v2/models/NAME/infer"));
 }
 
 // The body of a repository call, which may be empty.
@@ -38,11 +38,12 @@ json::object read_options(const Request& request) {
   }
 }
 
-std::vector<const Served*> every_version(const serving::Catalog& catalog, const std::string* name) {
-  std::vector<const Served*> all;
-  for (const auto& [own, shelf] : catalog) {
+std::vector<const Servable*> every_version(const serving::Catalog& catalog,
+                                           const std::string* name) {
+  std::vector<const Servable*> all;
+  for (const auto& [own, entry] : catalog) {
     if (name != nullptr && own != *name) continue;
-    for (const auto& [number, served] : shelf.versions) all.push_back(served.get());
+    for (const auto& [number, served] : entry.versions) all.push_back(served.get());
   }
   return all;
 }
@@ -52,14 +53,14 @@ std::vector<const Served*> every_version(const serving::Catalog& catalog, const 
 Handler::Handler(const ServerOptions& given)
     : options(given),
       log(given),
-      scheduler(batching::plan_workers(given.workers, given.max_queue_bytes)),
+      scheduler(serving::plan_workers(given.workers, given.max_queue_bytes)),
       access_(given),
       decoders_(
           {.workers = 2, .max_jobs = given.max_queue_requests, .max_bytes = given.max_queue_bytes}),
       controller_({.workers = 1, .max_jobs = 16, .max_bytes = SIZE_MAX}) {}
 
 void Handler::stop() {
-  const auto deadline = batching::Clock::now() + options.shutdown_timeout;
+  const auto deadline = serving::Clock::now() + options.shutdown_timeout;
   ready = false;
   decoders_.drain();
   scheduler.stop(deadline);
@@ -78,14 +79,14 @@ void Handler::handle(Request request, Reply reply) {
   if (response) exchange.answer(std::move(*response));
 }
 
-std::optional<Response> Handler::screen(const Request& request) const {
+std::optional<Response> Handler::check_access(const Request& request) const {
   if (!request.header) fail<Error>("the request has no function that gives its headers; set one");
   std::optional<Response> sent;
   Exchange exchange(request, [&](Response response) { sent = std::move(response); }, log);
   std::optional<Response> response;
   try {
     response = admit(split_path(request.target), request, exchange);
-  } catch (const Refusal& refusal) {
+  } catch (const HttpError& refusal) {
     response = error_response(refusal.status, refusal.what());
   }
   if (response) exchange.answer(std::move(*response));
@@ -136,22 +137,23 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
   const auto found = models->find(path[2]);
   if (found == models->end()) {
     const std::string names = join(*models, [](const auto& entry) { return entry.first; });
-    throw Refusal(404, c10::str("there is no model '", path[2], "'; the models are: ", names));
+    throw HttpError(404, c10::str("there is no model '", path[2], "'; the models are: ", names));
   }
-  const auto& [name, shelf] = *found;
+  const auto& [name, entry] = *found;
   exchange.known_parts = 3;
-  if (shelf.versions.empty()) {
-    throw Refusal(400, c10::str("model '", name, "' is not loaded: ", shelf.problem.value_or("")));
+  if (entry.versions.empty()) {
+    throw HttpError(400,
+                    c10::str("model '", name, "' is not loaded: ", entry.problem.value_or("")));
   }
   path.erase(path.begin(), path.begin() + 3);
-  std::shared_ptr<const Served> served = shelf.versions.rbegin()->second;
+  std::shared_ptr<const Servable> served = entry.versions.rbegin()->second;
   const bool versioned = path.size() >= 2 && path[0] == "versions";
   if (versioned) {
-    const auto version = [](const auto& entry) { return entry.second->version; };
-    const auto chosen = std::ranges::find(shelf.versions, path[1], version);
-    if (chosen == shelf.versions.end()) {
-      throw Refusal(404, c10::str("model '", name, "' has no version '", path[1],
-                                  "'; its versions are: ", join(shelf.versions, version)));
+    const auto version = [](const auto& item) { return item.second->version; };
+    const auto chosen = std::ranges::find(entry.versions, path[1], version);
+    if (chosen == entry.versions.end()) {
+      throw HttpError(404, c10::str("model '", name, "' has no version '", path[1],
+                                    "'; its versions are: ", join(entry.versions, version)));
     }
     served = chosen->second;
     exchange.known_parts = 5;
@@ -159,15 +161,15 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
   }
   if (is(path, {"infer"})) {
     require_method(request, "POST");
-    Intake{options, scheduler, decoders_}.accept(std::move(served), std::move(request),
-                                                 std::move(exchange));
+    InferenceRoute{options, scheduler, decoders_}.accept(std::move(served), std::move(request),
+                                                         std::move(exchange));
     return std::nullopt;
   }
   if (!path.empty() && !is(path, {"ready"}) && !is(path, {"config"}) && !is(path, {"stats"})) {
     refuse_route(request);
   }
   require_method(request, "GET");
-  if (path.empty()) return describe_model(shelf, *served);
+  if (path.empty()) return describe_model(entry, *served);
   if (path[0] == "config") return describe_config(*served);
   if (path[0] == "stats") {
     return describe_statistics(versioned ? std::vector{served.get()}
@@ -184,7 +186,7 @@ std::optional<Response> Handler::route_control(const Path& path, const Request& 
   if (path[4] != "load" && path[4] != "unload") refuse_route(request);
   require_method(request, "POST");
   if (!options.control) {
-    throw Refusal(
+    throw HttpError(
         403, "loading and unloading are turned off; start the server with --allow-model-control");
   }
   json::object given = read_options(request);

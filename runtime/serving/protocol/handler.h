@@ -13,20 +13,20 @@ class Handler {
   explicit Handler(const ServerOptions& given);
 
   void handle(Request request, Reply reply);
-  [[nodiscard]] std::optional<Response> screen(const Request& request) const;
+  [[nodiscard]] std::optional<Response> check_access(const Request& request) const;
   void stop();
 
   const ServerOptions options;
-  const serving::Log log;
+  const Log log;
   serving::Snapshot<serving::Catalog> catalog;
-  batching::Scheduler scheduler;
+  serving::Scheduler scheduler;
   std::atomic<bool> ready = true;
 
  private:
-  // Throws a Refusal if the client may not use the route. Gives the response to a CORS preflight.
+  // Throws HttpError if the client may not use the route. Returns the response to a CORS preflight.
   std::optional<Response> admit(const Path& path, const Request& request, Exchange& exchange) const;
 
-  // These give nothing if they have handed the exchange on.
+  // These return std::nullopt if they have moved the exchange to code that will answer it later.
   std::optional<Response> route(Request& request, Exchange& exchange);
   std::optional<Response> route_model(Path path, Request& request, Exchange& exchange);
   std::optional<Response> route_control(const Path& path, const Request& request,

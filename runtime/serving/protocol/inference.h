@@ -7,13 +7,13 @@
 
 namespace jitney::protocol {
 
-struct Intake {
+struct InferenceRoute {
   const ServerOptions& options;
-  batching::Scheduler& scheduler;
-  WorkerPool& decoders;  // For bodies that would hold the I/O thread up.
+  serving::Scheduler& scheduler;
+  WorkerPool& decoders;  // Decodes the bodies that would block the I/O thread for too long.
 
-  // Answers in every case.
-  void accept(std::shared_ptr<const serving::Served> served, Request request,
+  // Decodes and queues the request. The exchange is always answered, also on failure.
+  void accept(std::shared_ptr<const serving::Servable> served, Request request,
               Exchange exchange) const;
 };
 

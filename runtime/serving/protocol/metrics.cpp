@@ -5,7 +5,7 @@
 namespace jitney::protocol {
 namespace {
 
-using batching::Counts;
+using serving::Counts;
 
 struct Row {
   std::string labels;
@@ -24,16 +24,16 @@ std::string escaped(std::string_view label) {
 
 class Writer {
  public:
-  explicit Writer(const std::vector<const serving::Served*>& models) {
+  explicit Writer(const std::vector<const serving::Servable*>& models) {
     out_.imbue(std::locale::classic());
     out_.precision(12);
-    for (const serving::Served* served : models) {
+    for (const serving::Servable* served : models) {
       rows_.push_back({"model=\"" + escaped(served->name) + "\",version=\"" + served->version + '"',
                        served->endpoint->statistics()->read(), served->endpoint->waiting()});
     }
   }
 
-  // `write` gives each model's lines.
+  // Writes one metric family. `write` is called for each model, and emits that model's lines.
   template <class F>
   void family(const std::string& name, const char* type, const char* help, const F& write) {
     out_ << "# HELP " << name << ' ' << help << "\n# TYPE " << name << ' ' << type << '\n';
@@ -57,13 +57,13 @@ class Writer {
   std::ostringstream out_;
 };
 
-int64_t microseconds(const batching::Span& span) { return span.time.count() / 1000; }
+int64_t microseconds(const serving::Timing& timing) { return timing.time.count() / 1000; }
 
 std::string at_most(double bound) { return c10::str(",le=\"", bound, '"'); }
 
 }  // namespace
 
-Response describe_metrics(const std::vector<const serving::Served*>& models) {
+Response describe_metrics(const std::vector<const serving::Servable*>& models) {
   Writer out(models);
   out.counter("request_success", "Requests that were answered",
               [](const Counts& c) { return c.success.count; });
@@ -92,8 +92,8 @@ Response describe_metrics(const std::vector<const serving::Served*>& models) {
   out.family("jitney_request_duration_seconds", "histogram", "Time from arrival to answer",
              [](const Row& row, const auto& line) {
                uint64_t count = 0;
-               for (size_t i = 0; i < batching::kLatencyBounds.size(); ++i) {
-                 line("_bucket", at_most(batching::kLatencyBounds[i]),
+               for (size_t i = 0; i < serving::kLatencyBounds.size(); ++i) {
+                 line("_bucket", at_most(serving::kLatencyBounds[i]),
                       count += row.counts.latencies[i]);
                }
                line("_bucket", ",le=\"+Inf\"", row.counts.success.count);

@@ -5,9 +5,10 @@
 
 #include <algorithm>
 
+#include "runtime/common/flat_names.h"
 #include "runtime/common/values.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 namespace {
 
 bool same_setting(const c10::IValue& a, const c10::IValue& b) {
@@ -78,10 +79,10 @@ bool splits_into(const c10::IValue& result, int64_t rows) {
 }
 
 c10::IValue take_rows(const c10::IValue& result, int64_t first, int64_t count) {
-  // No gradient will ask what they are views of, and recording that is most of a view's cost.
+  // Skips autograd's view tracking, which no gradient needs and which is most of a view's cost.
   const c10::impl::ExcludeDispatchKeyGuard plain(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   return map_tensors(result, [&](const at::Tensor& x) { return x.slice(0, first, first + count); });
 }
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -1,19 +1,19 @@
-// Joins requests along their leading dimension, and parts the result again.
+// Concatenates requests along their leading dimension, and splits the result again.
 #pragma once
 
 #include <span>
 
 #include "jitney/signature.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 
-// An input that the signature calls a tensor has rows. The others are settings, such as a number,
-// and requests that share a batch must agree on them.
+// Tensor inputs have rows, which are concatenated. Other inputs, such as numbers, are settings, and
+// requests that share a batch must agree on them.
 class Merger {
  public:
   explicit Merger(const Signature& signature);
 
-  // Nothing unless all its tensors have one leading size, which is not zero.
+  // The leading size that all of a request's tensors share. std::nullopt if it differs or is zero.
   [[nodiscard]] std::optional<int64_t> rows_of(const NamedValues& inputs) const;
   [[nodiscard]] bool fit_together(const NamedValues& a, const NamedValues& b) const;
   [[nodiscard]] NamedValues merge(std::span<const NamedValues* const> requests) const;
@@ -26,7 +26,7 @@ class Merger {
 // Whether a result consists of tensors with this leading size.
 bool splits_into(const c10::IValue& result, int64_t rows);
 
-// Views of some rows of such a result.
+// Returns views of some rows of a result for which splits_into() holds.
 c10::IValue take_rows(const c10::IValue& result, int64_t first, int64_t count);
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -2,14 +2,14 @@
 
 #include "runtime/common/text.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 
 void Sequences::enter(const CallOptions& call, const Model& model, const QueueOptions& limits,
                       const std::function<void(std::shared_ptr<Sequence>)>& admit) {
   const std::scoped_lock lock(mutex_);
   const std::string& id = *call.sequence;
   const auto now = Clock::now();
-  // One that a waiting or running call holds is not idle.
+  // A sequence is not idle while a waiting or running call holds it.
   const auto expired = [&](const auto& entry) {
     return entry.second.use_count() == 1 &&
            now - entry.second->last_used.load() > limits.sequence_idle;
@@ -38,4 +38,4 @@ void Sequences::enter(const CallOptions& call, const Model& model, const QueueOp
   }
 }
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -3,27 +3,28 @@
 
 #include <unordered_map>
 
-#include "jitney/batcher.h"
+#include "jitney/model.h"
+#include "jitney/serving_options.h"
 #include "runtime/serving/scheduling/scheduler.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 
-// Its strand lets one call at a time use it.
+// A sequence is a strand, so its calls run one at a time.
 struct Sequence : Strand {
   explicit Sequence(Model source) : model(std::move(source)) {}
 
-  // The state is copied for the first call, on a worker.
+  // Returns the model with this sequence's state, which the first call creates, on a worker.
   const Model& stream() {
     if (!std::exchange(has_state, true)) model = model.stream();
     return model;
   }
 
-  Model model;  // The version on which it began.
+  Model model;  // The model version on which the sequence began.
   bool has_state = false;
   std::atomic<Clock::time_point> last_used = Clock::now();
 };
 
-// Outlives a model's reloads. Thread-safe.
+// A model's open sequences, which survive reloads of the model. Thread-safe.
 class Sequences {
  public:
   // Calls `admit` with the call's sequence, and records the call unless that throws.
@@ -37,4 +38,4 @@ class Sequences {
   Clock::time_point next_purge_{};
 };
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

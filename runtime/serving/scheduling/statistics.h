@@ -1,4 +1,4 @@
-// What a model has done since it was first served.
+// Counts and timings of a model's requests since it was first served.
 #pragma once
 
 #include <array>
@@ -6,9 +6,9 @@
 #include <map>
 #include <mutex>
 
-namespace jitney::batching {
+namespace jitney::serving {
 
-struct Span {
+struct Timing {
   uint64_t count = 0;
   std::chrono::nanoseconds time{};
 
@@ -18,9 +18,9 @@ struct Span {
   }
 };
 
-// Merging the inputs, the model itself, and parting and encoding the outputs.
+// The time spent merging inputs, running the model, and splitting and encoding outputs.
 struct Phases {
-  Span input, infer, output;
+  Timing input, infer, output;
 };
 
 enum class Failure : uint8_t { rejected, canceled, backend, other };
@@ -29,12 +29,12 @@ constexpr std::array kLatencyBounds{1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01
                                     0.1,  0.25,   0.5,  1.0,  2.5,    5.0,  10.0};  // Seconds.
 
 struct Counts {
-  Span success, failure, queue;
-  Phases phases;                      // Of each request.
-  std::map<int64_t, Phases> batches;  // Of each call of the model, by its rows.
+  Timing success, failure, queue;
+  Phases phases;                      // Counted once for each request.
+  std::map<int64_t, Phases> batches;  // Counted once for each batch, by its rows.
   uint64_t rows = 0, executions = 0;
   std::array<uint64_t, 4> failures{};                           // By Failure.
-  std::array<uint64_t, kLatencyBounds.size() + 1> latencies{};  // Of successes.
+  std::array<uint64_t, kLatencyBounds.size() + 1> latencies{};  // A histogram of successes.
   std::chrono::system_clock::time_point last{};
 
   void fail(Failure why, std::chrono::nanoseconds after) {
@@ -61,4 +61,4 @@ class Statistics {
   Counts counts_;
 };
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -9,7 +9,8 @@
 
 namespace jitney {
 
-// Runs jobs in order of arrival, from a bounded queue. For work other than models'.
+// Runs jobs in order of arrival, from a bounded queue. Used for decoding and model control, not for
+// inference.
 class WorkerPool {
  public:
   struct Options {
@@ -22,10 +23,10 @@ class WorkerPool {
   WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool() { drain(); }
 
-  // `job` must not throw, and holds `bytes` while it waits. Throws Overloaded.
+  // `job` must not throw. `bytes` count against the limit while it waits. Throws Overloaded.
   void submit(size_t bytes, std::function<void()> job);
 
-  // Refuses new jobs, and returns when the others are done.
+  // Refuses new jobs, and returns when the accepted ones are done.
   void drain();
 
  private:

@@ -6,7 +6,7 @@
 namespace jitney {
 namespace {
 
-struct Submitted : batching::Call {
+struct Submitted : serving::QueuedCall {
   void succeed(const Model&, c10::IValue given, bool shared) override {
     const auto own = [](const at::Tensor& tensor) { return tensor.clone(); };
     result = shared ? map_tensors(given, own) : std::move(given);
@@ -23,11 +23,11 @@ struct Submitted : batching::Call {
 
 struct Batcher::Parts {
   Parts(const Model& model, const QueueOptions& options, std::optional<int> workers)
-      : endpoint(std::make_shared<batching::Endpoint>(model, options)),
-        scheduler(batching::plan_workers(workers, ServerOptions().max_queue_bytes)) {}
+      : endpoint(std::make_shared<serving::Endpoint>(model, options)),
+        scheduler(serving::plan_workers(workers, ServerOptions().max_queue_bytes)) {}
 
-  std::shared_ptr<batching::Endpoint> endpoint;
-  batching::Scheduler scheduler;
+  std::shared_ptr<serving::Endpoint> endpoint;
+  serving::Scheduler scheduler;
 };
 
 Batcher::Batcher(const Model& model, const QueueOptions& options, std::optional<int> workers)
@@ -43,7 +43,7 @@ void Batcher::submit(NamedValues inputs, CallOptions options, Done done) {
   }
   submitted->inputs = std::move(inputs);
   submitted->done = std::move(done);
-  std::unique_ptr<batching::Call> call = std::move(submitted);
+  std::unique_ptr<serving::QueuedCall> call = std::move(submitted);
   parts_->endpoint->submit(parts_->scheduler, call, std::move(options));
   parts_->scheduler.flush();
 }
@@ -67,6 +67,6 @@ bool Batcher::batches() const { return parts_->endpoint->decision().batches; }
 
 const std::string& Batcher::reason() const { return parts_->endpoint->decision().reason; }
 
-void Batcher::close() { parts_->scheduler.stop(batching::Clock::time_point::max()); }
+void Batcher::close() { parts_->scheduler.stop(serving::Clock::time_point::max()); }
 
 }  // namespace jitney

@@ -7,18 +7,18 @@
 
 namespace jitney::serving {
 
-struct Served {
+struct Servable {
   std::string name, version;
-  std::shared_ptr<batching::Endpoint> endpoint;
+  std::shared_ptr<serving::Endpoint> endpoint;
   std::optional<std::string> config;
-  std::string reply_head;  // How each inference reply begins.
+  std::string reply_head;  // The JSON with which every inference response begins.
 };
 
-struct Shelf {
-  std::map<int64_t, std::shared_ptr<const Served>> versions;
-  std::optional<std::string> problem;  // With its latest file.
+struct ModelVersions {
+  std::map<int64_t, std::shared_ptr<const Servable>> versions;
+  std::optional<std::string> problem;  // Why the model's latest file is not served.
 };
 
-using Catalog = std::map<std::string, Shelf, std::less<>>;
+using Catalog = std::map<std::string, ModelVersions, std::less<>>;
 
 }  // namespace jitney::serving

@@ -5,19 +5,19 @@
 #include "jitney/threads.h"
 #include "runtime/common/text.h"
 #include "runtime/common/thread_share.h"
-#include "runtime/model/device_lane.h"
-#include "runtime/serving/servables/preparation.h"
+#include "runtime/model/device_transfer.h"
+#include "runtime/serving/servables/batching_check.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 namespace {
 
 constexpr const char* kFull = "the queue is full; try again shortly";
 constexpr const char* kStopping = "the server is shutting down; send the request elsewhere";
 constexpr auto kLongestWait = std::chrono::hours(24 * 365);
 
-Call& call_of(const std::unique_ptr<Job>& job) { return static_cast<Call&>(*job); }
+QueuedCall& call_of(const std::unique_ptr<Job>& job) { return static_cast<QueuedCall&>(*job); }
 
-// So that odd sizes do not make the statistics grow without bound.
+// Rounds large batch sizes up to a power of two, so that the statistics stay bounded.
 int64_t size_class(int64_t rows) {
   return rows <= 256 ? rows : static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
 }
@@ -36,11 +36,11 @@ Scheduler::Options plan_workers(std::optional<int> workers, size_t max_bytes) {
 
 Endpoint::Endpoint(const Model& model, const QueueOptions& options,
                    std::shared_ptr<Sequences> sequences, std::shared_ptr<Statistics> statistics)
-    : Lane(options.max_requests, options.max_batch_size),
+    : JobQueue(options.max_requests, options.max_batch_size),
       model_(model),
       options_(options),
       merger_(model.signature()),
-      decision_(prepare(model, options)),
+      decision_(warm_up_and_check_batching(model, options)),
       sequences_(std::move(sequences)),
       statistics_(std::move(statistics)) {}
 
@@ -48,9 +48,10 @@ void Endpoint::check_room() const {
   if (full()) throw Overloaded(kFull);
 }
 
-void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<Call>& call, CallOptions options) {
+void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<QueuedCall>& call,
+                      CallOptions options) {
   const std::optional<int64_t> rows = merger_.rows_of(call->inputs);
-  call->lane = shared_from_this();
+  call->queue = shared_from_this();
   call->rows = decision_.batches ? rows.value_or(1) : 1;
   call->mergeable = decision_.batches && rows;
   call->priority = options.priority.value_or(UINT64_MAX);
@@ -62,7 +63,7 @@ void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<Call>& call, CallOpt
     std::unique_ptr<Job> job = std::move(call);
     const Scheduler::Admission admission = scheduler.submit(job);
     if (admission == Scheduler::Admission::queued) return;
-    call.reset(static_cast<Call*>(job.release()));
+    call.reset(static_cast<QueuedCall*>(job.release()));
     throw Overloaded(admission == Scheduler::Admission::full ? kFull : kStopping);
   };
   if (!options.sequence || !model_.stateful()) return admit(nullptr);
@@ -70,19 +71,19 @@ void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<Call>& call, CallOpt
 }
 
 bool Endpoint::fit_together(const Job& first, const Job& other) const {
-  return merger_.fit_together(static_cast<const Call&>(first).inputs,
-                              static_cast<const Call&>(other).inputs);
+  return merger_.fit_together(static_cast<const QueuedCall&>(first).inputs,
+                              static_cast<const QueuedCall&>(other).inputs);
 }
 
 void Endpoint::run(Batch batch, int threads) {
   ThreadShare::cap_this_thread(threads);
-  DeviceLane::make_this_thread_a_worker();
+  DeviceTransfer::make_this_thread_a_worker();
   answer(batch);
   for (const auto& job : batch) call_of(job).deliver();
 }
 
 void Endpoint::answer(Batch batch) {
-  Call& first = call_of(batch.front());
+  QueuedCall& first = call_of(batch.front());
   const bool merged = batch.size() > 1;
   const auto start = Clock::now();
   auto ready = start;
@@ -102,7 +103,7 @@ void Endpoint::answer(Batch batch) {
     if (merged && !splits_into(result, rows)) throw Error("the result does not split");
   } catch (const std::exception&) {
     if (!merged) return record_failure(first, Failure::backend, std::current_exception());
-    // Halving finds the request at fault, which then fails alone.
+    // Bisecting the batch finds the request at fault, so that only that request fails.
     answer(batch.first(batch.size() / 2));
     answer(batch.subspan(batch.size() / 2));
     return;
@@ -144,7 +145,7 @@ void Endpoint::answer(Batch batch) {
 }
 
 void Endpoint::drop(Job& job, Dropped why) {
-  auto& call = static_cast<Call&>(job);
+  auto& call = static_cast<QueuedCall&>(job);
   const char* message = why == Dropped::expired     ? "the request's timeout passed while it waited"
                         : why == Dropped::abandoned ? "the request was cancelled while it waited"
                                                     : kStopping;
@@ -153,10 +154,10 @@ void Endpoint::drop(Job& job, Dropped why) {
   call.deliver();
 }
 
-void Endpoint::record_failure(Call& call, Failure why, const std::exception_ptr& error) {
+void Endpoint::record_failure(QueuedCall& call, Failure why, const std::exception_ptr& error) {
   if (call.sequence) call.sequence->last_used = Clock::now();
   statistics_->update([&](Counts& counts) { counts.fail(why, Clock::now() - call.arrived); });
   call.fail(error);
 }
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -1,18 +1,20 @@
-// A model that takes requests: it queues them, runs them in batches, and counts.
+// Queues one model's requests, runs them in batches, and records their statistics.
 #pragma once
 
-#include "jitney/service.h"
+#include "jitney/model.h"
+#include "jitney/serving_options.h"
 #include "runtime/serving/scheduling/merging.h"
 #include "runtime/serving/scheduling/scheduler.h"
 #include "runtime/serving/scheduling/sequences.h"
 #include "runtime/serving/scheduling/statistics.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 
-// A request. Its answer is first made ready and then delivered, so that those of one batch leave
-// together.
-struct Call : Job {
-  // May throw, and then fail() follows. With `shared`, the result lies in its batch's memory.
+// A request in a queue. Its answer is first built, by succeed() or fail(), and delivered later, so
+// that the answers of one batch leave together.
+struct QueuedCall : Job {
+  // If this throws, fail() is called. `shared` means that the result is a view of its batch's
+  // result.
   virtual void succeed(const Model& model, c10::IValue result, bool shared) = 0;
   virtual void fail(const std::exception_ptr& error) = 0;
   virtual void deliver() = 0;
@@ -24,16 +26,17 @@ struct Call : Job {
 // Throws Error unless the workers fit the thread budget.
 Scheduler::Options plan_workers(std::optional<int> workers, size_t max_bytes);
 
-class Endpoint : public Lane, public std::enable_shared_from_this<Endpoint> {
+class Endpoint : public JobQueue, public std::enable_shared_from_this<Endpoint> {
  public:
-  // The last two may be those of the model that this one replaces. Throws Error.
+  // Pass the `sequences` and `statistics` of the endpoint that this one replaces to continue them.
+  // Throws Error.
   Endpoint(const Model& model, const QueueOptions& options,
            std::shared_ptr<Sequences> sequences = std::make_shared<Sequences>(),
            std::shared_ptr<Statistics> statistics = std::make_shared<Statistics>());
 
-  // Leaves `call` with the caller only if it throws: Overloaded or InputError.
-  void submit(Scheduler& scheduler, std::unique_ptr<Call>& call, CallOptions options);
-  // Throws Overloaded if submit() would, so that a request need not be decoded to learn it.
+  // Takes ownership of `call`, unless it throws Overloaded or InputError.
+  void submit(Scheduler& scheduler, std::unique_ptr<QueuedCall>& call, CallOptions options);
+  // Throws Overloaded if the queue is full, so that a request can be refused before it is decoded.
   void check_room() const;
 
   [[nodiscard]] const Model& model() const { return model_; }
@@ -49,7 +52,7 @@ class Endpoint : public Lane, public std::enable_shared_from_this<Endpoint> {
   void run(Batch batch, int threads) override;
   void drop(Job& job, Dropped why) override;
   void answer(Batch batch);
-  void record_failure(Call& call, Failure why, const std::exception_ptr& error);
+  void record_failure(QueuedCall& call, Failure why, const std::exception_ptr& error);
 
   Model model_;
   QueueOptions options_;
@@ -59,4 +62,4 @@ class Endpoint : public Lane, public std::enable_shared_from_this<Endpoint> {
   std::shared_ptr<Statistics> statistics_;
 };
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

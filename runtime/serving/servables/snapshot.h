@@ -6,7 +6,7 @@
 
 namespace jitney::serving {
 
-// A value that readers hold whole while writers replace it.
+// A copy-on-write value: each reader keeps a consistent version while writers replace it.
 template <class T>
 class Snapshot {
  public:
@@ -18,7 +18,7 @@ class Snapshot {
   // Applies `change` to a copy, which then takes the value's place.
   template <class F>
   void update(const F& change) {
-    std::shared_ptr<const T> old;  // Goes last, outside the locks.
+    std::shared_ptr<const T> old;  // Declared first, so that it is destroyed outside the locks.
     const std::scoped_lock one_writer(writer_mutex_);
     const auto copy = std::make_shared<T>(*read());
     change(*copy);

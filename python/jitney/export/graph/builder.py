@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from jitney._native import native
 from jitney.export.graph import sizes
 from jitney.export.graph.arithmetic import Arithmetic
 from jitney.export.graph.dtypes import dtype_of, to_onnx
 from jitney.export.graph.nodes import Scope
 from jitney.export.graph.value import Int, Value
 from jitney.export.signals import Fork, ModelRaises, PathRefused
-from jitney.model.backends.onnx import PER_ELEMENT, REFUSAL
 
 #: The most forks in one conversion. Each fork converts the rest of the model twice.
 MAX_FORKS = 16
@@ -82,7 +82,7 @@ class Builder(Arithmetic):
         clean = self.op("Equal", count, 0)
         if self.known(clean) is True:
             return self.require(clean, reason)
-        return self._add_check(clean, reason, True, PER_ELEMENT)
+        return self._add_check(clean, reason, True, native.PER_ELEMENT_SUFFIX)
 
     def _refuse_rounding(self, value: Value, dtype: torch.dtype) -> None:
         if value.dtype.is_floating_point and dtype in (torch.int32, torch.int64):
@@ -100,7 +100,7 @@ class Builder(Arithmetic):
         reshaped = self.variable(torch.int64, (None, None))
         node = self.append("Reshape", [holds, self.vector([2 - holds] * 2)], [reshaped], {})
         reason = " ".join(reason.split())
-        node.name = f"{REFUSAL}{reason} #{len(self.refusals)}{suffix}"
+        node.name = f"{native.REFUSAL_PREFIX}{reason} #{len(self.refusals)}{suffix}"
         self.refusals[node.name] = Refusal(reason, final, self.loops)
         check = self.scope.cache["check", condition.name] = self.op(
             "ReduceMin", reshaped, keepdims=0

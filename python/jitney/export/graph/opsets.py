@@ -11,9 +11,9 @@ import torch
 
 from jitney.errors import LoadError
 from jitney.export.graph.dtypes import type_text
+from jitney.export.graph.runtime import import_onnxruntime
 from jitney.export.graph.value import Value
 from jitney.export.signals import Unsupported
-from jitney.model.backends.onnx import import_onnxruntime
 
 WRITTEN_FOR = 18
 OLDEST, NEWEST = 14, 23

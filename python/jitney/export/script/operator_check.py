@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from jitney._native import native
 from jitney.errors import LoadError
 from jitney.export.graph.builder import Builder
 from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.dtypes import FROM_ONNX
+from jitney.export.graph.runtime import open_session
 from jitney.export.graph.serializing import Serializer
 from jitney.export.graph.value import SampleRun, Value
 from jitney.export.script.heap import UNSET
 from jitney.export.signals import Unsupported
-from jitney.model.backends.onnx import REFUSAL, open_session
 from jitney.verify.comparison import difference
 
 _FED = set(FROM_ONNX.values()) - {torch.bfloat16}
@@ -62,14 +63,14 @@ def check(
         return
     model = Serializer(g, {f"output{i}": value for i, value in enumerate(outputs)}).model()
     try:
-        session = open_session(model.SerializeToString(), threads=1)
+        session = open_session(model.SerializeToString())
     except LoadError as error:
         raise Unsupported(str(error)) from None
     for run_id in g.sample_runs:
         try:
             arrays = session.run(None, {x.name: _array(x, x.sample(run_id)) for x in inputs})
         except Exception as error:
-            if REFUSAL in str(error) or outer.speculative:
+            if native.REFUSAL_PREFIX in str(error) or outer.speculative:
                 continue
             raise Unsupported(f"ONNX Runtime fails on its lowering: {error}") from None
         supply = iter(tree_map(torch.from_numpy, arrays))

@@ -23,16 +23,8 @@ class Program(Protocol):
 
 
 def open_program(
-    path: Path,
-    format: str,
-    device: str,
-    threads: int | None,
-    load_stage: Callable[[Path, str], Model],
+    path: Path, format: str, device: str, load_stage: Callable[[Path, str], Model]
 ) -> Program:
-    if format == "onnx":
-        from jitney.model.backends.onnx import OnnxProgram
-
-        return OnnxProgram(path, device, threads)
     if format == "pipeline":
         from jitney.model.backends.pipeline import open_here
 

@@ -12,9 +12,10 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from jitney._native import native
 from jitney.common.nested import leaves
 from jitney.errors import LoadError
-from jitney.model.formats.interface import Interface, StateSlot, member_name
+from jitney.model.formats.interface import Interface, StateSlot
 from jitney.model.signature import Signature, ValueSpec
 
 _NUMBERS = {int: "int64", float: "float64", bool: "bool"}
@@ -145,7 +146,10 @@ class ExportedProgram:
     def _describe_input(self, tree: Any, name: str) -> Any:
         """Adds the flat inputs of one argument, and returns its type for the metadata."""
         if not isinstance(tree, _Leaf):
-            members = [self._describe_input(item, f"{name}.{key}") for key, item in _items(tree)]
+            members = [
+                self._describe_input(item, native.member_name(name, key, True))
+                for key, item in _items(tree)
+            ]
             if isinstance(tree, tuple):
                 return _tuple(tree, members)
             if not members or any(member != members[0] for member in members):
@@ -170,12 +174,12 @@ class ExportedProgram:
             value = results[tree.index]
             if value is None or isinstance(value, str):
                 return value
-            self.outputs.append(self._spec(name or "output", value))
+            self.outputs.append(self._spec(native.flat_name(name), value))
             self._output_leaves.append(tree.index)
             return {"output": self.outputs[-1].name, "type": self.outputs[-1].type}
         named = isinstance(tree, Mapping) or hasattr(tree, "_fields")
         members = {
-            key: self._describe_result(item, member_name(name, key, named), results)
+            key: self._describe_result(item, native.member_name(name, key, named), results)
             for key, item in _items(tree)
         }
         if isinstance(tree, Mapping):

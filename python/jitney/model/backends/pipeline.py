@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jitney._native import native
 from jitney.common.folders import SPLIT, digest_of, read_manifest
 from jitney.common.nested import leaves, map_leaves
 from jitney.errors import LoadError
@@ -87,7 +88,10 @@ class Pipeline:
     ) -> None:
         self._run_stages, self._stages = run_stages, len(manifest["files"])
         self.inputs = [ValueSpec(name) for name in manifest["inputs"]]
-        self.outputs = [ValueSpec(f"output_{index}") for index in range(manifest["outputs"])]
+        self.outputs = [
+            ValueSpec(native.member_name(None, index, False))
+            for index in range(manifest["outputs"])
+        ]
         self.metadata: dict[str, str] = manifest["metadata"]
         self.operators: list[str] = manifest["operators"]
         self.warnings: list[str] = []

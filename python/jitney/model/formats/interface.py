@@ -19,13 +19,6 @@ KEY = "jitney.interface"
 VERSION = 1
 
 
-def member_name(container: str | None, key: int | str, named: bool) -> str:
-    """The flat name of a container's member. ``container`` is ``None`` for the result itself."""
-    if container is not None:
-        return f"{container}.{key}"
-    return str(key) if named else f"output_{key}"
-
-
 def literal(value: Any) -> Any:
     """Encodes a constant as the metadata's JSON."""
     if isinstance(value, dict):
@@ -91,7 +84,7 @@ def plain_interface(model: Model) -> Interface:
 
 def _template(value: Any, indices: Iterator[int]) -> Any:
     if isinstance(value, torch.Tensor):
-        return {"output": f"output_{next(indices)}", "type": "Tensor"}
+        return {"output": native.member_name(None, next(indices), False), "type": "Tensor"}
     if isinstance(value, dict):
         return {"dict": [[key, _template(item, indices)] for key, item in value.items()]}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-#include "runtime/serving/protocol/messages.h"
+#include "runtime/serving/protocol/responses.h"
 
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
@@ -30,7 +30,7 @@ Response error_response(int status, const std::string& message) {
 Response error_response(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
-  } catch (const Refusal& refusal) {
+  } catch (const HttpError& refusal) {
     return error_response(refusal.status, refusal.what());
   } catch (const InputError& input) {
     return error_response(400, without_paths(input.what()));

@@ -1,5 +1,7 @@
 #include "jitney/server.h"
 
+#include <mutex>
+
 #include "runtime/common/text.h"
 #include "runtime/serving/http/listener.h"
 

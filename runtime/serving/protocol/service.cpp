@@ -1,8 +1,8 @@
 #include "jitney/service.h"
 
+#include "runtime/common/flat_names.h"
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
-#include "runtime/common/values.h"
 #include "runtime/serving/protocol/handler.h"
 #include "runtime/serving/protocol/redaction.h"
 
@@ -39,20 +39,20 @@ Service::~Service() { stop(); }
 Deployed Service::deploy(const std::string& name, const Model& model,
                          const Deployment& deployment) {
   auto& catalog = parts_->handler.catalog;
-  auto sequences = std::make_shared<batching::Sequences>();
-  auto statistics = std::make_shared<batching::Statistics>();
+  auto sequences = std::make_shared<serving::Sequences>();
+  auto statistics = std::make_shared<serving::Statistics>();
   if (const auto now = catalog.read(); now->contains(name)) {
     for (const auto& [version, served] : now->at(name).versions) {
       sequences = served->endpoint->sequences();
       if (version == deployment.version) statistics = served->endpoint->statistics();
     }
   }
-  const auto served = std::make_shared<serving::Served>();
+  const auto served = std::make_shared<serving::Servable>();
   try {
     check_servable(name, model);
     if (deployment.config) parse_json(*deployment.config);
     served->endpoint =
-        std::make_shared<batching::Endpoint>(model, deployment.queue, sequences, statistics);
+        std::make_shared<serving::Endpoint>(model, deployment.queue, sequences, statistics);
   } catch (const std::exception& error) {
     fail<Error>("cannot serve '", name, "': ", message_of(error));
   }
@@ -67,10 +67,10 @@ Deployed Service::deploy(const std::string& name, const Model& model,
 
 void Service::retire(const std::string& name, std::optional<int64_t> version) {
   parts_->handler.catalog.update([&](serving::Catalog& all) {
-    serving::Shelf& shelf = all[name];
-    std::erase_if(shelf.versions,
-                  [&](const auto& entry) { return !version || entry.first == version; });
-    if (shelf.versions.empty() && !shelf.problem) all.erase(name);
+    serving::ModelVersions& entry = all[name];
+    std::erase_if(entry.versions,
+                  [&](const auto& item) { return !version || item.first == version; });
+    if (entry.versions.empty() && !entry.problem) all.erase(name);
   });
 }
 
@@ -88,8 +88,8 @@ void Service::handle(Request request, Reply reply) const {
 
 void Service::flush() const { parts_->handler.scheduler.flush(); }
 
-std::optional<Response> Service::screen(const Request& request) const {
-  return parts_->handler.screen(request);
+std::optional<Response> Service::check_access(const Request& request) const {
+  return parts_->handler.check_access(request);
 }
 
 void Service::log(std::string_view level, std::string_view message, std::string_view model) const {

@@ -1,4 +1,4 @@
-#include "runtime/serving/protocol/pictures.h"
+#include "runtime/serving/protocol/images.h"
 
 #include <strings.h>
 
@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr int64_t kClassesForPictures = 5;
+constexpr int64_t kClassesForImages = 5;
 constexpr size_t kMaxBoundary = 200;  // RFC 2046 allows 70 characters.
 constexpr size_t kAbsent = std::string_view::npos;
 
@@ -44,7 +44,7 @@ std::string_view boundary_of(std::string_view content_type) {
 
 }  // namespace
 
-bool is_picture(std::string_view body) {
+bool is_image(std::string_view body) {
   static constexpr std::string_view kMarks[] = {
       "\xFF\xD8\xFF", "\x89PNG", "RIFF", "GIF8", "BM", "II*\0"sv, "MM\0*"sv, "II+\0"sv, "MM\0+"sv};
   if (std::ranges::any_of(kMarks, [&](std::string_view mark) { return body.starts_with(mark); })) {
@@ -61,9 +61,9 @@ bool is_form(std::string_view content_type) {
   return find_ignoring_case(content_type.substr(0, kType.size()), kType) == 0;
 }
 
-std::string_view picture_in_form(std::string_view body, std::string_view content_type) {
+std::string_view image_in_form(std::string_view body, std::string_view content_type) {
   const std::string delimiter = std::string("\r\n--").append(boundary_of(content_type));
-  // Gives what comes before `mark`, and moves the body's start past the mark.
+  // Returns what comes before `mark`, and advances the body past the mark.
   const auto take_until = [&](std::string_view mark) {
     const size_t end = find_bytes(body, mark);
     if (end == kAbsent) {
@@ -74,45 +74,45 @@ std::string_view picture_in_form(std::string_view body, std::string_view content
     return taken;
   };
   take_until(std::string_view(delimiter).substr(2));
-  std::optional<std::string_view> picture;
+  std::optional<std::string_view> image;
   while (!body.starts_with("--")) {
     const std::string_view part = take_until(delimiter);
     const size_t blank_line = find_bytes(part, "\r\n\r\n");
     const std::string_view content = blank_line == kAbsent ? "" : part.substr(blank_line + 4);
-    // A text field may begin as a picture does, as "BMW" and "P1000" do.
+    // A text field may begin as an image does, as "BMW" and "P1000" do.
     const std::string_view headers = part.substr(0, blank_line);
     const bool file = find_bytes(headers, "filename") != kAbsent ||
                       find_bytes(headers, "image/") != kAbsent || content.find('\0') != kAbsent;
-    if (!file || !is_picture(content)) continue;
-    if (picture) fail<InputError>("the form holds several pictures; send one in each request");
-    picture = content;
+    if (!file || !is_image(content)) continue;
+    if (image) fail<InputError>("the form holds several images; send one in each request");
+    image = content;
   }
-  if (!picture) {
+  if (!image) {
     fail<InputError>(
-        "the form holds no picture in a format that this server reads; upload one as with "
+        "the form holds no image in a format that this server reads; upload one as with "
         "curl -F file=@photo.jpg, or send JSON as the body itself");
   }
-  return *picture;
+  return *image;
 }
 
-Decoded decode_picture(std::string_view picture, const Signature& signature,
-                       const ServerOptions& options) {
-  if (!options.decode_image) throw Refusal(415, "this server takes no pictures; send a tensor");
+Decoded decode_image(std::string_view image, const Signature& signature,
+                     const ServerOptions& options) {
+  if (!options.decode_image) throw HttpError(415, "this server takes no images; send a tensor");
   const auto required = [](const ValueSpec& spec) { return !spec.optional; };
   const auto input = std::ranges::find_if(signature.inputs, required);
   if (std::ranges::count_if(signature.inputs, required) != 1) {
-    fail<InputError>("a picture can be sent only to a model with one input, and this one has: ",
+    fail<InputError>("an image can be sent only to a model with one input, and this one has: ",
                      join_names(signature.inputs));
   }
   Decoded decoded;
-  const at::Tensor pixels = options.decode_image(picture, *input);
+  const at::Tensor pixels = options.decode_image(image, *input);
   decoded.inputs.push_back({input->name, pixels});
   decoded.bytes = pixels.nbytes();
   if (std::ranges::any_of(signature.outputs,
                           [](const auto& spec) { return !spec.labels.empty(); })) {
     for (const ValueSpec& spec : signature.outputs) {
       decoded.format.outputs.push_back(
-          {spec.name, false, spec.labels.empty() ? 0 : kClassesForPictures});
+          {spec.name, false, spec.labels.empty() ? 0 : kClassesForImages});
     }
   }
   return decoded;

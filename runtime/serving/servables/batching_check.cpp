@@ -1,23 +1,23 @@
-#include "runtime/serving/servables/preparation.h"
+#include "runtime/serving/servables/batching_check.h"
 
 #include <algorithm>
 
+#include "runtime/common/flat_names.h"
 #include "runtime/common/text.h"
-#include "runtime/common/values.h"
 #include "runtime/serving/scheduling/merging.h"
+#include "runtime/serving/scheduling/scheduler.h"
 #include "runtime/verify/checker.h"
 #include "runtime/verify/inputs.h"
 #include "runtime/verify/trial.h"
 
-namespace jitney::batching {
+namespace jitney::serving {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 // The first calls of a model check its rewrites, fill caches and start threads.
 constexpr int kWarmUpCalls = 3;
-// Larger batches are tried while the next is likely to take less than this.
+// Larger batches are tried as long as the next one is likely to take less than this.
 constexpr auto kMaxTrial = 1s;
 
 std::optional<c10::IValue> try_call(const Model& model, NamedValues inputs) {
@@ -47,8 +47,8 @@ std::optional<NamedValues> find_example(const Model& model) {
   return std::nullopt;
 }
 
-// What the signature or the graph has against batching.
-std::optional<std::string> objection(const Model& model, const Merger& merger) {
+// Returns a reason against batching that the signature or the graph shows, if there is one.
+std::optional<std::string> find_obstacle(const Model& model, const Merger& merger) {
   const ModelInfo& info = model.info();
   bool rows = false;
   for (const ValueSpec& spec : model.signature().inputs) {
@@ -75,41 +75,42 @@ std::vector<NamedValues> single_rows(const NamedValues& example, const Merger& m
   return rows;
 }
 
-// Runs batches of growing size. Says what is wrong with them, if anything.
+// Runs batches of growing size, and compares each row with its result alone. Returns the first
+// problem.
 std::optional<std::string> try_batches(const Model& model, const Merger& merger,
                                        const NamedValues& example, int64_t max_rows) {
   if (!merger.rows_of(example)) return "its inputs differ in their leading size";
   verify::Trial trial;
   try_call(model, example);
   trial.limit_loops();
-  const verify::Shaker shaker = verify::shaking_inputs([&]() -> verify::Call {
+  const verify::Perturber perturber = verify::perturbing_inputs([&]() -> verify::Call {
     return [&](const NamedValues& inputs) { return flatten_result(model.call_flat(inputs)); };
   });
-  std::vector<std::pair<NamedValues, c10::IValue>> solo;
+  std::vector<std::pair<NamedValues, c10::IValue>> singles;
   for (NamedValues& row : single_rows(example, merger)) {
     const auto result = try_call(model, row);
     if (result && !splits_into(*result, 1))
       return "its outputs do not all have a row for each input row";
-    if (result) solo.emplace_back(std::move(row), *result);
+    if (result) singles.emplace_back(std::move(row), *result);
   }
-  if (solo.size() < 2) return "it fails on single rows, so batches cannot be checked";
+  if (singles.size() < 2) return "it fails on single rows, so batches cannot be checked";
 
-  std::vector<std::vector<NamedValues>> shaken(solo.size());
+  std::vector<std::vector<NamedValues>> perturbed(singles.size());
   for (int64_t rows = 2;; rows = std::min(max_rows, rows == 2 ? int64_t{5} : 4 * rows)) {
     std::vector<const NamedValues*> requests(rows);
-    for (int64_t i = 0; i < rows; ++i) requests[i] = &solo[(i + rows) % solo.size()].first;
+    for (int64_t i = 0; i < rows; ++i) requests[i] = &singles[(i + rows) % singles.size()].first;
     const auto start = Clock::now();
     const auto result = try_call(model, merger.merge(requests));
     const auto took = Clock::now() - start;
     if (!result || !splits_into(*result, rows)) return c10::str("it does not take ", rows, " rows");
     for (int64_t i = 0; i < rows; ++i) {
-      const size_t index = (i + rows) % solo.size();
+      const size_t index = (i + rows) % singles.size();
       const auto noise = [&] {
-        if (shaken[index].empty()) shaken[index] = shaker({&solo[index].first, 1});
-        return shaken[index];
+        if (perturbed[index].empty()) perturbed[index] = perturber({&singles[index].first, 1});
+        return perturbed[index];
       };
       if (verify::difference(flatten_result(take_rows(*result, i, 1)),
-                             flatten_result(solo[index].second), {}, noise)) {
+                             flatten_result(singles[index].second), {}, noise)) {
         return "a row's answer depends on the others in its batch";
       }
     }
@@ -119,7 +120,7 @@ std::optional<std::string> try_batches(const Model& model, const Merger& merger,
 
 }  // namespace
 
-Deployed prepare(const Model& model, const QueueOptions& options) {
+Deployed warm_up_and_check_batching(const Model& model, const QueueOptions& options) {
   if (options.max_batch_size < 1 || options.max_requests < 1 || options.max_sequences < 1) {
     fail<Error>("max_batch_size and the limits on requests and sequences must be at least 1");
   }
@@ -133,7 +134,7 @@ Deployed prepare(const Model& model, const QueueOptions& options) {
   }
   const Merger merger(model.signature());
   const bool forced = options.batching == Batching::always;
-  std::optional<std::string> problem = forced ? std::nullopt : objection(model, merger);
+  std::optional<std::string> problem = forced ? std::nullopt : find_obstacle(model, merger);
   if (!problem && example) problem = try_batches(model, merger, *example, options.max_batch_size);
   if (!problem && !example) problem = "it has no example to check batches with; see --input";
   if (forced) return {true, "batching is forced" + (problem ? ", although " + *problem : "")};
@@ -141,4 +142,4 @@ Deployed prepare(const Model& model, const QueueOptions& options) {
   return {true, "each row's answer is the same alone and in a batch"};
 }
 
-}  // namespace jitney::batching
+}  // namespace jitney::serving

@@ -1,12 +1,12 @@
-// Lines on stderr, as text or JSON. What clients sent is quoted in both.
+// Writes log lines to stderr, as text or JSON. Both formats escape whatever a client sent.
 #pragma once
 
 #include <atomic>
 #include <initializer_list>
 
-#include "jitney/service.h"
+#include "jitney/serving_options.h"
 
-namespace jitney::serving {
+namespace jitney::protocol {
 
 class Log {
  public:
@@ -18,7 +18,7 @@ class Log {
   // Empty fields are left out.
   void write(std::string_view level, std::string_view message, Fields fields) const;
 
-  // Whether a request with this status gets a line. A flood of failures gets only some.
+  // Whether a request with this status gets a line. Lines for failures are rate-limited.
   [[nodiscard]] bool wants(int status) const;
   [[nodiscard]] bool has_requests() const { return requests_ != RequestLog::none; }
   // Whether a request's line may hold what its client sent.
@@ -30,4 +30,4 @@ class Log {
   mutable std::atomic<int64_t> second_ = 0, failures_ = 0;
 };
 
-}  // namespace jitney::serving
+}  // namespace jitney::protocol

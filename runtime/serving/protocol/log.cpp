@@ -1,4 +1,4 @@
-#include "runtime/serving/servables/log.h"
+#include "runtime/serving/protocol/log.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -6,7 +6,7 @@
 
 #include "runtime/common/json.h"
 
-namespace jitney::serving {
+namespace jitney::protocol {
 namespace {
 
 constexpr int64_t kFailuresPerSecond = 20;
@@ -50,4 +50,4 @@ bool Log::wants(int status) const {
   return ++failures_ <= kFailuresPerSecond;
 }
 
-}  // namespace jitney::serving
+}  // namespace jitney::protocol

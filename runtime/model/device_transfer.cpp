@@ -1,4 +1,4 @@
-#include "runtime/model/device_lane.h"
+#include "runtime/model/device_transfer.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -12,7 +12,7 @@ namespace {
 
 thread_local bool is_worker = false;
 
-// torch keeps such memory for reuse, and not before a copy from it has ended.
+// torch's allocator reuses pinned memory only after the copies from it have finished.
 at::Tensor pinned_copy(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true))
       .copy_(tensor, /*non_blocking=*/true);
@@ -20,7 +20,7 @@ at::Tensor pinned_copy(const at::Tensor& tensor) {
 
 }  // namespace
 
-DeviceLane::DeviceLane(c10::Device device, bool stateful, const NamedValues& inputs)
+DeviceTransfer::DeviceTransfer(c10::Device device, bool stateful, const NamedValues& inputs)
     : device_(device),
       staged_(!device.is_cpu() && is_worker && std::ranges::all_of(inputs, [](const auto& input) {
         return !input.value.isTensor() || input.value.toTensor().is_cpu();
@@ -33,13 +33,13 @@ DeviceLane::DeviceLane(c10::Device device, bool stateful, const NamedValues& inp
   stream_.reset_stream(streams.at(device));
 }
 
-void DeviceLane::make_this_thread_a_worker() { is_worker = true; }
+void DeviceTransfer::make_this_thread_a_worker() { is_worker = true; }
 
-void DeviceLane::settle(c10::Device device) {
+void DeviceTransfer::synchronize(c10::Device device) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
 }
 
-void DeviceLane::upload(std::vector<c10::IValue>& arguments) const {
+void DeviceTransfer::upload(std::vector<c10::IValue>& arguments) const {
   if (!staged_) return;
   for (c10::IValue& argument : arguments) {
     argument = map_tensors(argument, [&](const at::Tensor& tensor) {
@@ -48,12 +48,12 @@ void DeviceLane::upload(std::vector<c10::IValue>& arguments) const {
   }
 }
 
-c10::IValue DeviceLane::download(c10::IValue result) const {
+c10::IValue DeviceTransfer::download(c10::IValue result) const {
   if (!staged_) return result;
   result = map_tensors(result, [](const at::Tensor& tensor) {
     return tensor.layout() == at::kStrided && !tensor.is_cpu() ? pinned_copy(tensor) : tensor.cpu();
   });
-  settle(device_);
+  synchronize(device_);
   return result;
 }
 

@@ -1,4 +1,4 @@
-#include "runtime/model/aliases.h"
+#include "runtime/model/name_mapping.h"
 
 #include <algorithm>
 
@@ -16,7 +16,8 @@ std::vector<int64_t> pattern_of(const ValueSpec& spec) {
   return pattern;
 }
 
-// The free sizes of one pattern go, in order, to those of the other.
+// Reshapes a tensor from one pattern to another. The sizes at the -1s of `from` fill those of `to`,
+// in order.
 c10::IValue reshaped(const c10::IValue& value, at::IntArrayRef from, std::vector<int64_t> to) {
   if (!value.isTensor()) return value;
   const at::Tensor& tensor = value.toTensor();
@@ -30,39 +31,39 @@ c10::IValue reshaped(const c10::IValue& value, at::IntArrayRef from, std::vector
 
 }  // namespace
 
-NamedValues Aliases::inward(NamedValues given) const {
-  check_inputs(outer.inputs, given);
-  for (const ValueSpec& spec : outer.inputs) {
+NamedValues MappedSignature::map_inputs(NamedValues given) const {
+  check_inputs(signature.inputs, given);
+  for (const ValueSpec& spec : signature.inputs) {
     if (!spec.optional && std::ranges::count(given, spec.name, &NamedValue::name) == 0) {
       fail<InputError>("input '", spec.name,
-                       "' is missing; the inputs are: ", join_names(outer.inputs));
+                       "' is missing; the inputs are: ", join_names(signature.inputs));
     }
   }
   for (NamedValue& input : given) {
-    const auto spec = std::ranges::find(outer.inputs, input.name, &ValueSpec::name);
-    if (spec == outer.inputs.end()) {
+    const auto spec = std::ranges::find(signature.inputs, input.name, &ValueSpec::name);
+    if (spec == signature.inputs.end()) {
       fail<InputError>("there is no input '", input.name,
-                       "'; the inputs are: ", join_names(outer.inputs));
+                       "'; the inputs are: ", join_names(signature.inputs));
     }
-    const Alias& alias = inputs[spec - outer.inputs.begin()];
-    input.name = alias.target;
-    if (alias.shape) input.value = reshaped(input.value, pattern_of(*spec), *alias.shape);
+    const NameMapping& mapping = inputs[spec - signature.inputs.begin()];
+    input.name = mapping.target;
+    if (mapping.shape) input.value = reshaped(input.value, pattern_of(*spec), *mapping.shape);
   }
   return given;
 }
 
-NamedValues Aliases::outward(const NamedValues& results) const {
+NamedValues MappedSignature::map_outputs(const NamedValues& results) const {
   NamedValues named;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const Alias& alias = outputs[i];
-    const ValueSpec& spec = outer.outputs[i];
-    const auto result = std::ranges::find(results, alias.target, &NamedValue::name);
+    const NameMapping& mapping = outputs[i];
+    const ValueSpec& spec = signature.outputs[i];
+    const auto result = std::ranges::find(results, mapping.target, &NamedValue::name);
     if (result == results.end()) {
-      fail<Error>("the model gave no '", alias.target, "' for the output '", spec.name,
+      fail<Error>("the model gave no '", mapping.target, "' for the output '", spec.name,
                   "'; it gave: ", join_names(results));
     }
-    named.push_back({spec.name, alias.shape
-                                    ? reshaped(result->value, *alias.shape, pattern_of(spec))
+    named.push_back({spec.name, mapping.shape
+                                    ? reshaped(result->value, *mapping.shape, pattern_of(spec))
                                     : result->value});
   }
   return named;

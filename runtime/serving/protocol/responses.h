@@ -1,17 +1,17 @@
-// Failures as responses.
+// Turns errors into HTTP responses.
 #pragma once
 
-#include "jitney/service.h"
+#include "jitney/request.h"
 
 namespace jitney::protocol {
 
 // The header that says how many bytes of a body are JSON. Tensors follow them.
 constexpr const char* kJsonLengthHeader = "Inference-Header-Content-Length";
 
-// A refusal that is not a plain 400.
-class Refusal : public Error {
+// An error that carries its own HTTP status.
+class HttpError : public Error {
  public:
-  Refusal(int code, const std::string& message) : Error(message), status(code) {}
+  HttpError(int code, const std::string& message) : Error(message), status(code) {}
   int status;
 };
 
