@@ -61,6 +61,7 @@ if(NOT JITNEY_KERNELS_ONLY)
 endif()
 
 add_subdirectory(ops)
+add_subdirectory(runtime/engine)
 if(NOT JITNEY_KERNELS_ONLY)
   add_subdirectory(runtime)
   include(cmake/install.cmake)

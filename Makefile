@@ -91,7 +91,8 @@ ISAS ?= generic;avx2;avx512;avx512_vnni
 # ThreadSanitizer cannot start under the widest address randomisation of recent kernels.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize: build build/googletest
-	$(CONFIGURE) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON -DJITNEY_SANITIZE='$(ISAS);scheduler' \
+	$(CONFIGURE) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON \
+		-DJITNEY_SANITIZE='$(ISAS);engine_plan;scheduler' \
 		-DJITNEY_SANITIZER_FLAGS='$(KERNEL_SANITIZERS)'
 	cmake --build build/sanitize --target tests
 	$(CTEST) build/sanitize

@@ -29,7 +29,8 @@ if(NOT JITNEY_ONNXRUNTIME_LIBRARY)
 endif()
 
 add_library(jitney SHARED)
-jitney_add_unity_source(jitney torchscript GLOB backends/torchscript/*.cpp)
+jitney_add_unity_source(jitney torchscript GLOB backends/torchscript/*.cpp EXCLUDE /importer/)
+jitney_add_unity_source(jitney importer GLOB backends/torchscript/importer/*.cpp)
 jitney_add_unity_source(jitney serving GLOB serving/*.cpp)
 jitney_add_unity_source(jitney model GLOB common/*.cpp verify/*.cpp model/*.cpp)
 jitney_add_unity_source(jitney backends GLOB backends/*.cpp EXCLUDE /torchscript/
@@ -40,7 +41,7 @@ target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR} ${J
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)
 target_link_libraries(jitney PUBLIC jitney_ops
-  PRIVATE jitney_kernels jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE jitney_engine jitney_kernels jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
 # Boost marks its own symbols visible, where they could meet an application's other version.
 target_link_options(jitney PRIVATE
   -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -26,7 +26,8 @@ function(jitney_add_tests name)
 endfunction()
 
 file(GLOB kernel_tests CONFIGURE_DEPENDS ops/*_test.cpp)
-jitney_add_tests(kernel_tests SOURCES ${kernel_tests} LIBRARIES jitney_kernels)
+jitney_add_tests(kernel_tests SOURCES ${kernel_tests} LIBRARIES jitney_engine)
+jitney_add_unity_source(kernel_tests engine_tests GLOB engine/*_test.cpp)
 
 jitney_add_tests(scheduler_tests
   SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/serving/scheduling/scheduler.cpp)

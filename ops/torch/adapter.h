@@ -31,7 +31,7 @@ void run_kernel(const Args&... args) {
 // Returns the index of `value` in `names` as an Enum. Throws, listing the names, if it is absent.
 template <class Enum>
 Enum parse_choice(const char* op, const char* argument, std::string_view value,
-                  std::initializer_list<std::string_view> names) {
+                  at::ArrayRef<std::string_view> names) {
   const auto* found = std::ranges::find(names, value);
   TORCH_CHECK(found != names.end(), op, ": ", argument, " is '", value, "'; use one of ",
               c10::Join(", ", names));

@@ -32,6 +32,19 @@ py::dict infer(const Model& model, const py::dict& inputs) {
   return arguments.result(without_gil([&] { return model.infer(named); }));
 }
 
+std::vector<PlanStep> explain(const Model& model, const py::tuple& args, const py::dict& kwargs) {
+  Arguments arguments;
+  const auto positional = arguments.by_position(model.schema(), args);
+  const NamedValues keywords = arguments.by_keyword(model.schema(), kwargs);
+  return without_gil([&] { return model.explain(positional, keywords); });
+}
+
+std::vector<PlanStep> explain_flat(const Model& model, const py::dict& inputs) {
+  Arguments arguments;
+  const NamedValues named = arguments.flat(inputs);
+  return without_gil([&] { return model.explain_flat(named); });
+}
+
 py::dict name_inputs(const Model& model, const py::tuple& args, const py::dict& kwargs) {
   Arguments arguments;
   return arguments.result(model.name_inputs(arguments.by_position(model.schema(), args),
@@ -57,6 +70,16 @@ void bind_model(py::module_& m) {
       .def_readonly("optimizations", &ModelInfo::optimizations)
       .def_readonly("data_branch", &ModelInfo::data_branch);
 
+  py::class_<PlanStep>(m, "PlanStep")
+      .def_readonly("kernel", &PlanStep::kernel)
+      .def_readonly("reason", &PlanStep::reason)
+      .def_readonly("operator_name", &PlanStep::operator_name)
+      .def_readonly("source", &PlanStep::source)
+      .def_readonly("sizes", &PlanStep::sizes)
+      .def_readonly("strides", &PlanStep::strides)
+      .def_readonly("multiply_adds", &PlanStep::multiply_adds)
+      .def_readonly("seconds", &PlanStep::seconds);
+
   py::class_<Model>(m, "Model")
       .def(py::init([](const std::filesystem::path& path, const std::string& device,
                        const std::vector<std::filesystem::path>& libraries,
@@ -73,6 +96,8 @@ void bind_model(py::module_& m) {
       }))
       .def("call", call)
       .def("infer", infer)
+      .def("explain", explain)
+      .def("explain_flat", explain_flat)
       .def("name_inputs", name_inputs)
       .def("name", [](const Model& self) { return self.schema().name(); })
       .def("inputs", [](const Model& self) { return to_python(self.signature().inputs); })

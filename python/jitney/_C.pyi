@@ -121,6 +121,16 @@ class ModelInfo:
     data_branch: str
     optimizations: list[str]
 
+class PlanStep:
+    kernel: str
+    reason: str
+    operator_name: str
+    source: str
+    sizes: list[int]
+    strides: list[int]
+    multiply_adds: int
+    seconds: float
+
 class Model:
     def __init__(
         self,
@@ -135,6 +145,8 @@ class Model:
         /,
     ) -> None: ...
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PlanStep]: ...
+    def explain_flat(self, inputs: dict[str, Any]) -> list[PlanStep]: ...
     def infer(self, inputs: dict[str, Any], /) -> dict[str, Any]: ...
     def name_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> dict[str, Any]: ...
     def name(self) -> str: ...

@@ -78,6 +78,18 @@ def inputs_of(model: jitney.Model, specs: Sequence[str]) -> Inputs:
     raise jitney.InputError(failure)
 
 
+def given_or_stored_inputs(model: jitney.Model, specs: Sequence[str], path: Path) -> dict[str, Any]:
+    if specs:
+        return inputs_of(model, specs).values
+    needed = [spec.name for spec in model.signature.inputs if not spec.optional]
+    if needed and not model.example:
+        raise click.UsageError(
+            f"{path} stores no example, so it needs --input for: {', '.join(needed)}. "
+            f"For example: --input {needed[0]}=data.npy, or --input {needed[0]}=float32:1,3,224,224"
+        )
+    return model.example
+
+
 def _failure(model: jitney.Model, values: dict[str, Any]) -> str | None:
     try:
         model.stream().infer(values)

@@ -12,13 +12,22 @@ import jitney
 from rich.filesize import decimal
 
 from jitney_cli.display import labelled_rows, print_json
+from jitney_cli.inputs import given_or_stored_inputs
 
 
 def inspect_model(
-    path: Path, op_libraries: Sequence[str], method: str | None, as_json: bool
+    path: Path,
+    plan: bool,
+    specs: Sequence[str],
+    op_libraries: Sequence[str],
+    method: str | None,
+    as_json: bool,
 ) -> None:
+    if specs and not plan:
+        raise click.UsageError("--input is the call that --plan shows; add --plan")
     with warnings.catch_warnings(action="ignore", category=jitney.ModelWarning):
         model = jitney.load(path, op_libraries=op_libraries, method=method)
+    explanation = model.explain_flat(given_or_stored_inputs(model, specs, path)) if plan else None
     info, signature = model.info, model.signature
     missing = []
     if any(spec.shape is None and not spec.optional for spec in signature.inputs):
@@ -40,9 +49,9 @@ def inspect_model(
         "warnings": info.warnings,
     }
     if as_json:
-        print_json(report)
+        print_json(report | ({"plan": explanation.steps} if explanation else {}))
     else:
-        click.echo(_as_text(report, signature))
+        click.echo(_as_text(report, signature) + (f"\n\n{explanation}" if explanation else ""))
 
 
 def _as_text(report: dict[str, Any], signature: jitney.Signature) -> str:

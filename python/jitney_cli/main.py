@@ -82,6 +82,12 @@ def cli(debug: bool) -> None:
 
 @cli.command()
 @_model
+@click.option(
+    "--plan",
+    is_flag=True,
+    help="Run the model, and show each step's kernel, layout and time, and what stays with torch.",
+)
+@_inputs
 @_json
 @_common
 def inspect(**options: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jitney.common.files import atomic_path, refuse_replacing
 
 from jitney_cli.display import print_json
-from jitney_cli.inputs import inputs_of
+from jitney_cli.inputs import given_or_stored_inputs
 from jitney_cli.outputs import as_array, as_json_object, writer_for
 
 # For an output with labels: the rows to show, and the top classes of each row.
@@ -29,13 +29,7 @@ def run_model(
         refuse_replacing(output, [path])
         write = writer_for(output)
     model = jitney.load(path, device, op_libraries, method)
-    inputs = inputs_of(model, specs).values if specs else model.example
-    needed = [spec.name for spec in model.signature.inputs if not spec.optional]
-    if needed and not inputs and not specs:
-        raise click.UsageError(
-            f"{path} stores no example, so it needs --input for: {', '.join(needed)}. "
-            f"For example: --input {needed[0]}=data.npy, or --input {needed[0]}=float32:1,3,224,224"
-        )
+    inputs = given_or_stored_inputs(model, specs, path)
     arrays = {name: as_array(value) for name, value in model.infer(inputs).items()}
     classes = {
         spec.name: spec.labels

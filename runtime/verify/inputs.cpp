@@ -198,6 +198,17 @@ Tensor perturbed(const Tensor& tensor, uint64_t seed) {
                       : dtype == at::kHalf  ? 0x1p-8
                                             : 0x1p-5;
   const Tensor x = tensor.detach();
+  // A large weight repeats its changes, which would take longer to draw than the model takes to
+  // run. The period is prime, so that rows do not repeat.
+  constexpr int64_t kPeriod = 65521;
+  if (x.numel() > kPeriod && x.is_contiguous() &&
+      x.view(-1).narrow(0, 0, kPeriod).any().item<bool>()) {
+    const Tensor factors = random_like(x.view(-1).narrow(0, 0, kPeriod), seed).mul_(step).add_(1);
+    Tensor result = x.clone();
+    for (const Tensor& part : result.view(-1).split(kPeriod))
+      part.mul_(factors.narrow(0, 0, part.numel()));
+    return result;
+  }
   const Tensor change = random_like(x, seed).mul_(step);
   // Zeros have no last bits, and would leave a call on zeros without any noise to measure.
   return x.any().item<bool>() ? x.addcmul(x, change) : change;

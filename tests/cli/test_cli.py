@@ -12,6 +12,7 @@ import pytest
 import torch
 import tritonclient.http as triton
 from click.testing import CliRunner
+from corpus.reference import assert_same
 from jitney.tuning.report import Candidate
 from jitney_cli.display import print_json
 from jitney_cli.main import cli
@@ -63,7 +64,9 @@ def test_inspect(module, bare):
 def test_run_uses_the_stored_example_and_saves_outputs(module):
     result = command("run", "mlp.pt", "--output", "out.npz")
     assert result.stdout == "output: float32[2, 3]\n"
-    np.testing.assert_array_equal(np.load("out.npz")["output"], module(torch.ones(2, 4)).detach())
+    saved, x = np.load("out.npz")["output"], torch.ones(2, 4)
+    np.testing.assert_array_equal(saved, jitney.load("mlp.pt")(x))
+    assert_same(torch.from_numpy(saved), module(x).detach())
 
 
 def test_run_reads_each_kind_of_file(module, tmp_path):
@@ -208,7 +211,7 @@ def test_debug_lets_the_exception_through():
 
 def test_serve_takes_a_signature_for_a_bare_file_and_stops_on_sigterm(bare):
     module, x = mlp(), torch.randn(7, 4)
-    with serving(bare(module), "--input", "float32:batch,4") as (process, address):
+    with serving(path := bare(module), "--input", "float32:batch,4") as (process, address):
         assert address.startswith("127.0.0.1:")
         with triton.InferenceServerClient(address) as client:
             assert client.get_model_metadata("model")["outputs"][0]["shape"] == [-1, 3]
@@ -216,7 +219,8 @@ def test_serve_takes_a_signature_for_a_bare_file_and_stops_on_sigterm(bare):
             result = client.infer("model", [given]).as_numpy("output")
             process.send_signal(signal.SIGTERM)
             assert process.wait(30) == 0
-    np.testing.assert_array_equal(result, module(x).detach())
+    np.testing.assert_array_equal(result, jitney.load(path)(x))
+    assert_same(torch.tensor(result), module(x).detach())
 
 
 def test_reports_are_strict_json_and_keep_their_text(capsys):

@@ -24,6 +24,7 @@ DOCUMENTED = """
     thread_budget() set_thread_budget()
     Model Model.example Model.infer() Model.method() Model.reset() Model.signature Model.stream()
     Model.info Model.info.optimizations Model.info.state
+    Model.explain() Model.explain().engine_share Model.explain().steps
     Signature() Signature.inputs Signature.outputs
     ValueSpec() ValueSpec.name ValueSpec.type ValueSpec.dtype ValueSpec.shape ValueSpec.optional
     ValueSpec.labels

@@ -41,11 +41,12 @@ class KernelTest : public testing::TestWithParam<cpu::Isa> {
     return all;
   }
 
-  // Runs a kernel on one thread or on three, chosen at random.
+  // Has one thread or three.
+  cpu::Executor random_executor() { return {one_of({1, 3}), split_in_three}; }
+
   template <class Kernel, class... Args>
   void run(const Args&... args) {
-    const cpu::Executor executor{one_of({1, 3}), split_in_three};
-    cpu::dispatch<Kernel>(GetParam(), args..., executor);
+    cpu::dispatch<Kernel>(GetParam(), args..., random_executor());
   }
 
  private:

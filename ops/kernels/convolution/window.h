@@ -1,4 +1,4 @@
-// The geometry of the sliding window of a convolution or a pooling layer.
+// The geometry of a convolution or a pooling layer: its sliding window, and its images' strides.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,16 @@ struct WindowAxis {
   // The number of window positions. The padded input must hold at least one window.
   [[nodiscard, gnu::always_inline]] constexpr int64_t output_size() const {
     return (size + 2 * padding + extra_end_padding - dilated_kernel()) / stride + 1;
+  }
+};
+
+// Of a batch of channels-last images with up to three dimensions, in floats.
+struct ImageStrides {
+  int64_t sample, plane, row, pixel;
+
+  [[nodiscard, gnu::always_inline]] constexpr int64_t offset(int64_t n, int64_t z, int64_t y,
+                                                             int64_t x) const {
+    return n * sample + z * plane + y * row + x * pixel;
   }
 };
 

@@ -1,4 +1,4 @@
-// The activation functions that a kernel can fuse. activations.h computes them on vectors.
+// The functions of one float that kernels compute. activations.h has their vector code.
 #pragma once
 
 #include <cstdint>
@@ -6,13 +6,30 @@
 namespace jitney {
 
 // Saved models name their activations with strings, so these numbers may change.
-enum class Activation : uint8_t { none, clamp, leaky_relu, gelu, gelu_tanh, silu, hardswish };
+enum class Activation : uint8_t {
+  none,
+  clamp,
+  leaky_relu,
+  elu,
+  gelu,
+  gelu_tanh,
+  silu,
+  mish,
+  hardswish,
+  hardsigmoid,
+  sigmoid,
+  tanh,
+  exp,
+  erf,
+  sqrt,
+  abs,
+};
 
 // An activation with its parameters. ReLU is `{Activation::clamp}`, and ReLU6 is
 // `{Activation::clamp, 0, 6}`.
 struct ActivationFunction {
   Activation kind = Activation::none;
-  float low = 0;                  // The clamp's lower bound, or leaky ReLU's negative slope.
+  float low = 0;                  // The clamp's lower bound, leaky ReLU's slope, or ELU's alpha.
   float high = __builtin_inff();  // The clamp's upper bound.
 };
 

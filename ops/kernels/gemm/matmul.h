@@ -7,6 +7,7 @@
 #include "ops/kernels/isa/buffer.h"
 #include "ops/kernels/isa/executor.h"
 #include "ops/kernels/isa/simd.h"
+#include "ops/kernels/isa/workers.h"
 
 namespace jitney::JITNEY_ISA {
 
@@ -15,9 +16,6 @@ template <class T>
 constexpr int64_t kPanelWidth = kPanelVectors * kLanesOf<T>;
 // The microkernel's rows: as many as leave registers for a row of the panel and one broadcast.
 constexpr int kTileRows = kRegisters / 4;
-
-// Below this many multiply-adds, waking another thread costs more than it saves.
-constexpr int64_t kWorkForThreads = 200'000;
 
 // out = addend + left * panel, for one panel.
 template <class T>
@@ -145,8 +143,8 @@ void multiply(const Product<T>& p, const cpu::Executor& executor) {
       }
     }
   };
-  executor.for_ranges(ceil_div(p.rows, kTileRows), p.rows * p.columns * p.k_size >= kWorkForThreads,
-                      run_tiles);
+  executor.for_ranges(ceil_div(p.rows, kTileRows),
+                      p.rows * p.columns * p.k_size >= kernels::kMinParallelWork, run_tiles);
 }
 
 // The horizontal sums of four vectors, as one vector.

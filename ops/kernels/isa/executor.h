@@ -29,6 +29,6 @@ struct Executor {
 };
 
 // Runs on torch's intra-op thread pool. Defined in ops/torch, since the kernels do not link torch.
-Executor torch_executor();
+[[gnu::visibility("default")]] Executor torch_executor();
 
 }  // namespace jitney::cpu

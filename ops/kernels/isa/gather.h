@@ -91,6 +91,29 @@ JITNEY_INLINE Words<N> gather(const Address& address) {
   return result;
 }
 
+// transpose() for three or four rows, such as the planes of an RGB image.
+JITNEY_INLINE void transpose_four_rows(const float* from, int64_t from_stride, int64_t rows,
+                                       int64_t columns, float* to, int64_t to_stride) {
+  using V = Vec<float, 4>;
+  int64_t c = 0;
+  for (; c + 4 <= columns; c += 4) {
+    const auto row = [&](int64_t r) JITNEY_LAMBDA { return load<V>(from + r * from_stride + c); };
+    unrolled<4>([&](auto k) JITNEY_LAMBDA {
+      constexpr int kHalf = k / 2 * 2, kPair = k % 2 * 2;
+      const V upper =
+          __builtin_shufflevector(row(0), row(1), kHalf, kHalf + 4, kHalf + 1, kHalf + 5);
+      const V lower =
+          __builtin_shufflevector(row(2), row(rows - 1), kHalf, kHalf + 4, kHalf + 1, kHalf + 5);
+      const V column =
+          __builtin_shufflevector(upper, lower, kPair, kPair + 1, kPair + 4, kPair + 5);
+      store(to + (c + k) * to_stride, column, rows);
+    });
+  }
+  for (; c < columns; ++c) {
+    for (int64_t r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
+  }
+}
+
 // to[c * to_stride + r] = from[r * from_stride + c]
 template <class T>
 void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to,
@@ -109,6 +132,12 @@ void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns
       for (; c < columns; ++c) {
         for (int i = 0; i < kLanes; ++i) to[c * to_stride + r + i] = block[i * from_stride + c];
       }
+    }
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    for (; r + 3 <= rows; r += 4) {
+      transpose_four_rows(from + r * from_stride, from_stride, min<int64_t>(4, rows - r), columns,
+                          to + r, to_stride);
     }
   }
   for (; r < rows; ++r) {

@@ -31,6 +31,8 @@
 namespace jitney::JITNEY_ISA {
 
 constexpr cpu::Isa kIsa = cpu::Isa::JITNEY_ISA;
+// Float kernels have no build of their own for VNNI.
+constexpr cpu::Isa kFloatIsa = kIsa > cpu::Isa::avx512 ? cpu::Isa::avx512 : kIsa;
 constexpr int kVectorBytes = kIsa >= cpu::Isa::avx512 ? 64 : kIsa == cpu::Isa::avx2 ? 32 : 16;
 constexpr int kRegisters = kIsa >= cpu::Isa::avx512 ? 32 : 16;
 
@@ -204,6 +206,24 @@ JITNEY_INLINE void store(Lane<V>* to, V v, int64_t count) {
     } else {
       return _mm_mask_storeu_epi8(to, static_cast<__mmask16>(bytes), bits_as<__m128i>(v));
     }
+  }
+#elif defined(__AVX2__)
+  // Masked stores are slow on AMD's processors.
+  if constexpr (std::is_same_v<V, F32>) {
+    if (count <= 0) return;
+    __m128 rest = _mm256_castps256_ps128(v);
+    if ((count & 4) != 0) {
+      _mm_storeu_ps(to, rest);
+      rest = _mm256_extractf128_ps(v, 1);
+      to += 4;
+    }
+    if ((count & 2) != 0) {
+      std::memcpy(to, &rest, 2 * sizeof(float));
+      rest = _mm_movehl_ps(rest, rest);
+      to += 2;
+    }
+    if ((count & 1) != 0) *to = rest[0];
+    return;
   }
 #endif
   unrolled<kSize<V> - 1>([&](auto i) JITNEY_LAMBDA {

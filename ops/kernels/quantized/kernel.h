@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "ops/kernels/convolution/window.h"
 #include "ops/kernels/elementwise/activation.h"
@@ -19,6 +20,17 @@ constexpr int64_t kFormatVersion = 1;
 constexpr int64_t kBlock = 16;
 constexpr int64_t kChunk = 32;
 constexpr int64_t kLineBytes = 64;
+
+// By the name that saved models hold. Static, so that each instruction set has its own copy.
+static inline std::optional<ActivationFunction> activation_named(std::string_view name) {
+  if (name == "none") return ActivationFunction{};
+  if (name == "relu") return ActivationFunction{Activation::clamp};
+  if (name == "relu6") return ActivationFunction{Activation::clamp, 0, 6};
+  if (name == "gelu") return ActivationFunction{Activation::gelu};
+  if (name == "gelu_tanh") return ActivationFunction{Activation::gelu_tanh};
+  if (name == "silu") return ActivationFunction{Activation::silu};
+  return std::nullopt;
+}
 
 // Any bytes are valid codes. Group sizes are multiples of kChunk.
 struct Layer {

@@ -65,7 +65,8 @@ class LltmBackward {
         }
       }
     };
-    executor.for_ranges(p_.batch, rows_ * gates_ * p_.state >= kWorkForThreads, run_samples);
+    executor.for_ranges(p_.batch, rows_ * gates_ * p_.state >= kernels::kMinParallelWork,
+                        run_samples);
   }
 
   void backward_through_gates(int64_t t, int64_t sample) const {

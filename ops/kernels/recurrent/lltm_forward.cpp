@@ -37,14 +37,15 @@ class LltmForward {
     if (p_.steps * p_.batch <= kMaxUnpackedRows) return run_unpacked(executor);
 
     const Buffer<T> panels(blocks_ * (k_size_ + 1) * kWidth);
-    executor.for_ranges(blocks_, 4 * work_per_row_ >= kWorkForThreads,
+    executor.for_ranges(blocks_, 4 * work_per_row_ >= kernels::kMinParallelWork,
                         [&](int64_t begin, int64_t end) { pack({begin, end}, panels.data()); });
     // Samples are independent, so threads that split the batch need not synchronise. But each
     // thread then reads all the weights, which is slower unless the weights are small or the thread
     // has many rows.
     const bool weights_are_small = work_per_row_ * static_cast<int64_t>(sizeof(T)) <= 384 * 1024;
     if (p_.batch >= executor.threads * (weights_are_small ? 1 : 4 * kTileRows)) {
-      executor.for_ranges(p_.batch, p_.steps * p_.batch * work_per_row_ >= kWorkForThreads,
+      executor.for_ranges(p_.batch,
+                          p_.steps * p_.batch * work_per_row_ >= kernels::kMinParallelWork,
                           [&](int64_t begin, int64_t end) {
                             run_packed({begin, end}, panels.data(), cpu::Executor{});
                           });
@@ -75,7 +76,7 @@ class LltmForward {
         std::memcpy(row, previous_h(t, sample), p_.state * sizeof(T));
         copy_input(t, sample, row + p_.state);
       }
-      executor.for_ranges(blocks_, (p_.batch + 1) * work_per_row_ >= kWorkForThreads,
+      executor.for_ranges(blocks_, (p_.batch + 1) * work_per_row_ >= kernels::kMinParallelWork,
                           [&](int64_t begin, int64_t end) {
                             for (int64_t b = begin; b < end; ++b) dot_block(b, x, x_stride, z);
                             apply_gates(t, {0, p_.batch}, {begin, end}, z);
@@ -171,7 +172,7 @@ class LltmForward {
         }
         apply_gates(t, samples, {begin, end}, z_now);
       };
-      executor.for_ranges(blocks_, (rows + 1) * work_per_row_ >= kWorkForThreads, step);
+      executor.for_ranges(blocks_, (rows + 1) * work_per_row_ >= kernels::kMinParallelWork, step);
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "ops/kernels/cuda/element.h"
 #include "ops/kernels/isa/executor.h"
@@ -12,6 +13,11 @@ namespace jitney::warp {
 enum class PixelType : uint8_t { uint8, uint16, float16, bfloat16, float32, float64 };
 enum class Mode : uint8_t { nearest, bilinear, bicubic };
 enum class Border : uint8_t { constant, replicate, reflect, reflect_101, wrap };
+
+// As saved models spell them, in the order of the enums.
+constexpr std::string_view kModeNames[] = {"nearest", "bilinear", "bicubic"};
+constexpr std::string_view kBorderNames[] = {"constant", "replicate", "reflect", "reflect_101",
+                                             "wrap"};
 
 // The largest height or width. Coordinates, and twice this size for the reflecting borders, must
 // fit in 32 bits.

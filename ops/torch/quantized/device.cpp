@@ -5,14 +5,23 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/silu.h>
 
 #include "ops/kernels/cuda/packed.h"
-#include "ops/torch/epilogue.h"
 #include "ops/torch/implementation.h"
 
 namespace jitney::quantized {
 namespace {
+
+// Takes the functions of activation_named().
+at::Tensor activate_in_place(at::Tensor y, ActivationFunction function) {
+  if (function.kind == Activation::none) return y;
+  if (function.kind == Activation::clamp) return y.clamp_(function.low, function.high);
+  if (function.kind == Activation::silu) return at::silu_(y);
+  return at::gelu_(y, function.kind == Activation::gelu ? "none" : "tanh");
+}
 
 using at::Tensor;
 

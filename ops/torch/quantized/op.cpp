@@ -6,9 +6,7 @@
 #include "ops/kernels/isa/sizes.h"
 #include "ops/kernels/quantized/kernel.h"
 #include "ops/torch/adapter.h"
-#include "ops/torch/epilogue.h"
 #include "ops/torch/implementation.h"
-#include "ops/torch/memory_format.h"
 #include "ops/torch/quantized/device.h"
 
 namespace jitney::quantized {
@@ -60,13 +58,11 @@ void check_tensor(const LayerArguments& p, const char* name, const Tensor& tenso
       " bits; quantize the model again, and do not cast it afterwards");
 }
 
-// The names are those that saved models hold.
 ActivationFunction parse_activation(const LayerArguments& p) {
-  using enum Activation;
-  constexpr ActivationFunction kFunctions[] = {{none}, {clamp},     {clamp, 0, 6},
-                                               {gelu}, {gelu_tanh}, {silu}};
-  return kFunctions[parse_choice<size_t>(p.op, "activation", p.activation,
-                                         {"none", "relu", "relu6", "gelu", "gelu_tanh", "silu"})];
+  const std::optional<ActivationFunction> function = activation_named(p.activation);
+  TORCH_CHECK(function, p.op, ": activation is '", p.activation,
+              "'; use one of none, relu, relu6, gelu, gelu_tanh, silu");
+  return *function;
 }
 
 // A Layer whose sizes have been checked, and the contiguous tensors that it points into.
@@ -156,24 +152,24 @@ int64_t value_for_axis(size_t axis, const char* name, at::IntArrayRef values, in
   return values[axis % values.size()];
 }
 
-struct Geometry {
-  at::IntArrayRef stride, padding, dilation;
-  int64_t groups;
-};
-
-// The extra arguments of jitney_runtime::quantized_conv2d, which the runtime's passes insert.
-struct Fusion {
-  bool any_strides = false;  // The result may be channels-last, whatever the input's layout.
-  Tensor residual;           // Added before the activation. It may be undefined.
-  ResidualForm residual_form = ResidualForm::y_plus_r;
-};
-
-Tensor convolve(const Tensor& any_input, const LayerArguments& p, const Geometry& geometry,
-                const Fusion& fusion) {
+Tensor conv2d(const Tensor& any_input, const Tensor& weight, const Tensor& scales,
+              const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
+              int64_t bits, std::optional<int64_t> group_size,
+              std::optional<int64_t> activation_group, std::string_view activation,
+              at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+              int64_t groups) {
+  const LayerArguments p{"quantized_conv2d",
+                         weight,
+                         scales,
+                         bias.value_or(Tensor()),
+                         version,
+                         shape,
+                         bits,
+                         group_size,
+                         activation_group,
+                         activation};
   const bool batched = any_input.dim() != 3;
   const Tensor input = batched ? any_input : any_input.unsqueeze(0);
-  const at::IntArrayRef shape = p.shape;
-  const int64_t groups = geometry.groups;
   check_settings(p, input, 4);
   TORCH_CHECK(groups >= 1 && shape[0] % groups == 0, p.op, ": groups is ", groups,
               ", expected a divisor of the ", shape[0], " output channels");
@@ -191,9 +187,9 @@ Tensor convolve(const Tensor& any_input, const LayerArguments& p, const Geometry
   for (size_t i = 0; i < 2; ++i) {
     WindowAxis& axis = axes[i];
     axis.kernel = shape[2 + i];
-    axis.stride = value_for_axis(i, "stride", geometry.stride, 1);
-    axis.padding = value_for_axis(i, "padding", geometry.padding, 0);
-    axis.dilation = value_for_axis(i, "dilation", geometry.dilation, 1);
+    axis.stride = value_for_axis(i, "stride", stride, 1);
+    axis.padding = value_for_axis(i, "padding", padding, 0);
+    axis.dilation = value_for_axis(i, "dilation", dilation, 1);
     const c10::SymInt& side = input.sym_sizes()[2 + i];
     const int64_t minimum = std::max<int64_t>(1, axis.dilated_kernel() - 2 * axis.padding);
     TORCH_CHECK(side >= minimum, p.op, ": input has shape ", input.sym_sizes(),
@@ -201,71 +197,30 @@ Tensor convolve(const Tensor& any_input, const LayerArguments& p, const Geometry
     // axis.output_size(), for an input size that may be symbolic.
     sizes.push_back((side + 2 * axis.padding - axis.dilated_kernel()) / axis.stride + 1);
   }
-  constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-  const at::MemoryFormat format =
-      fusion.any_strides ? kChannelsLast : input.suggest_memory_format();
+  const at::MemoryFormat format = input.suggest_memory_format();
   const Tensor output = empty_on(input, sizes, at::kFloat, format);
-  const Tensor& residual = fusion.residual;
-  const bool has_work = !input.is_meta() && output.numel() > 0;
-  const bool fuses_residual = residual.defined() && has_work && batched &&
-                              implementation_for(input) == Implementation::cpu &&
-                              format == kChannelsLast && is_cpu_float32(input) &&
-                              is_cpu_float32(residual) && residual.sizes() == output.sizes() &&
-                              residual.is_contiguous(format);
-  const bool adds_residual_after = residual.defined() && !fuses_residual;
-  if (has_work) {
-    Layer settings = layer.get();
-    if (adds_residual_after) settings.activation = {};
-    const Tensor images = to_memory_format(as_dtype(input, at::kFloat), format);
+  if (!input.is_meta() && output.numel() > 0) {
+    const Tensor images = as_dtype(input, at::kFloat).contiguous(format);
     for (int i = 0; i < 2; ++i) axes[i].size = input.size(2 + i);
-    const Conv2d::Problem problem{
-        .batch = input.size(0),
-        .channels = input.size(1),
-        .groups = groups,
-        .height = axes[0],
-        .width = axes[1],
-        .channels_last = format == kChannelsLast,
-        .depthwise = depthwise,
-        .input = images.const_data_ptr<float>(),
-        .output = output.mutable_data_ptr<float>(),
-        .residual = fuses_residual ? residual.const_data_ptr<float>() : nullptr};
+    const Conv2d::Problem problem{.batch = input.size(0),
+                                  .channels = input.size(1),
+                                  .groups = groups,
+                                  .height = axes[0],
+                                  .width = axes[1],
+                                  .channels_last = format == at::MemoryFormat::ChannelsLast,
+                                  .depthwise = depthwise,
+                                  .input = images.const_data_ptr<float>(),
+                                  .output = output.mutable_data_ptr<float>()};
     if (implementation_for(input) == Implementation::cpu) {
-      run_kernel<Conv2d>(settings, problem);
+      run_kernel<Conv2d>(layer.get(), problem);
     } else {
       const NoAutocast in_full_precision;
-      output.copy_(conv2d_on_device(settings, layer.tensors(), problem, images));
+      output.copy_(conv2d_on_device(layer.get(), layer.tensors(), problem, images));
     }
   }
   Tensor y = as_dtype(output, input.scalar_type());
   if (!batched) y.squeeze_(0);
-  if (!adds_residual_after) return y;
-  return activate_in_place(add_residual(y, residual, fusion.residual_form), layer.get().activation);
-}
-
-Tensor fused_conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
-                    const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
-                    int64_t bits, std::optional<int64_t> group_size,
-                    std::optional<int64_t> activation_group, std::string_view activation,
-                    at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
-                    int64_t groups, bool any_strides, const std::optional<Tensor>& residual,
-                    int64_t residual_form) {
-  return convolve(
-      input,
-      {"quantized_conv2d", weight, scales, bias.value_or(Tensor()), version, shape, bits,
-       group_size, activation_group, activation},
-      {stride, padding, dilation, groups},
-      {any_strides, residual.value_or(Tensor()), static_cast<ResidualForm>(residual_form)});
-}
-
-Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& scales,
-              const std::optional<Tensor>& bias, int64_t version, at::IntArrayRef shape,
-              int64_t bits, std::optional<int64_t> group_size,
-              std::optional<int64_t> activation_group, std::string_view activation,
-              at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
-              int64_t groups) {
-  return fused_conv2d(input, weight, scales, bias, version, shape, bits, group_size,
-                      activation_group, activation, stride, padding, dilation, groups, false, {},
-                      0);
+  return y;
 }
 
 void register_operators(torch::Library& m) {
@@ -274,15 +229,6 @@ void register_operators(torch::Library& m) {
 }
 
 JITNEY_REGISTER_FOR_ALL_DEVICES(register_operators)
-
-TORCH_LIBRARY_FRAGMENT(jitney_runtime, m) {
-  m.def(
-      "quantized_conv2d(Tensor input, Tensor weight, Tensor scales, Tensor? bias, int version, "
-      "int[] shape, int bits, int? group_size, int? activation_group, str activation, "
-      "int[] stride, int[] padding, int[] dilation, int groups, bool any_strides, "
-      "Tensor? residual, int residual_form) -> Tensor",
-      fused_conv2d);
-}
 
 // Quantization has no useful gradient, so a backward pass through these operators raises an error.
 TORCH_LIBRARY_IMPL(jitney, Autograd, m) {

@@ -65,9 +65,8 @@ Problem check_arguments(const at::Tensor& image, const at::Tensor& matrix, std::
               dtype_name(image), " cannot hold; pass a number or convert the image to float32");
   Problem problem{};
   problem.type = pixel_type(image);
-  problem.mode = parse_choice<Mode>(kName, "mode", mode, {"nearest", "bilinear", "bicubic"});
-  problem.border = parse_choice<Border>(
-      kName, "border", border, {"constant", "replicate", "reflect", "reflect_101", "wrap"});
+  problem.mode = parse_choice<Mode>(kName, "mode", mode, kModeNames);
+  problem.border = parse_choice<Border>(kName, "border", border, kBorderNames);
   problem.fill = fill;
   return problem;
 }

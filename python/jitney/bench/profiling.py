@@ -41,6 +41,8 @@ def profile(load: Callable[[], Model], inputs: Values, seconds: float = 1.0) -> 
         if onnx_profiler.has_model:
             calls = _call(model, inputs, seconds)
             times = _from_onnxruntime(json.loads(onnx_profiler.finish().read_bytes()))
+        elif model.explain_flat(inputs).steps:
+            calls, times = _from_engine(model, inputs, seconds)
         else:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences the profiler's own log.
             with torch.profiler.profile(acc_events=True) as profiler:
@@ -62,6 +64,19 @@ def _call(model: Model, inputs: Values, seconds: float) -> int:
         model.infer(inputs)
         calls += 1
     return calls
+
+
+def _from_engine(
+    model: Model, inputs: Values, seconds: float
+) -> tuple[int, list[tuple[str, float]]]:
+    end, calls = time.perf_counter() + seconds, 0
+    times = []
+    while calls == 0 or (calls < _MAX_CALLS and time.perf_counter() < end):
+        for step in model.explain_flat(inputs).steps:
+            name = f"engine::{step.kernel}" if step.kernel else step.operator
+            times.append((name, 1e6 * step.seconds))
+        calls += 1
+    return calls, times
 
 
 def _from_onnxruntime(events: list[dict[str, Any]]) -> Iterable[tuple[str, float]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jitney._native import native
 from jitney.common.files import StrPath
 from jitney.errors import Error, InputError
+from jitney.model.explanation import Explanation
 from jitney.model.signature import Signature, ValueSpec
 
 
@@ -37,6 +38,15 @@ class Model:
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Takes and returns values under the signature's flat names, as a server does."""
         return self._handle.infer(dict(inputs))
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Makes this call on a copy of the state, and returns each step's kernel, layout and time,
+        and what stayed with torch and why."""
+        return Explanation.of(self._handle.explain(args, kwargs), self.info)
+
+    def explain_flat(self, inputs: Mapping[str, Any]) -> Explanation:
+        """The same for the inputs of :meth:`infer`."""
+        return Explanation.of(self._handle.explain_flat(dict(inputs)), self.info)
 
     def name_inputs(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Converts a call's arguments to the flat names that :meth:`infer` takes."""

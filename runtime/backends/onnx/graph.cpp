@@ -95,7 +95,8 @@ std::vector<Dim> read_shape(Message tensor_shape) {
   while (const uint64_t field = tensor_shape.next()) {
     if (field != 1) continue;
     Dim& dim = shape.emplace_back();
-    for (Message dimension = tensor_shape.message(); const uint64_t part = dimension.next();) {
+    Message dimension = tensor_shape.message();
+    while (const uint64_t part = dimension.next()) {
       if (part == 1 && dimension.integer() >= 0) dim.size = dimension.integer();
       if (part == 2) dim.name = dimension.text();
     }
@@ -106,7 +107,8 @@ std::vector<Dim> read_shape(Message tensor_shape) {
 void read_tensor_type(Message type, ValueInfo& value) {
   while (const uint64_t kind = type.next()) {
     if (kind != 1) continue;  // A sequence, a map or an optional.
-    for (Message tensor = type.message(); const uint64_t field = tensor.next();) {
+    Message tensor = type.message();
+    while (const uint64_t field = tensor.next()) {
       if (field == 1) value.element = static_cast<int>(tensor.integer());
       if (field == 2) value.shape = read_shape(tensor.message());
     }
@@ -149,7 +151,8 @@ Node read_node(Message node) {
     if (field == 7) read.domain = node.text();
     if (field == 8) read.overload = node.text();
     if (field != 5) continue;
-    for (Message attribute = node.message(); const uint64_t part = attribute.next();) {
+    Message attribute = node.message();
+    while (const uint64_t part = attribute.next()) {
       if (part == 6 || part == 11) read.subgraphs.push_back(read_graph(attribute.message()));
     }
   }
@@ -205,7 +208,8 @@ std::optional<int> element_of(at::ScalarType dtype) {
 ModelFile read_model_file(const std::filesystem::path& path) {
   const std::string bytes = read_file(path, INT32_MAX);  // No protobuf message is larger.
   ModelFile file;
-  for (Message model(bytes, 0); const uint64_t field = model.next();) {
+  Message model(bytes, 0);
+  while (const uint64_t field = model.next()) {
     if (field == 7) file.graph = read_graph(model.message());
     if (field == 14) read_metadata_entry(model.message(), file.metadata);
     if (field == 25) file.functions.insert(read_function(model.message()));

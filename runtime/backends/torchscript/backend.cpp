@@ -37,8 +37,10 @@ class TorchScriptBackend : public Backend {
     state_.insert(exposed_.begin(), exposed_.end());
     for (size_t i = 0; i < methods.size(); ++i) {
       schemas_.push_back(methods[i].schema);
-      originals_.emplace_back(schemas_[i].name(), methods[i].graph, analysis.effects.methods[i],
-                              device);
+      const std::shared_ptr<torch::jit::Graph>& graph = methods[i].graph;
+      std::ranges::for_each(nodes_of(*graph), add_guards);
+      originals_.emplace_back(graph, Callable::interpreter(schemas_[i].name(), graph),
+                              analysis.effects.methods[i], device);
       if (!exposed_.empty()) unwatched_.insert(i);
     }
     separates_streams_ = !state_.empty();
@@ -128,11 +130,12 @@ class TorchScriptBackend : public Backend {
       amend_info([&](ModelInfo& info) { info.optimizations = std::move(lines); });
     };
     if (std::ranges::any_of(analysis.effects.methods, &MethodEffects::computes_gradients)) {
-      return report({"none, since it computes gradients, which packed layers do not have"});
+      return report({"none, since it computes gradients, which the engine does not"});
     }
     Optimized optimized;
     try {
-      optimized = optimize(module_, analysis.graphs, state_, analysis.eval_graphs);
+      optimized = optimize(module_, analysis.graphs, state_, analysis.eval_graphs,
+                           originals_.front().device());
     } catch (const std::exception& error) {
       const std::string cause = message_of(error);
       return report({"none, since " + cause.substr(0, cause.find('\n'))});

@@ -3,9 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
-#include "ops/torch/memory_format.h"
 #include "runtime/backends/torchscript/errors.h"
-#include "runtime/backends/torchscript/guards.h"
 #include "runtime/common/values.h"
 #include "runtime/verify/trial.h"
 
@@ -27,12 +25,10 @@ at::Tensor copy_with_strides(const at::Tensor& x, c10::Device device) {
 
 }  // namespace
 
-Callable::Callable(const std::string& name, const std::shared_ptr<torch::jit::Graph>& graph,
-                   MethodEffects effects, c10::Device device)
-    : function_(std::make_unique<torch::jit::GraphFunction>(name, graph, nullptr)),
-      effects_(effects),
-      device_(device) {
-  for (torch::jit::Node* node : nodes_of(*graph)) add_guards(node);
+Callable::Runner Callable::interpreter(const std::string& name,
+                                       const std::shared_ptr<torch::jit::Graph>& graph) {
+  return [function = std::make_shared<torch::jit::GraphFunction>(name, graph, nullptr)](
+             torch::jit::Stack& stack) { function->run(stack); };
 }
 
 c10::IValue Callable::run(const c10::IValue& self, std::vector<c10::IValue> arguments) const {
@@ -55,12 +51,12 @@ c10::IValue Callable::run(const c10::IValue& self, std::vector<c10::IValue> argu
       argument = map_tensors(argument, own);
     }
     arguments.insert(arguments.begin(), self);
-    function_->run(arguments);
+    runner_(arguments);
   } catch (const std::exception& error) {
     throw std::runtime_error(cause_of(error));
   }
   c10::IValue& result = arguments.front();
-  if (!effects_.may_return_own_memory && !effects_.any_strides && !effects_.computes_gradients) {
+  if (!effects_.may_return_own_memory && !effects_.computes_gradients) {
     return std::move(result);
   }
   return map_tensors(result, [&](const at::Tensor& x) { return own_result(x); });
@@ -78,10 +74,7 @@ at::Tensor Callable::own_input(const at::Tensor& tensor) const {
 
 at::Tensor Callable::own_result(at::Tensor tensor) const {
   if (effects_.computes_gradients) tensor = tensor.detach();
-  if (effects_.may_return_own_memory) tensor = tensor.clone();
-  const bool reorders =
-      effects_.any_strides && tensor.layout() == at::kStrided && !tensor.is_nested();
-  return reorders ? to_memory_format(tensor, at::MemoryFormat::Contiguous) : tensor;
+  return effects_.may_return_own_memory ? tensor.clone() : tensor;
 }
 
 }  // namespace jitney::torchscript

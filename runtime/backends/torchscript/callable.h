@@ -9,22 +9,29 @@ namespace jitney::torchscript {
 // write reaches it through a hidden alias, and it casts inside autocast blocks.
 class Callable {
  public:
-  // Adds the guards (guards.h) to the graph, which must not change afterwards.
-  Callable(const std::string& name, const std::shared_ptr<torch::jit::Graph>& graph,
-           MethodEffects effects, c10::Device device);
+  // Replaces the module and the arguments by the result.
+  using Runner = std::function<void(torch::jit::Stack&)>;
+  static Runner interpreter(const std::string& name,
+                            const std::shared_ptr<torch::jit::Graph>& graph);
+
+  // The graph has its guards (guards.h), and must not change afterwards.
+  Callable(std::shared_ptr<torch::jit::Graph> graph, Runner runner, MethodEffects effects,
+           c10::Device device)
+      : graph_(std::move(graph)), runner_(std::move(runner)), effects_(effects), device_(device) {}
 
   // A failure's message holds only its cause.
   [[nodiscard]] c10::IValue run(const c10::IValue& self, std::vector<c10::IValue> arguments) const;
 
   [[nodiscard]] const MethodEffects& effects() const { return effects_; }
   [[nodiscard]] c10::Device device() const { return device_; }
-  [[nodiscard]] torch::jit::Graph& graph() const { return *function_->graph(); }
+  [[nodiscard]] torch::jit::Graph& graph() const { return *graph_; }
 
  private:
   [[nodiscard]] at::Tensor own_input(const at::Tensor& tensor) const;
   [[nodiscard]] at::Tensor own_result(at::Tensor tensor) const;
 
-  std::unique_ptr<torch::jit::GraphFunction> function_;
+  std::shared_ptr<torch::jit::Graph> graph_;
+  Runner runner_;
   MethodEffects effects_;
   c10::Device device_;
 };

@@ -184,9 +184,12 @@ class Analysis {
   Place& attribute(Node* node) {
     const auto* owner = node->input(0)->type()->castRaw<c10::ClassType>();
     const std::string& name = node->s(c10::attr::name);
-    Place& place = attributes_[{owner, name}];
-    place.is_tensor = holds(owner->getAttribute(name)) == Holds::tensor;
-    place.holds_no_tensors = !may_hold_tensors(owner->getAttribute(name));
+    const auto [entry, is_new] = attributes_.try_emplace({owner, name});
+    Place& place = entry->second;
+    if (!is_new) return place;
+    const c10::TypePtr& type = owner->getAttribute(name);  // A linear search.
+    place.is_tensor = holds(type) == Holds::tensor;
+    place.holds_no_tensors = !may_hold_tensors(type);
     place.contents.insert(&place);  // Whatever is inside an attribute counts as the attribute.
     return place;
   }
@@ -244,7 +247,7 @@ class Analysis {
     }
     for (size_t i = 0; i < node->inputs().size(); ++i) {
       const c10::AliasInfo* info = annotation(i);
-      if (info != nullptr && info->isWrite()) {
+      if (info != nullptr && info->isWrite() && !is_private_write(node)) {
         write(node->input(i), std::ranges::any_of(info->containedTypes(), &c10::AliasInfo::isWrite),
               passed);
       }
@@ -259,7 +262,13 @@ class Analysis {
       Value* output = node->output(i);
       const bool declared = schema != nullptr && i < schema->returns().size() &&
                             schema->returns()[i].alias_info() != nullptr;
-      if (!constructs && (opaque || declared)) flow(aliased, output);
+      if (!constructs && (opaque || declared)) {
+        Places sources = aliased;
+        // A view is not the list of sizes that it was made with.
+        if (is_tensor(output))
+          std::erase_if(sources, [](const Place* p) { return p->holds_no_tensors; });
+        flow(sources, output);
+      }
       if (holds(output->type()) == Holds::nothing) continue;
       // A new tensor has a place too, since it may be both stored and returned.
       Place& made = made_[output];

@@ -9,7 +9,6 @@ namespace jitney::torchscript {
 struct MethodEffects {
   bool needs_own_inputs = false;       // It may write to an input, or keep one.
   bool may_return_own_memory = false;  // A result may alias an attribute or a constant.
-  bool any_strides = false;            // A pass has changed the order of its results in memory.
   bool may_be_random = false;
   bool computes_gradients = false;
   bool marks_gradient_inputs = false;  // It calls requires_grad_() itself.

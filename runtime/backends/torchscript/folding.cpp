@@ -21,13 +21,6 @@ bool is_immutable(const c10::TypePtr& type) {
          std::ranges::all_of(type->containedTypes(), is_immutable);
 }
 
-// Whether the node only computes its results, and always the same ones.
-bool is_pure(Node* node) {
-  return node->blocks().empty() && !node->outputs().empty() && !may_write(node) &&
-         !node->hasSideEffects() && !node->isNondeterministic() &&
-         !updates_running_statistics(node) && !is(node, {"from_file"});
-}
-
 class Folder {
  public:
   explicit Folder(const IsReadOnly& is_read_only) : is_read_only_(is_read_only) {}
@@ -112,6 +105,13 @@ class Folder {
 };
 
 }  // namespace
+
+bool is_pure(Node* node) {
+  return node->blocks().empty() && !node->outputs().empty() && !may_write(node) &&
+         !node->hasSideEffects() && !draws_random_numbers(node) &&
+         !updates_running_statistics(node) && !is(node, {"from_file"}) &&
+         node->kind().toQualString() != std::string_view("jitney_runtime::is_trial");
+}
 
 bool has_immutable_type(const Value* value) { return is_immutable(value->type()); }
 

@@ -14,6 +14,9 @@ using IsReadOnly = std::function<bool(const torch::jit::Value*)>;
 // True for numbers, text and other values that cannot be written to at all.
 bool has_immutable_type(const torch::jit::Value* value);
 
+// Whether a node only computes its results, and always the same ones.
+bool is_pure(torch::jit::Node* node);
+
 // Computes what follows from read-only constants, takes branches whose condition is then known,
 // and removes what is left unused.
 void fold_constants(torch::jit::Graph& graph, const IsReadOnly& is_read_only);

@@ -2,6 +2,9 @@
 
 #include "jitney/error.h"
 #include "runtime/backends/torchscript/folding.h"
+#include "runtime/backends/torchscript/guards.h"
+#include "runtime/backends/torchscript/importer/in_place.h"
+#include "runtime/backends/torchscript/importer/observed_strides.h"
 #include "runtime/backends/torchscript/passes/nodes.h"
 #include "runtime/backends/torchscript/passes/passes.h"
 #include "runtime/common/text.h"
@@ -10,96 +13,92 @@
 namespace jitney::torchscript {
 namespace {
 
-using Memory = std::set<const void*>;
-
-void add_memory(const c10::IValue& value, Memory& memory) {
-  for (const at::Tensor& tensor : tensors_in(value)) memory.insert(memory_of(tensor));
+// Without AVX2, torch's libraries are faster than the engine's portable kernels.
+bool suits_engine(c10::Device device) {
+  return device.is_cpu() && cpu::supported_isa() != cpu::Isa::generic;
 }
 
-Memory memory_of_constants(const std::vector<Graph*>& graphs) {
-  Memory memory;
-  for (Graph* graph : graphs) {
-    for (const c10::IValue& constant : constants_of(*graph)) add_memory(constant, memory);
-  }
-  return memory;
-}
-
-// The packed weights whose originals only the `original` graphs read.
-std::vector<PackedWeight> find_replaced(const torch::jit::Module& module, const Attributes& state,
-                                        const std::vector<Graph*>& original,
-                                        const std::vector<Graph*>& rewritten,
-                                        std::vector<PackedWeight> packed) {
+// Pins what torch's interpreter may read by itself: attributes, and the constants of the graphs
+// that it runs.
+void pin_shared_weights(const torch::jit::Module& module, const Attributes& state,
+                        const std::vector<Graph*>& methods, const std::vector<Graph*>& interpreted,
+                        Weights& weights) {
+  std::vector<Graph*> graphs = interpreted;
   Attributes read = state;
-  for (Graph* graph : rewritten) {
-    for (Node* node : nodes_of(*graph)) {
-      if (node->kind() == c10::prim::CallMethod) return {};  // Any method may still run.
+  for (Graph* method : methods) {
+    for (Node* node : nodes_of(*method)) {
+      if (node->kind() == c10::prim::CallMethod) {  // Any method may still run.
+        return Weights::Lease(weights, Weights::Lease::Fill::all).keep();
+      }
+      if (node->hasAttribute(c10::attr::Subgraph))
+        graphs.push_back(node->g(c10::attr::Subgraph).get());
       if (node->kind() != c10::prim::GetAttr) continue;
       read.emplace(node->input()->type()->castRaw<c10::ClassType>(), node->s(c10::attr::name));
     }
   }
-  Memory own = memory_of_constants(original);
-  Memory needed = memory_of_constants(rewritten);
-  for (const auto& [path, attribute, value] : attributes_of(module)) {
-    add_memory(value, read.contains(attribute) ? needed : own);
+  for (Graph* graph : graphs) {
+    for (const c10::IValue& constant : constants_of(*graph)) weights.pin(constant);
   }
-  std::erase_if(packed, [&](const PackedWeight& weight) {
-    const at::Tensor& x = weight.original;
-    const bool fills = x.is_non_overlapping_and_dense() && x.nbytes() == x.storage().nbytes();
-    return !fills || !own.contains(memory_of(x)) || !needed.insert(memory_of(x)).second;
-  });
-  return packed;
+  for (const auto& [path, attribute, value] : attributes_of(module)) {
+    if (read.contains(attribute)) weights.pin(value);
+  }
 }
 
 }  // namespace
 
 Optimized optimize(const torch::jit::Module& module, const std::vector<Graph*>& methods,
-                   const Attributes& state, EvalGraphs& graphs) {
-  Optimized result;
+                   const Attributes& state, EvalGraphs& graphs, c10::Device device) {
+  std::vector<std::shared_ptr<Graph>> owned;
   std::vector<Graph*> copies;
   int frozen = 0;
   for (Graph* method : methods) {
-    copies.push_back(result.graphs.emplace_back(method->copy()).get());
+    copies.push_back(owned.emplace_back(method->copy()).get());
     frozen += inline_attributes(*copies.back(), module, state);
   }
 
   // A quantized layer turns a changed last bit of its input into a whole step. So in a model that
-  // has one, only those passes run that keep every bit.
-  const bool exact = std::ranges::any_of(graphs.operators(), verify::rounds_to_integers);
+  // has one, only those rewrites are made that keep every bit.
+  const bool bit_exact = std::ranges::any_of(graphs.operators(), verify::rounds_to_integers);
   const Effects before = find_effects(module, copies, graphs);
-  Packer packer;
-  int norms = 0;
   int cells = 0;
   for (Graph* graph : copies) {
     fold_constants(*graph, [&](const Value* value) { return before.is_read_only(value); });
     remove_idle_dropout(*graph);
-    if (!exact) norms += fold_batch_norms(*graph);
-    if (!exact) cells += fuse_lltm_cells(*graph);
-    packer.run(*graph, exact);
+    if (!bit_exact) cells += fuse_lltm_cells(*graph);
+    remove_dead_nodes(*graph->block());
+    mark_private_writes(*graph);
+    for (Node* node : nodes_of(*graph)) add_guards(node);
   }
 
-  const Effects after = find_effects(module, copies, graphs);
-  if (!after.written_constants.empty()) fail<Error>("it may write to a constant");
-  result.effects = after.methods;
-  // State would carry a tensor's strides to another graph.
-  for (size_t i = 0; i < copies.size() && state.empty(); ++i) {
-    result.effects[i].any_strides = free_strides(*copies[i], after, exact);
+  const Effects effects = find_effects(module, copies, graphs);
+  if (!effects.written_constants.empty()) fail<Error>("it may write to a constant");
+  const auto observed_strides = find_observed_strides(copies, effects, bit_exact);
+  Optimized result;
+  std::vector<Graph*> interpreted;
+  int layers = 0;
+  for (size_t i = 0; i < owned.size(); ++i) {
+    const int count = suits_engine(device) ? count_engine_layers(*owned[i], bit_exact) : 0;
+    layers += count;
+    Callable::Runner runner;
+    if (count > 0) {
+      auto compiled = std::make_shared<const CompiledMethod>(
+          import_method(owned[i], {effects, observed_strides, bit_exact}, result.memory->weights),
+          result.memory);
+      runner = [compiled](torch::jit::Stack& stack) { compiled->run(stack); };
+    } else {
+      interpreted.push_back(copies[i]);
+      runner = Callable::interpreter("rewritten", owned[i]);
+    }
+    result.methods.emplace_back(owned[i], std::move(runner), effects.methods[i], device);
   }
-  result.replaced = find_replaced(module, state, methods, copies, packer.weights());
+  pin_shared_weights(module, state, copies, interpreted, result.memory->weights);
 
   const auto report = [&](int count, const char* what) {
     if (count > 0) result.steps.push_back(c10::str(what, ": ", count));
   };
   report(frozen, "attributes frozen, and constants folded");
-  report(norms, "batch norms folded into convolutions");
   report(cells, "LLTM cells fused");
-  report(packer.linear_layers, "linear layers packed");
-  report(packer.convolutions, "convolutions packed");
-  report(packer.quantized, "quantized convolutions");
-  report(packer.fused, "sums and activations fused into them");
-  report(packer.attentions, "attention layers packed");
-  if (std::ranges::any_of(result.effects, &MethodEffects::any_strides)) {
-    result.steps.emplace_back("channels kept last");
-  }
+  report(layers, "layers given to the engine");
   return result;
 }
 

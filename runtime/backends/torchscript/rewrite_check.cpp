@@ -132,14 +132,25 @@ class RewriteCheck {
 
   verify::Verdict judge(const Probe& probe, verify::Leniency leniency = {}) {
     // Perturbing the weights too shows the noise of a model whose inputs are integers.
-    const auto perturber = [&](verify::Calls calls) {
+    const auto with_perturbed_weights = [&] {
       uint64_t seed = 0;
-      const torch::jit::Module perturbed =
-          map_parameters(self_, [&](const at::Tensor& x) { return verify::perturbed(x, ++seed); });
-      return verify::perturbing_inputs(subject(original_, perturbed))(calls);
+      const auto perturb = [&](const at::Tensor& x) { return verify::perturbed(x, ++seed); };
+      return subject(original_, map_parameters(self_, perturb));
     };
-    return verify::check(subject(rewritten_, self_), probe.calls, probe.expected, perturber,
-                         leniency);
+    const auto check = [&](const verify::Perturber& perturber) {
+      return verify::check(subject(rewritten_, self_), probe.calls, probe.expected, perturber,
+                           leniency);
+    };
+    // One run usually shows enough noise, and the user is waiting for a first answer.
+    verify::Verdict quick = check([&](verify::Calls calls) {
+      std::vector<NamedValues> answers = verify::answers_to(with_perturbed_weights(), calls);
+      return answers.size() == calls.size() ? std::vector(1, answers.back())
+                                            : std::vector<NamedValues>();
+    });
+    if (quick.outcome != verify::Verdict::Outcome::wrong) return quick;
+    return check([&](verify::Calls calls) {
+      return verify::perturbing_inputs(with_perturbed_weights())(calls);
+    });
   }
 
   verify::Subject subject(const Callable& method, const torch::jit::Module& start) {

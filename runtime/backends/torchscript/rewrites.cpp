@@ -1,6 +1,7 @@
 #include "runtime/backends/torchscript/rewrites.h"
 
 #include "runtime/backends/torchscript/rewrite_check.h"
+#include "runtime/common/step_recorder.h"
 
 namespace jitney::torchscript {
 namespace {
@@ -17,21 +18,18 @@ Rewrites::Rewrites(Optimized optimized, const std::vector<Callable>& originals,
                    const Attributes& state, Report report)
     : originals_(originals),
       state_(state),
+      rewritten_(std::move(optimized.methods)),
       forms_(originals.size()),
-      weights_(std::move(optimized.replaced)),
+      memory_(std::move(optimized.memory)),
       report_(std::move(report)),
       steps_(std::move(optimized.steps)) {
-  for (size_t i = 0; i < originals.size(); ++i) {
-    rewritten_.emplace_back("rewritten", optimized.graphs[i], optimized.effects[i],
-                            originals[i].device());
-  }
   this->report();
 }
 
 bool Rewrites::check_examples(
     const torch::jit::Module& saved,
     const std::vector<std::optional<std::vector<c10::IValue>>>& examples) {
-  const OriginalWeights::Lease lease(weights_);
+  const Weights::Lease lease(memory_->weights, Weights::Lease::Fill::all);
   for (size_t i = 0; i < examples.size(); ++i) {
     if (!examples[i] || check(i, saved, *examples[i], "the example").value_or(true)) continue;
     lease.keep();
@@ -46,7 +44,7 @@ c10::IValue Rewrites::call(size_t method, const c10::IValue& self,
                            std::vector<c10::IValue> arguments) {
   std::optional<bool> passed = is_autocast_on() ? false : forms_[method].passed(form_of(arguments));
   if (passed != true) {
-    const OriginalWeights::Lease lease(weights_);
+    const Weights::Lease lease(memory_->weights, Weights::Lease::Fill::all);
     if (!passed) passed = check(method, self.toModule(), arguments, "the first call");
     if (passed == false) lease.keep();
     if (passed != true) return originals_[method].run(self, std::move(arguments));
@@ -60,6 +58,7 @@ std::optional<bool> Rewrites::check(size_t method, const torch::jit::Module& sel
   const uint64_t form = form_of(arguments);
   const std::scoped_lock lock(checking_);
   if (const auto known = forms_[method].passed(form)) return known;
+  const StepRecorder::Pause unrecorded;
   std::optional<verify::Verdict> verdict;
   try {
     verdict = check_rewrite(rewritten_[method], originals_[method], self, state_, arguments);

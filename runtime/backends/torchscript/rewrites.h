@@ -37,7 +37,7 @@ class Rewrites {
   const Attributes& state_;
   std::vector<Callable> rewritten_;
   std::deque<CallForms> forms_;  // For each method.
-  OriginalWeights weights_;
+  std::shared_ptr<EngineMemory> memory_;
   Report report_;
 
   std::mutex checking_;  // Guards what follows, and the writing of `forms_`.

@@ -10,6 +10,7 @@
 
 #include "jitney/error.h"
 #include "jitney/loading.h"
+#include "jitney/plan_step.h"
 #include "jitney/signature.h"
 
 namespace jitney {
@@ -44,6 +45,12 @@ class JITNEY_API Model {
   // infer(inputs) is outputs_of(call_flat(inputs)).
   [[nodiscard]] c10::IValue call_flat(NamedValues inputs) const;
   [[nodiscard]] NamedValues outputs_of(const c10::IValue& result) const;
+
+  // Runs call() or infer() on a copy of the state, and returns the steps that it took. There are
+  // none if the engine does not run this model or this form of call; info() then says why.
+  [[nodiscard]] std::vector<PlanStep> explain(const std::vector<c10::IValue>& arguments,
+                                              const NamedValues& keywords = {}) const;
+  [[nodiscard]] std::vector<PlanStep> explain_flat(const NamedValues& inputs) const;
 
   // Flatten the method's arguments, or its result, into values under the signature's names.
   [[nodiscard]] NamedValues name_inputs(std::vector<c10::IValue> arguments,

@@ -95,11 +95,12 @@ int inline_attributes(Graph& graph, const torch::jit::Module& module, const Attr
     const auto [owner, copy] = modules.at(node->input());
     const std::string& name = node->s(c10::attr::name);
     if (state.contains({owner->type().get(), name})) continue;
-    const c10::IValue value = owner->getAttr(name);
+    const size_t slot = owner->type()->getAttributeSlot(name);  // A linear search.
+    const c10::IValue value = owner->getSlot(slot);
     if (value.isModule()) {
-      modules.emplace(node->output(), std::pair{value.toObject(), copy->getAttr(name).toObject()});
+      modules.emplace(node->output(), std::pair{value.toObject(), copy->getSlot(slot).toObject()});
     } else if ((objects || !holds_objects(node->output()->type())) &&
-               have_same_tensors(value, copy->getAttr(name))) {
+               have_same_tensors(value, copy->getSlot(slot))) {
       const torch::jit::WithInsertPoint before(node);
       c10::IValue detached = map_tensors(value, [](const at::Tensor& t) { return t.detach(); });
       // A constant must not own its compilation unit, which may own the graph.
@@ -114,10 +115,14 @@ int inline_attributes(Graph& graph, const torch::jit::Module& module, const Attr
 }
 
 void remove_idle_dropout(Graph& graph) {
+  // torch refuses a probability that is out of range, also when it is not training.
+  const auto is_idle = [](std::optional<double> p, std::optional<double> trains) {
+    return p == 0 || (trains == 0 && (!p || (p > 0 && p <= 1)));
+  };
   for (Node* node : nodes_of(graph, /*subgraphs=*/false)) {
     if (is(node, {"dropout", "dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout",
                   "alpha_dropout_", "feature_alpha_dropout", "feature_alpha_dropout_"}) &&
-        (number_of(node->input(1)) == 0 || number_of(node->input(2)) == 0)) {
+        is_idle(number_of(node->input(1)), number_of(node->input(2)))) {
       node->output()->replaceAllUsesWith(node->input(0));
       node->destroy();
     }

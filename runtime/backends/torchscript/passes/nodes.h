@@ -17,14 +17,6 @@ using torch::jit::Value;
 // The kernels that do not sum in blocks lose too many digits on longer sums than this.
 constexpr int64_t kLongestPlainSum = 4096;
 
-constexpr const char* kPackedConvolution = "jitney_runtime::convolution";
-constexpr const char* kFusedQuantized = "jitney_runtime::quantized_conv2d";
-
-inline bool is_packed_convolution(const Node* node) {
-  const std::string_view name = node->kind().toQualString();
-  return name == kPackedConvolution || name == kFusedQuantized;
-}
-
 // Whether the node calls one of these aten operators.
 inline bool is(const Node* node, std::initializer_list<std::string_view> names) {
   return node->kind().is_aten() && std::ranges::count(names, node->kind().toUnqualString()) > 0;
@@ -60,6 +52,11 @@ inline bool follows_quietly(const Node* first, const Node* last) {
   return true;
 }
 
+// The attribute of an in-place operator whose target nothing else can see (importer/in_place.h).
+constexpr c10::Symbol kPrivateWrite = c10::attr::inplace;
+
+inline bool is_private_write(const Node* node) { return node->hasAttribute(kPrivateWrite); }
+
 inline Node* only_user(const Value* value) {
   return value->uses().size() == 1 ? value->uses()[0].user : nullptr;
 }
@@ -80,15 +77,6 @@ inline bool is_tensor(const Value* value) {
   return value->type()->kind() == c10::TypeKind::TensorType;
 }
 
-// Whether the node is a convolution, not transposed, with a constant weight (input 1) and bias
-// (input 2).
-inline bool is_convolution(Node* node) {
-  const bool general = is(node, {"_convolution", "convolution"});
-  return (general || is(node, {"conv1d", "conv2d"})) && tensor_of(node->input(1)).defined() &&
-         (node->input(2)->mustBeNone() || tensor_of(node->input(2)).defined()) &&
-         (!general || number_of(node->namedInput("transposed")) == 0);
-}
-
 // Replaces the node with a call of `op` on the same inputs.
 inline void rename(Node* node, c10::Symbol op) {
   node->replaceWithNewSymbol(op);
@@ -100,22 +88,6 @@ std::vector<Node*> nodes_where(Graph& graph, const F& test) {
   std::vector<Node*> nodes = nodes_of(graph, /*subgraphs=*/false);
   std::erase_if(nodes, [&](Node* node) { return !test(node); });
   return nodes;
-}
-
-// The one node that reads the elements of `value`, as its first input and in the same block. The
-// two may then become one tensor, so nothing may ask for the sizes of `value` after that node.
-inline Node* only_reader(Value* value) {
-  Node* reader = nullptr;
-  for (const torch::jit::Use& use : value->uses()) {
-    if (is(use.user, {"dim", "size"})) continue;
-    if (reader != nullptr || use.offset != 0) return nullptr;
-    reader = use.user;
-  }
-  if (reader == nullptr || reader->owningBlock() != value->node()->owningBlock()) return nullptr;
-  const auto is_later = [&](const torch::jit::Use& use) {
-    return use.user != reader && use.user->isAfter(reader);
-  };
-  return std::ranges::any_of(value->uses(), is_later) ? nullptr : reader;
 }
 
 // input W' + bias, however it was written, with constant weights.

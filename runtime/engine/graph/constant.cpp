@@ -1,0 +1,41 @@
+#include "runtime/engine/graph/constant.h"
+
+namespace jitney::engine {
+namespace {
+
+class ComputedConstant : public Constant {
+ public:
+  explicit ComputedConstant(std::vector<float> values) : values_(std::move(values)) {}
+  [[nodiscard]] const void* pin() const override { return values_.data(); }
+
+ private:
+  std::vector<float> values_;
+};
+
+void append_values(const Constant& constant, const float* data, int axis, std::vector<float>& to) {
+  if (axis == constant.sizes.size()) return to.push_back(*data);
+  for (int64_t i = 0; i < constant.sizes[axis]; ++i) {
+    append_values(constant, data + i * constant.strides[axis], axis + 1, to);
+  }
+}
+
+}  // namespace
+
+ConstantPtr make_constant(const Dims& sizes, std::vector<float> values) {
+  auto constant = std::make_shared<ComputedConstant>(std::move(values));
+  constant->sizes = sizes;
+  constant->strides = contiguous_strides(sizes);
+  return constant;
+}
+
+std::vector<float> values_of(const Constant& constant) {
+  const auto* data = static_cast<const float*>(constant.read());
+  if (constant.strides == contiguous_strides(constant.sizes)) {
+    return {data, data + constant.sizes.product()};
+  }
+  std::vector<float> values;
+  append_values(constant, data, 0, values);
+  return values;
+}
+
+}  // namespace jitney::engine

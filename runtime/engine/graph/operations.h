@@ -1,0 +1,163 @@
+// The operations of a graph. Each is pure, has one result, and is stated on logical sizes: the
+// planner chooses the layouts. Every computed value is stored as float32, and a boolean as 0 or 1.
+#pragma once
+
+#include <variant>
+
+#include "ops/kernels/convolution/resample.h"
+#include "ops/kernels/convolution/window.h"
+#include "ops/kernels/elementwise/elementwise.h"
+#include "ops/kernels/normalization/normalization.h"
+#include "ops/kernels/quantized/kernel.h"
+#include "ops/kernels/recurrent/recurrence.h"
+#include "ops/kernels/warp/kernel.h"
+#include "runtime/engine/graph/constant.h"
+
+namespace jitney::engine::op {
+
+// Sources. The first two hold elements of the node's own dtype.
+
+struct Input {
+  int index;
+  Dims strides;
+};
+struct Literal {
+  ConstantPtr constant;
+};
+struct Scalar {
+  float value;
+};
+
+// Views of input 0, which cost nothing unless its layout forces a copy.
+
+struct Reshape {};
+struct Expand {};
+struct Permute {
+  Dims order;
+};
+struct Slice {
+  int64_t axis, start, step;
+};
+
+// Copies.
+
+// Converts a source of dtype int64 or boolean.
+struct Convert {};
+struct Concat {
+  int64_t axis;
+};
+struct Pad {
+  Dims before;  // For each axis. The node's sizes tell how much follows.
+  float value;
+};
+// The rows of input 0, a matrix, that the int64 source in input 1 selects.
+struct Embedding {};
+
+// Arithmetic.
+
+// Inputs are broadcast to the node's sizes.
+struct Elementwise {
+  std::vector<kernels::Elementwise::Instruction> instructions;
+};
+
+// result = activation(sum * scale + bias + residual). An empty vector leaves its term out. The
+// residual is input 1, if there is one, and has the node's sizes.
+struct Epilogue {
+  std::vector<float> scale = {}, bias = {};
+  ActivationFunction activation = {};
+};
+
+// Multiplies the last axis of input 0. The result has as many rows, in any shape.
+struct Linear {
+  ConstantPtr weight;
+  bool outputs_first;  // Whether the weight is [outputs, inputs], or its transpose.
+  Epilogue epilogue;
+};
+
+// On [batch, channels, ...] with one to three spatial axes.
+struct Convolution {
+  ConstantPtr weight;
+  bool transposed;
+  int64_t groups;
+  std::array<WindowAxis, 3> axes;  // Missing leading axes have size 1.
+  Epilogue epilogue;
+};
+
+// The inputs have the node's rank and its leading sizes.
+struct Matmul {};
+
+// The inputs are the query, the key, the value and an optional additive mask, each of rank 4.
+struct Attention {
+  float scale;
+  bool causal, zeros_if_masked;
+};
+
+// On [batch, channels, ...] with one to three spatial axes.
+struct Resample {
+  struct Axis {
+    std::vector<kernels::Resample::Window> windows = {{0, 1, 1}};
+    std::vector<kernels::Resample::Tap> taps = {{0, 1}};
+  };
+  kernels::Resample::Mode mode;
+  std::array<Axis, 3> axes = {};  // Missing leading axes keep their defaults.
+};
+
+// Reduces the axes whose size in the result is 1.
+struct Reduce {
+  kernels::Reduce::Mode mode;
+};
+
+// Along the last axis.
+struct Normalize {
+  kernels::NormalizeRows::Mode mode;
+  float epsilon = 0;
+  std::vector<float> weight = {}, bias = {};
+};
+
+// From [batch, channels, pixels] to [2, batch, channels], as kernels::GroupMoments describes.
+struct GroupMoments {
+  int64_t groups;
+  float epsilon;
+};
+
+// The inputs are the input's gates, the initial hidden state and an LSTM's initial cell state.
+// kernels::Recurrence describes their shapes, and that of the result.
+struct Recurrence {
+  kernels::Recurrence::Cell cell;
+  bool reverse;
+  ConstantPtr weight;  // [gates * hidden, hidden]
+  std::vector<float> bias;
+};
+
+// jitney's own operators, on the kernels that torch.ops.jitney calls.
+
+struct QuantizedLinear {
+  std::vector<ConstantPtr> tensors;  // What `layer` points into.
+  quantized::Layer layer;
+};
+
+struct QuantizedConvolution {
+  std::vector<ConstantPtr> tensors;
+  quantized::Layer layer;
+  quantized::Conv2d::Problem problem;  // Without its pointers.
+  Epilogue epilogue;                   // Its scale and bias are empty.
+};
+
+// The inputs are [steps, batch, features], the weight, the bias and the two initial states. The
+// result is every step's hidden state, and then the last cell state as one more step.
+struct Lltm {};
+
+// The inputs are [batch, channels, height, width] and [batch, 3, 3].
+struct Warp {
+  warp::Mode mode;
+  warp::Border border;
+  double fill;
+  bool inverse;
+};
+
+using Any = std::variant<Input, Literal, Scalar, Reshape, Expand, Permute, Slice, Convert, Concat,
+                         Pad, Embedding, Elementwise, Linear, Convolution, Matmul, Attention,
+                         Resample, Reduce, Normalize, GroupMoments, Recurrence, QuantizedLinear,
+                         QuantizedConvolution, Lltm, Warp>;
+
+}  // namespace jitney::engine::op

@@ -1,0 +1,189 @@
+// Sources, views, copies and other steps that are bound by memory.
+#include <cstring>
+
+#include "runtime/engine/plan/steps.h"
+
+namespace jitney::engine {
+namespace {
+
+// The order of the operand that covers most of the result: following it avoids a transposition.
+// Among equals, one that is not contiguous wins, since a layer chose its layout.
+Dims preferred_order(std::span<const View> operands, int rank) {
+  Dims order = Dims::axes(rank);
+  std::pair<int64_t, bool> best{0, false};
+  for (const View& view : operands) {
+    if (view.rank() != rank) continue;
+    int64_t elements = 1;
+    for (int axis = 0; axis < rank; ++axis)
+      elements *= view.strides[axis] == 0 ? 1 : view.sizes[axis];
+    const std::pair score{elements, view.order() != Dims::axes(rank)};
+    if (score > best) best = score, order = view.order();
+  }
+  return order;
+}
+
+// The order for a reshaped copy of a view in which the view's contiguous runs stay whole, if they
+// are long and one of the new axes ends with them. The copy is then not a transposition.
+Dims order_keeping_runs(const View& view, const Dims& sizes) {
+  int64_t inner = 0;
+  while (inner < view.rank() && (view.sizes[inner] < 16 || view.strides[inner] != 1)) ++inner;
+  for (int axis = 0; axis < sizes.size() && inner < view.rank(); ++axis) {
+    if (sizes.from(axis + 1).product() == view.sizes.from(inner + 1).product()) {
+      return order_with_last(sizes.size(), axis);
+    }
+  }
+  return Dims::axes(sizes.size());
+}
+
+std::vector<View> input_views(const Planner& planner, const Node& node) {
+  std::vector<View> views;
+  views.reserve(node.inputs.size());
+  for (size_t i = 0; i < node.inputs.size(); ++i) views.push_back(planner.input(node, i));
+  return views;
+}
+
+// Calls visit(element) on a strided tensor, in order, while that returns true.
+template <class T, class F>
+bool visit_elements(const T* data, const View& view, int axis, const F& visit) {
+  if (axis == view.rank()) return visit(*data);
+  const int64_t stride = view.strides[axis];
+  const bool is_last = axis + 1 == view.rank();
+  for (int64_t i = 0; i < view.sizes[axis]; ++i) {
+    const T* part = data + i * stride;
+    if (!(is_last ? visit(*part) : visit_elements(part, view, axis + 1, visit))) return false;
+  }
+  return true;
+}
+
+template <class T>
+bool convert_elements(const StepCall& call, const View& source) {
+  float* to = call.operands[0];
+  return visit_elements(reinterpret_cast<const T*>(call.operands[1]), source, 0, [&](T value) {
+    *to++ = static_cast<float>(std::is_same_v<T, uint8_t> ? value != 0 : value);
+    return true;
+  });
+}
+
+}  // namespace
+
+View plan_step(Planner& planner, Node& node, op::Input& input) {
+  return planner.external_input(input.index, node.sizes, input.strides);
+}
+
+View plan_step(Planner& planner, Node& /*node*/, op::Literal& literal) {
+  return planner.constant(literal.constant);
+}
+
+View plan_step(Planner& planner, Node& /*node*/, op::Scalar& scalar) {
+  return planner.scalar(scalar.value);
+}
+
+View plan_step(Planner& planner, Node& node, op::Reshape& /*reshape*/) {
+  const View input = planner.input(node, 0);
+  if (!node.inputs[0]->is<op::Permute>() || input.reshaped(node.sizes)) {
+    return planner.reshape(input, node.sizes);
+  }
+  const View result = planner.allocate(node.sizes, order_keeping_runs(input, node.sizes));
+  const std::optional<View> target = result.reshaped(input.sizes);
+  if (!target) return planner.reshape(input, node.sizes);
+  planner.emit_copy(input, *target);
+  return result;
+}
+
+View plan_step(Planner& planner, Node& node, op::Expand& /*expand*/) {
+  return planner.input(node, 0).expanded(node.sizes);
+}
+
+View plan_step(Planner& planner, Node& node, op::Permute& permute) {
+  return planner.input(node, 0).permuted(permute.order);
+}
+
+View plan_step(Planner& planner, Node& node, op::Slice& slice) {
+  return planner.input(node, 0).sliced(slice.axis, slice.start, node.sizes[slice.axis], slice.step);
+}
+
+View plan_step(Planner& planner, Node& node, op::Convert& /*convert*/) {
+  View source = planner.input(node, 0);
+  for (int axis = 0; axis < source.rank(); ++axis) {
+    if (source.strides[axis] == 0) source.sizes[axis] = 1;  // An expanded mask stays expanded.
+  }
+  const View result = planner.allocate(source.sizes);
+  const auto convert = node.inputs[0]->dtype == DType::boolean ? convert_elements<uint8_t>
+                                                               : convert_elements<int64_t>;
+  planner.emit("convert", {result, source}, {},
+               [convert, source](const StepCall& call) { return convert(call, source); });
+  return result.expanded(node.sizes);
+}
+
+View plan_step(Planner& planner, Node& node, op::Concat& concat) {
+  const std::vector<View> parts = input_views(planner, node);
+  View result = planner.view_of(node);  // A part that is computed in its place has defined it.
+  if (result.buffer < 0)
+    result = place_result(planner, node, preferred_order(parts, node.rank()), Writes::anywhere);
+  int64_t start = 0;
+  for (const View& part : parts) {
+    const int64_t length = part.sizes[concat.axis];
+    const View place = result.sliced(concat.axis, start, length);
+    if (part != place) planner.emit_elementwise("concat", place, {&part, 1}, {});
+    start += length;
+  }
+  return result;
+}
+
+View plan_step(Planner& planner, Node& node, op::Pad& pad) {
+  const View input = planner.input(node, 0);
+  const View interior =
+      planner.allocate_padded(input.sizes, pad.before, node.sizes, input.order(), pad.value);
+  planner.emit_copy(input, interior);
+  return {interior.buffer, 0, node.sizes, interior.strides};
+}
+
+View plan_step(Planner& planner, Node& node, op::Embedding& /*embedding*/) {
+  const View table = planner.with_unit_stride(planner.input(node, 0), 1);
+  const View indices = planner.input(node, 1);
+  const View result = planner.allocate(node.sizes);
+  planner.emit("embedding", {result, table, indices}, {}, [table, indices](const StepCall& call) {
+    float* to = call.operands[0];
+    const int64_t width = table.sizes[1];
+    return visit_elements(
+        reinterpret_cast<const int64_t*>(call.operands[2]), indices, 0, [&](int64_t row) {
+          if (row < 0 || row >= table.sizes[0]) return false;
+          std::memcpy(to, call.operands[1] + row * table.strides[0], width * sizeof(float));
+          to += width;
+          return true;
+        });
+  });
+  return result;
+}
+
+View plan_step(Planner& planner, Node& node, op::Elementwise& elementwise) {
+  const std::vector<View> inputs = input_views(planner, node);
+  const View result =
+      place_result(planner, node, preferred_order(inputs, node.rank()), Writes::anywhere);
+  planner.emit_elementwise("elementwise", result, inputs, elementwise.instructions);
+  return result;
+}
+
+View plan_step(Planner& planner, Node& node, op::Resample& resample) {
+  using Kernel = kernels::Resample;
+  const View input = planner.with_unit_stride(planner.input(node, 0), 1);
+  const View result = place_result(planner, node, channels_last(node.rank()), Writes::rows);
+  Kernel::Problem problem{};
+  problem.mode = resample.mode;
+  problem.batch = node.sizes[0], problem.channels = node.sizes[1];
+  problem.input_strides = image_strides(input), problem.output_strides = image_strides(result);
+  planner.emit("resample", {result, input}, {},
+               [problem, axes = std::move(resample.axes)](const StepCall& call) {
+                 const auto axis = [&](int i) {
+                   return Kernel::Axis{std::ssize(axes[i].windows), axes[i].windows.data(),
+                                       axes[i].taps.data()};
+                 };
+                 Kernel::Problem p = problem;
+                 p.depth = axis(0), p.height = axis(1), p.width = axis(2);
+                 p.output = call.operands[0], p.input = call.operands[1];
+                 return call.run<Kernel>(p);
+               });
+  return result;
+}
+
+}  // namespace jitney::engine

@@ -1,0 +1,141 @@
+#include "runtime/engine/program/lowering.h"
+
+#include <cfloat>
+#include <cmath>
+#include <map>
+
+namespace jitney::engine {
+namespace {
+
+constexpr const char* kOtherDType = "a tensor is not float32";
+
+std::optional<double> number_in(const Value& value) {
+  if (const auto* real = std::get_if<double>(&value)) return *real;
+  if (const auto* integer = std::get_if<int64_t>(&value)) return static_cast<double>(*integer);
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? 1 : 0;
+  const auto* constant = std::get_if<ConstantPtr>(&value);
+  return constant == nullptr ? std::nullopt : (*constant)->scalar;
+}
+
+double within_float_range(double number) {
+  require(!std::isfinite(number) || std::abs(number) <= FLT_MAX);
+  return number;
+}
+
+}  // namespace
+
+double Arguments::number(size_t i) const {
+  const std::optional<double> number = number_in((*this)[i]);
+  require(number.has_value());
+  return within_float_range(*number);
+}
+
+Dims Arguments::integers(size_t i) const {
+  Dims dims;
+  for (const Value& item : list(i)) dims.push_back(get<int64_t>(item));
+  return dims;
+}
+
+Dims Arguments::integers(size_t i, int count) const {
+  const Dims given = integers(i);
+  require(given.size() == 1 || given.size() == count);
+  return given.size() == count ? given : Dims::filled(count, given[0]);
+}
+
+Node* Arguments::source(const Value& value) {
+  const auto* constant = std::get_if<ConstantPtr>(&value);
+  Node* node = constant != nullptr ? graph.literal(*constant) : get<Node*>(value);
+  require(node->sizes.product() > 0, "a tensor is empty");
+  return node;
+}
+
+Node* Arguments::converted(const Value& value) {
+  if (const std::optional<double> number = number_in(value)) {
+    Node* scalar = graph.scalar(static_cast<float>(within_float_range(*number)));
+    if (std::holds_alternative<ConstantPtr>(value)) scalar->dtype = dtype_of(value);
+    return scalar;
+  }
+  Node* node = source(value);
+  if (node->dtype == DType::float32 || !node->is<op::Input, op::Literal>()) return node;
+  require(node->dtype == DType::boolean || node->dtype == DType::int64, kOtherDType);
+  return graph.add(op::Convert{}, {node}, node->sizes, node->dtype);
+}
+
+Node* Arguments::floats(const Value& value) {
+  require(dtype_of(value) == DType::float32, kOtherDType);
+  return converted(value);
+}
+
+Node* Arguments::tensor(const Value& value) {
+  require(dtype_of(value) == DType::float32 || dtype_of(value) == DType::boolean, kOtherDType);
+  return converted(value);
+}
+
+Node* Arguments::mask(size_t i) {
+  require(dtype_of((*this)[i]) == DType::boolean);
+  return converted((*this)[i]);
+}
+
+const ConstantPtr& Arguments::weight(const Value& value, int rank) {
+  require(std::holds_alternative<ConstantPtr>(value), "its weights are not constant");
+  const auto& constant = std::get<ConstantPtr>(value);
+  require(constant->dtype == DType::float32, kOtherDType);
+  require(constant->sizes.size() == rank && constant->sizes.product() > 0);
+  return constant;
+}
+
+std::vector<float> Arguments::parameter(const Value& value, const Dims& sizes) {
+  if (std::holds_alternative<std::monostate>(value)) return {};
+  const Constant& constant = *weight(value, sizes.size());
+  require(constant.sizes == sizes);
+  return values_of(constant);
+}
+
+const Dims& Arguments::sizes_of(const Value& tensor) {
+  const auto* constant = std::get_if<ConstantPtr>(&tensor);
+  return constant != nullptr ? (*constant)->sizes : get<Node*>(tensor)->sizes;
+}
+
+DType Arguments::dtype_of(const Value& tensor) {
+  const auto* constant = std::get_if<ConstantPtr>(&tensor);
+  return constant != nullptr ? (*constant)->dtype : get<Node*>(tensor)->dtype;
+}
+
+int64_t Arguments::wrap_axis(int64_t axis, int rank) {
+  require(axis >= -rank && axis < rank);
+  return axis < 0 ? axis + rank : axis;
+}
+
+bool is_layer(const Lowering& lowering) {
+  const auto lists = [&](std::span<const Lowering> table) {
+    return std::ranges::any_of(table, [&](const Lowering& entry) { return &entry == &lowering; });
+  };
+  return lists(product_lowerings()) || lists(convolution_lowerings()) ||
+         lists(attention_lowerings()) || lists(recurrent_lowerings()) ||
+         lists(quantized_lowerings());
+}
+
+const Lowering* find_lowering(std::string_view name) {
+  static const auto by_name = [] {
+    std::map<std::string_view, const Lowering*> all;
+    for (const std::span<const Lowering> table :
+         {structure_lowerings(), view_lowerings(), copy_lowerings(), elementwise_lowerings(),
+          product_lowerings(), convolution_lowerings(), resampling_lowerings(),
+          normalization_lowerings(), attention_lowerings(), recurrent_lowerings(),
+          quantized_lowerings(), own_operator_lowerings()}) {
+      for (const Lowering& lowering : table) {
+        for (size_t start = 0; start < lowering.names.size();) {
+          const size_t end = std::min(lowering.names.find(' ', start), lowering.names.size());
+          all.emplace(lowering.names.substr(start, end - start), &lowering);
+          start = end + 1;
+        }
+      }
+    }
+    return all;
+  }();
+  constexpr std::string_view kDefault = "aten::";
+  const auto found = by_name.find(name.starts_with(kDefault) ? name.substr(kDefault.size()) : name);
+  return found == by_name.end() ? nullptr : found->second;
+}
+
+}  // namespace jitney::engine
