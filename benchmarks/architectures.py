@@ -17,7 +17,7 @@ import jitney
 import torch
 from harness import measure, peak_rate, processor_name
 from servers.isolation import isolate
-from zoo.cache import load_case
+from zoo.cache import DEFAULT_FOLDER, load_case
 from zoo.catalog import ARCHITECTURES
 from zoo.runtimes import RUNTIMES
 
@@ -58,11 +58,13 @@ def _print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:.0f}" if seconds >= 0.1 else f"{1e3 * seconds:#.3g}"
+
+
 def _print_result(result: Result, peak: float) -> None:
     times = [
-        f"{1e3 * result.seconds[name]:#.3g}".rstrip(".")
-        if name in result.seconds
-        else f"wrong by {error:.1e}"
+        _milliseconds(result.seconds[name]) if name in result.seconds else f"wrong by {error:.1e}"
         for name, error in result.errors.items()
     ]
     ratios = [result.speedup(*_PEERS), result.speedup("torch")]
@@ -106,7 +108,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--cache",
         type=Path,
-        default=Path(__file__).parents[1] / "build" / "architectures",
+        default=DEFAULT_FOLDER,
         metavar="FOLDER",
         help="keeps the models' files; delete it after changing a model",
     )

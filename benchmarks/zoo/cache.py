@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from zoo.catalog import ARCHITECTURES, Inputs
 from zoo.weights import randomize
 
+DEFAULT_FOLDER = Path(__file__).parents[2] / "build" / "architectures"
+
 
 @dataclass(frozen=True)
 class Case:
