@@ -1,5 +1,6 @@
 """Networks whose results are too large for any processor's L2 cache, and so run in tiles."""
 
+import jitney
 import pytest
 import torch
 from corpus.reference import assert_same
@@ -43,6 +44,18 @@ MIDDLES = {
 }
 
 
+@pytest.fixture
+def few_threads():
+    """Together, the caches of many threads would hold everything."""
+    budget, threads = jitney.thread_budget(), torch.get_num_threads()
+    jitney.set_thread_budget(2)
+    torch.set_num_threads(2)
+    yield
+    jitney.set_thread_budget(budget)
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("few_threads")
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_tiles_give_the_answer_of_the_whole(middle, loaded):
     layers = nn.Conv2d(3, 48, 1), nn.ReLU6(), *MIDDLES[middle](), nn.Conv2d(48, 4, 1)
