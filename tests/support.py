@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import subprocess
 import sys
 import time
@@ -86,6 +87,10 @@ def mixed_arguments():
 
 def run(*command, **options):
     """Runs a command that must succeed, and gives its output."""
+    # curl hangs with the libraries that `make sanitize-server` preloads.
+    options.setdefault(
+        "env", {name: os.environ[name] for name in os.environ.keys() - {"LD_PRELOAD"}}
+    )
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=1800, **options
     )

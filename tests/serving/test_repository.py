@@ -5,7 +5,6 @@ import json
 import shutil
 import signal
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ import tritonclient.grpc
 from click.testing import CliRunner
 from jitney.serving import Repository
 from jitney_cli.main import cli
-from support import Accumulator, Times, body_of, eventually, mlp, request, serving
+from support import Accumulator, Times, body_of, eventually, mlp, request, run, serving
 from torch import Tensor, nn
 
 ONES = np.ones((1, 2), "f")
@@ -210,10 +209,7 @@ def test_the_curl_lines_work_and_files_are_watched(tmp_path):
         lines = (tmp_path / ".log").read_text().splitlines()
         assert sum("Batches: each row's answer" in line for line in lines) == 3
         commands = [line for line in lines if "curl" in line]
-        replies = [
-            subprocess.check_output(["sh", "-c", line], stderr=subprocess.DEVNULL)
-            for line in commands
-        ]
+        replies = [run("sh", "-c", line) for line in commands]
         assert [json.loads(reply)["model_name"] for reply in replies] == ["it's wide", "m", "small"]
         put(tmp_path / "m.pt", Times(2))
         eventually(lambda: factor(int(address.split(":")[1])) == 2)
