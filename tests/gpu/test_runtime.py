@@ -67,6 +67,15 @@ def test_streams_keep_their_own_state(bare):
     assert totals == [[1, 1], [2, 2], [1, 1], [3, 3]]
 
 
+def test_onnx_runs_in_float32(tmp_path):
+    """This needs onnxruntime-gpu. TF32 would be wrong by about 1e-3."""
+    module, x = nn.Linear(1024, 512), torch.randn(64, 1024)
+    jitney.export_onnx(torch.jit.script(module), tmp_path / "m.onnx", x)
+    actual = jitney.load(tmp_path / "m.onnx", "cuda")(x)
+    expected = module.double()(x.double()).detach()
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=2e-5)
+
+
 def test_an_exported_program(tmp_path):
     module, x = mlp(), torch.randn(3, 4)
     torch.export.save(torch.export.export(module, (x,)), tmp_path / "m.pt2")

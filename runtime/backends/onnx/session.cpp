@@ -1,5 +1,6 @@
 #include "runtime/backends/onnx/session.h"
 
+#include <array>
 #include <atomic>
 
 #include "jitney/error.h"
@@ -47,9 +48,10 @@ void use_cuda(OrtSessionOptions* options, const std::string& device) {
     const Owned<OrtCUDAProviderOptionsV2> cuda(
         result_of<OrtCUDAProviderOptionsV2*>(ort().CreateCUDAProviderOptions),
         ort().ReleaseCUDAProviderOptions);
-    const char* key = "device_id";
-    const char* value = index.c_str();
-    check(ort().UpdateCUDAProviderOptions(cuda.get(), &key, &value, 1));
+    // TF32, which is on by default, keeps too few bits for the same answer.
+    const std::array keys{"device_id", "use_tf32"};
+    const std::array values{index.c_str(), "0"};
+    check(ort().UpdateCUDAProviderOptions(cuda.get(), keys.data(), values.data(), keys.size()));
     check(ort().SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda.get()));
   } catch (const ApiError& error) {
     fail<LoadError>(
