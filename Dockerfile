@@ -15,6 +15,7 @@ COPY . /source
 RUN pip wheel --no-deps --no-build-isolation --wheel-dir /wheels /source
 
 FROM torch
+RUN apt-get update && apt-get install -y --no-install-recommends libnghttp2-14 && rm -r /var/lib/apt/lists
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(ls /wheels/*.whl)[cpu]"
 ENV JITNEY_HOST=0.0.0.0 JITNEY_LOG_FORMAT=json
 USER 10001

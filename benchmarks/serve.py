@@ -139,7 +139,7 @@ def compare(size: str, folder: Path, peers: dict[str, str], seconds: int) -> Non
 
 
 def over_grpc(folder: Path, seconds: int) -> None:
-    """Beside a grpcio server that answers at once, which is the limit of any server on it."""
+    """Beside a grpcio server that answers at once, without a model."""
     row, port, empty_port = save_mlp(folder / "m.pt", SIZES["Small"]), free_port(), free_port()
     call = service_pb2.ModelInferRequest(model_name="m", raw_input_contents=[row.numpy().tobytes()])
     call.inputs.add(name="input", datatype="FP32", shape=row.shape)

@@ -10,11 +10,11 @@
 #include "jitney/batcher.h"
 #include "jitney/server.h"
 #include "python/bindings/gil.h"
-#include "python/bindings/inbox.h"
 #include "python/bindings/options.h"
 #include "python/bindings/specs.h"
 #include "python/bindings/values.h"
 #include "runtime/common/resident_memory.h"
+#include "runtime/serving/grpc/server.h"
 #include "runtime/serving/protocol/grpc_messages.h"
 #include "runtime/serving/protocol/inference.h"
 
@@ -133,34 +133,40 @@ py::tuple response_fields(Response response) {
   return py::make_tuple(response.status, headers, body);
 }
 
-// `receiver` is a function for the reply's fields, or an Inbox and the request's number.
 void handle(const Service& service, std::string method, std::string target, const Headers& headers,
             std::string_view body, bool loopback, const Cancellation& cancellation,
             const py::object& receiver) {
   Request request = make_request(std::move(method), std::move(target), headers, loopback);
   request.abandoned = cancellation.watch();
-  request.defer_flush = py::isinstance<py::tuple>(receiver);
-  Reply reply;
-  if (request.defer_flush) {
-    reply = [place = receiver.cast<std::pair<std::shared_ptr<Inbox>, uint64_t>>()](
-                Response response) { place.first->post(place.second, std::move(response)); };
-  } else {
-    reply = [callback = share(receiver)](Response response) {
-      call_back([&] { (*callback)(*response_fields(std::move(response))); });
-    };
-  }
+  Reply reply = [callback = share(receiver)](Response response) {
+    call_back([&] { (*callback)(*response_fields(std::move(response))); });
+  };
   without_gil([&] {
     request.body = body;
     service.handle(std::move(request), std::move(reply));
   });
 }
 
-py::list take_replies(Inbox& inbox) {
-  py::list replies;
-  for (auto& [number, response] : inbox.take()) {
-    replies.append(py::make_tuple(number, response_fields(std::move(response))));
-  }
-  return replies;
+// `function` takes the method, the target, the headers, the body, a function that tells whether
+// the client has gone, and a function for the reply's status and body, which it must call once.
+grpc::Forward forward_to(const py::object& function) {
+  if (function.is_none()) return nullptr;
+  return [function = share(function)](Request request, Reply reply) {
+    call_back([&] {
+      py::dict headers;
+      for (const char* name :
+           {"authorization", "x-api-key", "x-request-id", "traceparent", "content-type"}) {
+        if (const auto value = request.header(name)) headers[name] = py::bytes(*value);
+      }
+      const py::bytes body(request.body);
+      protocol::release(request.body);
+      (*function)(request.method, py::bytes(request.target), headers, body,
+                  py::cpp_function([gone = std::move(request.abandoned)] { return gone(); }),
+                  py::cpp_function([reply = std::move(reply)](int status, std::string answer) {
+                    reply({.status = status, .body = std::move(answer)});
+                  }));
+    });
+  };
 }
 
 py::tuple read_grpc_head(std::string_view message) {
@@ -188,13 +194,7 @@ void bind_serving(py::module_& m) {
       .def("cancel", [](const Cancellation& self) { *self.cancelled = true; });
 
   m.attr("GRPC_MESSAGE_TYPE") = protocol::kGrpcMessageType;
-  m.attr("MAX_INLINE_BODY") = protocol::kMaxInlineBody;
   m.def("read_grpc_head", read_grpc_head);
-
-  py::class_<Inbox, std::shared_ptr<Inbox>>(m, "Inbox")
-      .def(py::init())
-      .def("fileno", &Inbox::descriptor)
-      .def("take", take_replies);
 
   py::class_<serving::Reservation>(m, "Reservation")
       .def("try_resize", &serving::Reservation::try_resize)
@@ -242,7 +242,6 @@ void bind_serving(py::module_& m) {
       .def("set_on_demand", &Service::set_on_demand, WithoutGil())
       .def("idle_time", &Service::idle_time, WithoutGil())
       .def("handle", handle)
-      .def("flush", &Service::flush)
       .def("reserve",
            [](const Service& self) {
              return std::make_unique<serving::Reservation>(self.memory_budget());
@@ -262,6 +261,16 @@ void bind_serving(py::module_& m) {
       .def("port", &Server::port)
       .def("url", &Server::url)
       .def("stop", &Server::stop, WithoutGil());
+
+  py::class_<grpc::Server>(m, "GrpcServer", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](const std::shared_ptr<Service>& service, int port,
+                       const py::object& management, const py::object& gateway) {
+        const grpc::Handlers handlers{forward_to(management), forward_to(gateway)};
+        return without_gil([&] { return std::make_unique<grpc::Server>(service, port, handlers); });
+      }))
+      .def("port", &grpc::Server::port)
+      .def("close", &grpc::Server::close, WithoutGil())
+      .def("wait", &grpc::Server::wait, WithoutGil());
 }
 
 }  // namespace jitney::python

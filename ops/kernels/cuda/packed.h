@@ -210,9 +210,9 @@ struct PackedProduct {
 #endif
           for (int k = 0; k < 4; ++k) {
             float& sum = sums[b][s][k % 2].at[k / 2];
-            sum = fmaf(static_cast<float>(exact.at[k / 2][k % 2]) *
-                           loaded[i].weight_scales[b].at[k / 2],
-                       loaded[i].scales[s].at[k % 2], sum);
+            sum = fmaf(
+                static_cast<float>(exact.at[k / 2][k % 2]) * loaded[i].weight_scales[b].at[k / 2],
+                loaded[i].scales[s].at[k % 2], sum);
           }
         }
       }
@@ -243,7 +243,8 @@ struct PackedProduct {
       for (int q = 0; q < 2; ++q) {
         const Pair<Quad> words = tile[(kBelow + bit / 8 + q * Width / 8) * 8 + lane / 4];
         for (int c = 0; c < 2; ++c) {
-          result.channels[c].at[q] |= ((words.at[c] >> (bit % 8 + q * Width % 8)) & kMask) << kBelow;
+          result.channels[c].at[q] |= ((words.at[c] >> (bit % 8 + q * Width % 8)) & kMask)
+                                      << kBelow;
         }
       }
     }
@@ -275,8 +276,8 @@ struct PackedProduct {
     for (int t = 0; t < 4; ++t) {
       const Weights w = unpack(tile, lane / 4 * 4 + t);
       for (int k = 0; k < 4; ++k) {
-        const auto a = bits_as<std::array<int8_t, 8>>(w.channels[k / 2]);
-        const auto b = bits_as<std::array<int8_t, 8>>(step[(lane % 4 * 2 + k % 2) * 4 + t]);
+        const auto a = bits_as<std::array<int8_t, 8> >(w.channels[k / 2]);
+        const auto b = bits_as<std::array<int8_t, 8> >(step[(lane % 4 * 2 + k % 2) * 4 + t]);
         for (int i = 0; i < 8; ++i) d.at[k / 2][k % 2] += a[i] * b[i];
       }
     }

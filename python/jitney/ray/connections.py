@@ -6,7 +6,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from jitney.serving.channel import refusal
+from jitney.serving.responses import refusal
 
 _MAX_HEADER_BYTES = 16 << 10
 _LINGER_SECONDS = 5

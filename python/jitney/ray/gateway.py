@@ -10,6 +10,7 @@ import json
 import weakref
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -20,8 +21,9 @@ from jitney.ray.messages import LOST_OWNER, Request, Step
 from jitney.ray.metrics import add_up
 from jitney.ray.stage import LOST, MAX_DEATHS
 from jitney.serving import asgi
-from jitney.serving.channel import Channel, Headers, Response, refusal
+from jitney.serving.grpc import start_grpc
 from jitney.serving.options import Options
+from jitney.serving.responses import Headers, Response, refusal
 from jitney.serving.service import Service
 
 # A call through Ray costs milliseconds, so requests that arrive together are sent as one bundle. A
@@ -30,7 +32,7 @@ _BUNDLE_SECONDS, _MAX_BUNDLE = 0.02, 32
 # If this many requests fit in a bundle, Ray's overhead dominates. A partial bundle is then held,
 # for a limited time, so that it fills while the previous one is in flight.
 _CHEAP_BUNDLE, _MAX_HOLD_SECONDS = 16, 0.1
-_READY_SECONDS = 2.0
+_READY_SECONDS, _GONE_POLL_SECONDS = 2.0, 0.1
 # What Ray may add to the time that a request waits and runs.
 _DELIVERY_SECONDS = 5.0
 _MAX_SEQUENCES = 1 << 18
@@ -68,29 +70,29 @@ class Gateway:
             weakref.WeakValueDictionary()
         )
 
-    @property
-    def busy(self) -> bool:
-        return self._count > 0
-
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         await asgi.answer(scope, receive, send, self._submit, self.options, self.reserve())
 
     def reserve(self) -> "native.Reservation":
         return self._screening.reserve()
 
-    def open_channel(self) -> Channel:
-        """For another thread's event loop."""
+    def start_grpc(self) -> "native.GrpcServer":
+        return start_grpc(self._screening, self._forward)
 
-        async def submit(*request: Any) -> Response:
-            return await self._submit(*request)
+    def _forward(
+        self, method: str, target: str, headers: Headers, body: bytes, is_gone: Callable[[], bool]
+    ) -> Future[Response]:
+        """For any thread."""
 
-        def send(
-            method: str, target: str, headers: Headers, body: bytes
-        ) -> asyncio.Future[Response]:
-            submitted = submit(method, target, headers, body)
-            return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(submitted, self._loop))
+        async def submit() -> Response:
+            reply = self._submit(method, target, headers, body)
+            while not (await asyncio.wait([reply], timeout=_GONE_POLL_SECONDS))[0]:
+                if is_gone():
+                    reply.cancel()
+                    return refusal(499, "the client has gone")
+            return reply.result()
 
-        return send
+        return asyncio.run_coroutine_threadsafe(submit(), self._loop)
 
     def _submit(
         self,

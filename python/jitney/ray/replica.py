@@ -23,7 +23,7 @@ from jitney.ray.messages import LOST_OWNER, Request, Step
 from jitney.ray.stage import run_stages
 from jitney.ray.store import Release
 from jitney.serving import Repository
-from jitney.serving.channel import Response, refusal
+from jitney.serving.responses import Response, refusal
 from jitney.serving.service import Deployed
 from jitney.verify.probes import Values
 

@@ -25,7 +25,6 @@ from jitney.ray.replica import Description
 from jitney.ray.rollout import Rollout
 from jitney.serving import layout
 from jitney.serving.asgi import is_loopback
-from jitney.serving.grpc_server import GrpcServer
 from jitney.serving.options import Options
 
 #: In place of a cluster's address: start a new cluster on this machine.
@@ -147,7 +146,7 @@ async def _serve(
     options = deployment.options
     gateway = Gateway(handle, options, public=not is_loopback(listener.getsockname()[0]))
     log = gateway.log
-    grpc = None if options.grpc_port is None else GrpcServer(gateway)
+    grpc = None if options.grpc_port is None else gateway.start_grpc()
     config = uvicorn.Config(
         gateway,
         interface="asgi3",
@@ -172,7 +171,7 @@ async def _serve(
     done = threading.Event()
     if watch:
         _watch(deployment, handle, log, watch, done)
-    on_start(Started(url, None if grpc is None else grpc.port, options, log, models))
+    on_start(Started(url, None if grpc is None else grpc.port(), options, log, models))
 
     await stopping.wait()
     done.set()
@@ -184,7 +183,7 @@ async def _serve(
         grpc.close()
     await running
     if grpc is not None:
-        await asyncio.to_thread(grpc.stop, options.shutdown_timeout if gateway.busy else 1)
+        await asyncio.to_thread(grpc.wait)
 
 
 def _watch(

@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 from jitney._native import native
-from jitney.serving.channel import Response, refusal
 from jitney.serving.options import Options
+from jitney.serving.responses import Response, refusal
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Scope]]

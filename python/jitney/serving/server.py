@@ -8,12 +8,13 @@ from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model
 from jitney.serving.closing import closer
+from jitney.serving.grpc import start_grpc
 from jitney.serving.options import Options
 from jitney.serving.service import Service
 
 
 class Server:
-    """Starts serving when it is constructed. The HTTP threads never enter Python.
+    """Starts serving when it is constructed. The threads that read requests never enter Python.
 
     Args:
         models: Models by the name in their routes, or a :class:`Service` with its own settings.
@@ -45,11 +46,10 @@ class Server:
         self.grpc_port: int | None = None
         with ExitStack() as stack:
             if self.service.options.grpc_port is not None:
-                from jitney.serving.grpc_server import GrpcServer
-
-                grpc = GrpcServer(self.service)
-                stack.callback(grpc.stop)
-                self.grpc_port = grpc.port
+                grpc = start_grpc(self.service)
+                stack.callback(grpc.wait)
+                stack.callback(grpc.close)
+                self.grpc_port = grpc.port()
             self._server = native.Server(self.service._service)
             stack.callback(self._server.stop)
             if self.grpc_port is not None:

@@ -4,16 +4,16 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model, require_model
 from jitney.model.signature import ValueSpec
 from jitney.serving import asgi
-from jitney.serving.channel import Channel, Response, ServiceChannel
 from jitney.serving.closing import closer
 from jitney.serving.options import Options, QueueOptions
+from jitney.serving.responses import Response
 
 
 class Deployed(NamedTuple):
@@ -22,18 +22,6 @@ class Deployed(NamedTuple):
     reason: str
     #: Of the model's files, if it was loaded from a repository.
     sha256: str = ""
-
-
-class Handler(Protocol):
-    """The part of :class:`Service` that a front end, such as the gRPC server, needs."""
-
-    options: Options
-
-    def open_channel(self) -> Channel:
-        """For the running event loop."""
-
-    def reserve(self) -> "native.Reservation":
-        """An empty share of the memory budget, for what the front end holds itself."""
 
 
 class Service:
@@ -123,10 +111,8 @@ class Service:
         """Turns readiness off for good, and has each connection close after its next reply."""
         self._service.drain()
 
-    def open_channel(self) -> Channel:
-        return ServiceChannel(self._service)
-
     def reserve(self) -> "native.Reservation":
+        """An empty share of the memory budget, for what a front end holds itself."""
         return self._service.reserve()
 
     def log(self, level: str, message: str, model: str = "") -> None:

@@ -5,8 +5,6 @@
 
 #include <bit>
 
-
-
 namespace jitney::cuda {
 namespace {
 

@@ -116,8 +116,9 @@ class TorchScriptBackend : public Backend {
   class ModuleInstance : public Instance {
    public:
     ModuleInstance(const TorchScriptBackend& backend, const torch::jit::Module& start)
-        : backend_(backend), self_(copy_state(start, backend.state_)),
- has_saved_weights_(start._ivalue() == backend.module_._ivalue()) {}
+        : backend_(backend),
+          self_(copy_state(start, backend.state_)),
+          has_saved_weights_(start._ivalue() == backend.module_._ivalue()) {}
 
     c10::IValue call(size_t method, Arguments arguments) override {
       const auto run = [&](Arguments given) {
@@ -125,7 +126,8 @@ class TorchScriptBackend : public Backend {
                                   : backend_.originals_[method].run(self_, std::move(given));
       };
       cuda::Replays* replays = has_saved_weights_ ? backend_.replays_[method].get() : nullptr;
-      c10::IValue result = replays != nullptr ? replays->run(std::move(arguments), run) : run(std::move(arguments));
+      c10::IValue result =
+          replays != nullptr ? replays->run(std::move(arguments), run) : run(std::move(arguments));
       if (!backend_.exposed_.empty()) backend_.watch(method, self_.toModule());
       return result;
     }

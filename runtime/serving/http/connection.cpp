@@ -46,7 +46,7 @@ bool is_near_descriptor_limit(int descriptor) {
 
 // Reads a request, waits for its reply, writes it, and begins again. Whichever of these is
 // pending keeps the connection alive.
-class Client : public Connection, public std::enable_shared_from_this<Client> {
+class Client : public Connection, public Receiver, public std::enable_shared_from_this<Client> {
  public:
   Client(ServerContext& context, tcp::socket socket, bool is_surplus)
       : context_(context),
@@ -318,19 +318,23 @@ class Client : public Connection, public std::enable_shared_from_this<Client> {
 
 }  // namespace
 
-bool ServerContext::open(tcp::socket socket) {
-  const bool is_surplus = connections.size() - surplus.size() >= options.max_connections ||
-                          is_near_descriptor_limit(socket.native_handle());
-  if (is_surplus && surplus.size() >= kMaxSurplus) surplus.front()->evict();
-  std::make_shared<Client>(*this, std::move(socket), is_surplus)->start();
+bool open_connection(ServerContext& context, tcp::socket socket) {
+  const bool is_surplus = context.is_full(socket);
+  if (is_surplus && context.surplus.size() >= kMaxSurplus) context.surplus.front()->evict();
+  std::make_shared<Client>(context, std::move(socket), is_surplus)->start();
   return !is_surplus;
+}
+
+bool ServerContext::is_full(tcp::socket& socket) const {
+  return connections.size() - surplus.size() >= options.max_connections ||
+         is_near_descriptor_limit(socket.native_handle());
 }
 
 void ServerContext::update_date() { date = http_date(std::time(nullptr)); }
 
-void ServerContext::post_reply(Connection* connection, Response response) {
+void ServerContext::post_reply(Receiver* receiver, Response response) {
   const std::scoped_lock lock(mutex_);  // Also keeps the context from ending under the post.
-  replies_.emplace_back(connection, std::move(response));
+  replies_.emplace_back(receiver, std::move(response));
   if (replies_.size() > 1) return;
   asio::post(io, [this] {
     std::unique_lock taking(mutex_);

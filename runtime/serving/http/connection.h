@@ -16,17 +16,22 @@ inline Clock::time_point after(std::chrono::milliseconds wait) {
   return Clock::now() + std::min<std::chrono::milliseconds>(wait, std::chrono::years(1));
 }
 
+class Receiver {
+ public:
+  virtual ~Receiver() = default;
+  virtual void on_reply(Response response) = 0;
+};
+
 class Connection {
  public:
   virtual ~Connection() = default;
 
-  virtual void on_reply(Response response) = 0;
   // Called a few times a second: one timer for all is much cheaper than one for each operation.
   virtual void on_tick(Clock::time_point now) = 0;
   // Closes the connection, after answering any request that has begun to arrive.
   virtual void close_when_idle() = 0;
   // Closes a surplus connection now, to free its descriptor.
-  virtual void evict() = 0;
+  virtual void evict() {}
 };
 
 // The state that all connections of a server share.
@@ -34,10 +39,10 @@ class ServerContext {
  public:
   explicit ServerContext(const Service& served) : service(served), options(served.options()) {}
 
-  // Starts a connection, which then keeps itself alive. Returns false if it is surplus.
-  bool open(boost::asio::ip::tcp::socket socket);
+  // Whether this new connection is over the limit.
+  [[nodiscard]] bool is_full(boost::asio::ip::tcp::socket& socket) const;
   // Callable from any thread. Replies that arrive together wake the I/O thread only once.
-  void post_reply(Connection* connection, Response response);
+  void post_reply(Receiver* receiver, Response response);
   // Wakes the workers after all the requests that are readable now have been read.
   void flush_soon();
   void update_date();
@@ -49,17 +54,21 @@ class ServerContext {
   std::vector<Connection*> surplus;
   std::string date;  // For the Date header.
   bool stopping = false;
+  Clock::time_point stopped_at;
   Clock::time_point give_up_at = Clock::time_point::max();  // The end of the shutdown timeout.
   bool loopback = false;  // Whether the port is open on a loopback address only.
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<Connection*, Response>> replies_;
+  std::vector<std::pair<Receiver*, Response>> replies_;
   bool flush_posted_ = false;
 
  public:
   // Declared last, since the connections that it owns use the other members.
   boost::asio::io_context io{1};
 };
+
+// Starts an HTTP/1.1 connection, which then keeps itself alive. Returns false if it is surplus.
+bool open_connection(ServerContext& context, boost::asio::ip::tcp::socket socket);
 
 }  // namespace jitney::http

@@ -5,8 +5,6 @@
 #include <latch>
 #include <thread>
 
-#include "runtime/serving/http/connection.h"
-
 namespace jitney::http {
 namespace {
 
@@ -21,9 +19,10 @@ constexpr auto kTick = 100ms;
 
 class Listener::Loop {
  public:
-  explicit Loop(const Service& service)
+  Loop(const Service& service, int port, Open open)
       : context_(service),
-        acceptor_(context_.io, resolve()),
+        open_(std::move(open)),
+        acceptor_(context_.io, resolve(port)),
         port_(acceptor_.local_endpoint().port()) {
     context_.loopback = acceptor_.local_endpoint().address().is_loopback();
     accept();
@@ -38,6 +37,7 @@ class Listener::Loop {
     asio::post(context_.io, [this] {
       accept_backlog();
       context_.stopping = true;
+      context_.stopped_at = Clock::now();
       context_.give_up_at = after(context_.options.shutdown_timeout);
       acceptor_.close();
       for (Connection* connection : connections()) connection->close_when_idle();
@@ -50,9 +50,9 @@ class Listener::Loop {
   void wait() { thread_ = {}; }
 
  private:
-  tcp::endpoint resolve() {
-    const auto found = tcp::resolver(context_.io)
-                           .resolve(context_.options.host, std::to_string(context_.options.port));
+  tcp::endpoint resolve(int port) {
+    const auto found =
+        tcp::resolver(context_.io).resolve(context_.options.host, std::to_string(port));
     for (const auto& entry : found) {  // Clients that mean "localhost" mostly try IPv4.
       if (entry.endpoint().address().is_v4()) return entry.endpoint();
     }
@@ -81,7 +81,7 @@ class Listener::Loop {
       // If the process is out of file descriptors, an immediate retry would spin. The next tick
       // retries.
       if (error || context_.stopping) return;
-      if (context_.open(std::move(socket))) accept_backlog();
+      if (open_(context_, std::move(socket))) accept_backlog();
       accept();
     });
   }
@@ -93,7 +93,7 @@ class Listener::Loop {
     acceptor_.non_blocking(true, none_left);  // NOLINT(bugprone-unused-return-value)
     for (int i = 0; i < 1024; ++i) {
       tcp::socket next = acceptor_.accept(none_left);
-      if (none_left || !context_.open(std::move(next))) return;
+      if (none_left || !open_(context_, std::move(next))) return;
     }
   }
 
@@ -108,6 +108,7 @@ class Listener::Loop {
   }
 
   ServerContext context_;
+  Open open_;
   tcp::acceptor acceptor_;
   int port_;
   asio::steady_timer timer_{context_.io};
@@ -116,9 +117,9 @@ class Listener::Loop {
   std::jthread thread_;
 };
 
-Listener::Listener(const Service& service) {
+Listener::Listener(const Service& service, int port, Open open) {
   try {
-    loop_ = std::make_unique<Loop>(service);
+    loop_ = std::make_unique<Loop>(service, port, std::move(open));
   } catch (const boost::system::system_error& error) {
     throw std::runtime_error(error.code().message());
   }

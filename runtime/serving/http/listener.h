@@ -1,14 +1,17 @@
-// HTTP/1.1 on one thread, in front of a service.
+// A port and its connections on one thread, in front of a service.
 #pragma once
 
-#include "jitney/service.h"
+#include "runtime/serving/http/connection.h"
 
 namespace jitney::http {
 
 class Listener {
  public:
+  // Starts a connection of some protocol. Returns false if it is over the limit.
+  using Open = std::function<bool(ServerContext&, boost::asio::ip::tcp::socket)>;
+
   // Starts listening. Throws std::runtime_error with the system's reason.
-  explicit Listener(const Service& service);
+  Listener(const Service& service, int port, Open open);
   ~Listener();
 
   [[nodiscard]] int port() const;

@@ -36,7 +36,8 @@ Server::Server(std::shared_ptr<Service> service) : parts_(std::make_unique<Parts
     fail<Error>("the port is ", options.port, "; use 1 to 65535, or 0 for any free one");
   }
   try {
-    parts_->listener = std::make_unique<http::Listener>(*parts_->service);
+    parts_->listener =
+        std::make_unique<http::Listener>(*parts_->service, options.port, http::open_connection);
   } catch (const std::runtime_error& error) {
     fail<Error>("cannot listen on ", options.host, " port ", options.port, ": ", error.what(),
                 "; choose another --host or --port");
