@@ -75,10 +75,10 @@ gpu: build
 
 # Runs on emulated processors. OPENBLAS_CORETYPE is unset, or NumPy could use kernels that they lack.
 emulate: build build/googletest
-	$(CONFIGURE) -B build/static -DJITNEY_KERNELS_ONLY=ON -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(CONFIGURE) -B build/static -DJITNEY_ENGINE_ONLY=ON -DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/static --target kernel_tests
 	.ci/emulate-avx512 build/static/tests/kernel_tests
-	$(CONFIGURE) -B build/aarch64 -DJITNEY_KERNELS_ONLY=ON \
+	$(CONFIGURE) -B build/aarch64 -DJITNEY_ENGINE_ONLY=ON \
 		-DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
 		-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
@@ -96,12 +96,12 @@ ISAS ?= generic;avx2;avx512;avx512_vnni
 # ThreadSanitizer cannot start under the widest address randomisation of recent kernels.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize: build build/googletest
-	$(CONFIGURE) -B build/sanitize -DJITNEY_KERNELS_ONLY=ON \
+	$(CONFIGURE) -B build/sanitize -DJITNEY_ENGINE_ONLY=ON \
 		-DJITNEY_SANITIZE='$(ISAS);engine_plan;scheduler' \
 		-DJITNEY_SANITIZER_FLAGS='$(KERNEL_SANITIZERS)'
 	cmake --build build/sanitize --target tests
 	$(CTEST) build/sanitize
-	$(CONFIGURE) -B build/threads -DJITNEY_KERNELS_ONLY=ON -DJITNEY_SANITIZE=scheduler \
+	$(CONFIGURE) -B build/threads -DJITNEY_ENGINE_ONLY=ON -DJITNEY_SANITIZE=scheduler \
 		-DJITNEY_SANITIZER_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target scheduler_tests
 	$(NO_ASLR) build/threads/tests/scheduler_tests

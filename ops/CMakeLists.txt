@@ -1,6 +1,9 @@
 # The kernels take pointers and know nothing of torch. Each is compiled once per instruction set.
 file(GLOB dispatch CONFIGURE_DEPENDS kernels/isa/*.cpp)
-add_library(jitney_kernels STATIC ${dispatch})
+add_library(jitney_dispatch OBJECT ${dispatch})
+target_include_directories(jitney_dispatch PRIVATE ${PROJECT_SOURCE_DIR})
+set_property(GLOBAL PROPERTY JITNEY_KERNEL_OBJECTS $<TARGET_OBJECTS:jitney_dispatch>)
+add_library(jitney_kernels STATIC $<TARGET_OBJECTS:jitney_dispatch>)
 target_include_directories(jitney_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 
 function(jitney_add_kernels isa)
@@ -15,6 +18,7 @@ function(jitney_add_kernels isa)
     ${arg_FLAGS} -O2 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi
     ${JITNEY_SANITIZE_${isa}})
   target_sources(jitney_kernels PRIVATE $<TARGET_OBJECTS:jitney_kernels_${isa}>)
+  set_property(GLOBAL APPEND PROPERTY JITNEY_KERNEL_OBJECTS $<TARGET_OBJECTS:jitney_kernels_${isa}>)
 endfunction()
 
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS kernels/*.cpp)
@@ -37,7 +41,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   jitney_add_kernels(avx512_vnni SOURCES ${integer_kernels} FLAGS ${avx512} -mavx512vnni)
 endif()
 
-if(JITNEY_KERNELS_ONLY)
+if(JITNEY_ENGINE_ONLY)
   return()
 endif()
 

@@ -1,23 +1,6 @@
-# The PyPI packages cmeel-boost and cmeel-zlib install into this prefix.
-jitney_python_package_dir(cmeel cmeel_dir)
-cmake_path(SET cmeel_prefix NORMALIZE "${cmeel_dir}/../cmeel.prefix")
-
-# Boost's headers alone are used, and none of them reaches jitney's own headers.
-find_path(JITNEY_BOOST_INCLUDE_DIR boost/json/src.hpp
-  HINTS ${cmeel_prefix}/include ${Boost_ROOT} ${Boost_ROOT}/include NO_CACHE)
-if(JITNEY_BOOST_INCLUDE_DIR)
-  file(STRINGS "${JITNEY_BOOST_INCLUDE_DIR}/boost/version.hpp" line REGEX "#define BOOST_VERSION ")
-  string(REGEX MATCH "[0-9]+" boost_version "${line}")
-endif()
-if(NOT JITNEY_BOOST_INCLUDE_DIR OR boost_version LESS 108400)
-  message(FATAL_ERROR "The headers of Boost 1.84 or later were not found. Install them "
-    "(pip install cmeel-boost, or your system's package), or pass -DBoost_ROOT=/path/to/boost.")
-endif()
-
 # The system's libz.so.1 is linked: every Linux has it, though not always its header. The library
 # in cmeel-zlib is neither optimised nor position-independent.
 find_path(JITNEY_ZLIB_INCLUDE_DIR zlib.h HINTS ${cmeel_prefix}/include NO_CACHE REQUIRED)
-find_package(Threads REQUIRED)
 
 # ONNX Runtime is opened with dlopen, so the build only records where its library lies. The Python
 # package names the wheel's library at run time instead.
@@ -49,7 +32,7 @@ target_include_directories(jitney SYSTEM PRIVATE ${JITNEY_BOOST_INCLUDE_DIR} ${J
 target_compile_definitions(jitney PRIVATE
   JITNEY_VERSION="${PROJECT_VERSION}" BOOST_ALL_NO_LIB BOOST_ASIO_NO_DEPRECATED)
 target_link_libraries(jitney PUBLIC jitney_ops
-  PRIVATE jitney_engine jitney_kernels jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE jitney_standalone jitney_openmp -l:libz.so.1 Threads::Threads ${CMAKE_DL_LIBS})
 # Boost marks its own symbols visible, where they could meet an application's other version.
 target_link_options(jitney PRIVATE
   -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -26,7 +26,7 @@ function(jitney_add_tests name)
 endfunction()
 
 file(GLOB kernel_tests CONFIGURE_DEPENDS ops/*_test.cpp)
-jitney_add_tests(kernel_tests SOURCES ${kernel_tests} LIBRARIES jitney_engine)
+jitney_add_tests(kernel_tests SOURCES ${kernel_tests} LIBRARIES jitney_standalone)
 jitney_add_unity_source(kernel_tests engine_tests GLOB engine/*_test.cpp)
 
 jitney_add_tests(scheduler_tests
@@ -35,7 +35,7 @@ jitney_add_tests(scheduler_tests
 target_include_directories(scheduler_tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(scheduler_tests PRIVATE ${JITNEY_SANITIZE_scheduler})
 
-if(NOT JITNEY_KERNELS_ONLY)
+if(NOT JITNEY_ENGINE_ONLY)
   file(GLOB runtime_tests CONFIGURE_DEPENDS runtime/*_test.cpp)
   list(FILTER runtime_tests EXCLUDE REGEX "/scheduler_test.cpp$")
   jitney_add_tests(runtime_tests SOURCES ${runtime_tests} LIBRARIES jitney)

@@ -45,7 +45,14 @@ class HostedProgram : public Program {
           .operators = program_.attr("operators").cast<Texts>(),
           .warnings = program_.attr("warnings").cast<Texts>(),
           .weight_bytes = program_.attr("weight_bytes").cast<int64_t>(),
-          .data_branch = program_.attr("data_branch").cast<std::string>()};
+          .data_branch = program_.attr("data_branch").cast<std::string>(),
+          .optimizations = program_.attr("optimizations").cast<Texts>()};
+    });
+  }
+
+  [[nodiscard]] std::optional<std::filesystem::path> as_torchscript() const override {
+    return in_python([&] {
+      return program_.attr("as_torchscript")().cast<std::optional<std::filesystem::path>>();
     });
   }
 

@@ -9,6 +9,7 @@
 #include "jitney/error.h"
 #include "runtime/backends/checksums.h"
 #include "runtime/common/text.h"
+#include "runtime/engine/standalone/container.h"
 
 namespace jitney {
 namespace {
@@ -54,7 +55,7 @@ std::string first_bytes(const std::filesystem::path& path) {
                     kHowToSave);
   }
   if (start[0] == '<') fail<LoadError>("it is a web page, not the model; download it again");
-  fail<LoadError>("it is not a TorchScript, ONNX or .pt2 file; ", kHowToSave);
+  fail<LoadError>("it is not a TorchScript, ONNX, .pt2 or .jitney file; ", kHowToSave);
 }
 
 std::string read_record(PyTorchStreamReader& reader, const std::string& name) {
@@ -88,7 +89,13 @@ Archive::Kind kind_of(PyTorchStreamReader& reader) {
 }  // namespace
 
 // An ONNX file begins with the protobuf tag of its IR version.
-bool is_onnx(const std::filesystem::path& path) { return first_bytes(path).starts_with('\x08'); }
+bool is_onnx(const std::filesystem::path& path) {
+  return first_bytes(path).starts_with('\x08') && !is_compiled(path);
+}
+
+bool is_compiled(const std::filesystem::path& path) {
+  return engine::standalone::has_magic(first_bytes(path));
+}
 
 Archive::Archive(const std::filesystem::path& path) {
   const std::string start = first_bytes(path);

@@ -20,6 +20,8 @@ constexpr std::string_view kCompiledFolder = "data/aotinductor/";
 
 // Throws LoadError if the file cannot be read.
 bool is_onnx(const std::filesystem::path& path);
+// Whether `jitney compile` wrote it. Throws likewise.
+bool is_compiled(const std::filesystem::path& path);
 
 // A zip archive that torch wrote, which holds a model and passes its checksums. The file is opened
 // once, so replacing it during the load does no harm.

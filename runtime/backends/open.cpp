@@ -9,6 +9,7 @@
 #include "runtime/backends/manifest.h"
 #include "runtime/backends/onnx/session.h"
 #include "runtime/backends/program/backend.h"
+#include "runtime/backends/standalone/program.h"
 #include "runtime/backends/torchscript/backend.h"
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
@@ -29,26 +30,45 @@ void check_native_code(const Archive& archive, const LoadOptions& options) {
       "(allow_native_code in Python and C++)");
 }
 
+std::unique_ptr<Backend> wrap(const LoadOptions& options, std::unique_ptr<Program> flat,
+                              std::string format) {
+  std::unique_ptr<Backend> backend = program::wrap(std::move(flat), std::move(format));
+  backend->amend_info([&](ModelInfo& info) {
+    if (options.precision == Precision::saved) return;
+    info.warnings.emplace_back("it runs as saved and not in bfloat16, since it is not TorchScript");
+  });
+  return backend;
+}
+
 std::unique_ptr<Backend> open_file(const std::filesystem::path& path, const LoadOptions& options) {
   if (is_onnx(path)) {  // ONNX Runtime may have a device that this torch does not know.
     const int threads = options.threads.value_or(std::min(at::get_num_threads(), thread_budget()));
-    return program::wrap(onnx::open(path, options.device, threads), "onnx");
+    return wrap(options, onnx::open(path, options.device, threads), "onnx");
   }
   const c10::Device device = usable_device(options.device);
+  if (is_compiled(path)) return wrap(options, standalone::open(path, device), "jitney");
   const Archive archive(path);
   check_native_code(archive, options);
   if (archive.kind() == Archive::Kind::torchscript) {
     return torchscript::load(archive, device, options);
   }
   if (archive.kind() == Archive::Kind::compiled_package) {
-    return program::wrap(aotinductor::open(path, archive, device), "aotinductor");
+    return wrap(options, aotinductor::open(path, archive, device), "aotinductor");
   }
   if (!options.host) {
     fail<LoadError>(
         "it is a torch.export program, which only Python can run; compile it with "
         "torch._inductor.aoti_compile_and_package, or use jitney.load");
   }
-  return program::wrap(options.host(path, "torch.export"), "torch.export");
+  std::unique_ptr<Program> exported = options.host(path, "torch.export");
+  const auto script = options.optimize ? exported->as_torchscript() : std::nullopt;
+  if (!script) return wrap(options, std::move(exported), "torch.export");
+  std::unique_ptr<Backend> backend = torchscript::load(Archive(*script), device, options);
+  backend->amend_info([&](ModelInfo& info) {
+    info.format = "torch.export";
+    for (std::string& warning : exported->describe().warnings) info.warnings.push_back(std::move(warning));
+  });
+  return backend;
 }
 
 std::unique_ptr<Backend> open_stages(const std::filesystem::path& path,
@@ -60,12 +80,12 @@ std::unique_ptr<Backend> open_stages(const std::filesystem::path& path,
   read_manifest(path, kSplitManifest, [&](const json::value& manifest) {
     for (const json::value& name : manifest.at("files").as_array()) {
       const std::filesystem::path stage = file_in(path, name);
-      if (!options.allow_native_code && std::filesystem::exists(stage) && !is_onnx(stage)) {
+      if (!options.allow_native_code && std::filesystem::exists(stage) && !is_onnx(stage) && !is_compiled(stage)) {
         check_native_code(Archive(stage), options);
       }
     }
   });
-  return program::wrap(options.host(path, "pipeline"), "pipeline");
+  return wrap(options, options.host(path, "pipeline"), "pipeline");
 }
 
 // Opens the winner or, where that cannot run, the original with a warning.
@@ -111,15 +131,10 @@ c10::Device usable_device(const std::string& name) {
 
 Opened open_model(const std::filesystem::path& path, const LoadOptions& options) {
   const std::optional<std::string_view> manifest = manifest_in(path);
-  Opened opened = manifest == kOptimizedManifest
+  return manifest == kOptimizedManifest
                       ? open_optimized(OptimizedFolder::read(path), options)
                       : Opened{manifest ? open_stages(path, options) : open_file(path, options),
                                options.method};
-  opened.backend->amend_info([&](ModelInfo& info) {
-    if (options.precision == Precision::saved || info.format == "torchscript") return;
-    info.warnings.emplace_back("it runs as saved and not in bfloat16, since it is not TorchScript");
-  });
-  return opened;
 }
 
 }  // namespace jitney

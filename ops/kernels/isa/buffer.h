@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstddef>
-#include <new>
 
+#include "ops/kernels/isa/scratch.h"
 #include "ops/kernels/isa/simd.h"
 
 namespace jitney::JITNEY_ISA {
@@ -14,10 +14,10 @@ class Buffer {
  public:
   // Aligned by hand: glibc's aligned allocation bypasses its per-thread cache.
   explicit Buffer(int64_t count)
-      : block_(static_cast<char*>(::operator new(count * sizeof(T) + kLine))) {}
+      : bytes_(count * sizeof(T) + kLine), block_(static_cast<char*>(cpu::take_scratch(bytes_))) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(block_); }
+  ~Buffer() { cpu::return_scratch(block_, bytes_); }
 
   [[nodiscard]] T* data() const {
     return reinterpret_cast<T*>(block_ + kLine - reinterpret_cast<uintptr_t>(block_) % kLine);
@@ -25,6 +25,7 @@ class Buffer {
 
  private:
   static constexpr size_t kLine = 64;
+  size_t bytes_;
   char* block_;
 };
 

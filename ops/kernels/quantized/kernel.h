@@ -11,6 +11,7 @@
 #include "ops/kernels/elementwise/activation.h"
 #include "ops/kernels/isa/executor.h"
 #include "ops/kernels/isa/isa.h"
+#include "ops/kernels/isa/sizes.h"
 
 namespace jitney::quantized {
 
@@ -20,6 +21,21 @@ constexpr int64_t kFormatVersion = 1;
 constexpr int64_t kBlock = 16;
 constexpr int64_t kChunk = 32;
 constexpr int64_t kLineBytes = 64;
+
+// These keep every product of sizes, and a depthwise layer's integer sums, from overflowing.
+constexpr int64_t kMaxSize = int64_t{1} << 28;
+constexpr int64_t kMaxTaps = int64_t{1} << 16;
+constexpr double kMinInputScale = 1e-30, kMaxInputScale = 1e30;
+
+// The leading sizes of a layer's tensors. `outputs` and `k_size` are per convolution group.
+struct PackedSizes {
+  [[gnu::always_inline]] constexpr PackedSizes(int64_t groups, int64_t outputs, int64_t k_size,
+                                               bool depthwise)
+      : blocks(depthwise ? ceil_div(groups, kBlock) : groups * ceil_div(outputs, kBlock)),
+        tiles(depthwise ? ceil_div(groups * k_size, kBlock * kChunk)
+                        : blocks * ceil_div(k_size, kChunk)) {}
+  int64_t blocks, tiles;
+};
 
 // By the name that saved models hold. Static, so that each instruction set has its own copy.
 static inline std::optional<ActivationFunction> activation_named(std::string_view name) {

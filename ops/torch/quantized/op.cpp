@@ -15,10 +15,6 @@ namespace {
 
 using at::Tensor;
 
-// Keeps every product of sizes below, and a depthwise layer's integer sums, from overflowing.
-constexpr int64_t kMaxSize = int64_t{1} << 28;
-constexpr int64_t kMaxTaps = int64_t{1} << 16;
-
 // The arguments that both operators take.
 struct LayerArguments {
   const char* op;
@@ -74,10 +70,7 @@ class CheckedLayer {
  public:
   CheckedLayer(const LayerArguments& p, int64_t groups, int64_t k_size, bool depthwise) {
     const int64_t outputs = p.shape[0] / groups;
-    const int64_t blocks =
-        depthwise ? ceil_div(groups, kBlock) : groups * ceil_div(outputs, kBlock);
-    const int64_t tiles =
-        depthwise ? ceil_div(groups * k_size, kBlock * kChunk) : blocks * ceil_div(k_size, kChunk);
+    const auto [blocks, tiles] = PackedSizes(groups, outputs, k_size, depthwise);
     TORCH_CHECK(!depthwise || !p.group_size, p.op,
                 ": a depthwise layer has one scale per channel; pass group_size=None");
     check_tensor(p, "weight", p.weight, at::kByte, {tiles, p.bits, kLineBytes});

@@ -93,7 +93,7 @@ TORCH_LIBRARY_IMPL(jitney, Autograd, m) {
 }  // namespace
 
 int8::Quantization checked_quantization(const char* op, double scale, int64_t zero_point) {
-  TORCH_CHECK(scale >= 1e-30 && scale <= 1e30, op, ": the scale is ", scale,
+  TORCH_CHECK(scale >= kMinInputScale && scale <= kMaxInputScale, op, ": the scale is ", scale,
               ", expected 1e-30 to 1e30");
   TORCH_CHECK(zero_point >= 0 && zero_point <= 255, op, ": the zero point is ", zero_point,
               ", expected 0 to 255");

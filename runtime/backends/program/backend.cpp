@@ -19,6 +19,7 @@ class ProgramBackend : public Backend {
   ProgramBackend(std::unique_ptr<Program> program, std::string format)
       : program_(std::move(program)), flat_(program_->describe()), interface_(interface_of(flat_)) {
     flat_.metadata.clear();
+    if (interface_.declared.example.empty()) interface_.declared.example = flat_.example;
     amend_info([&](ModelInfo& info) {
       info.format = std::move(format);
       info.methods = {interface_.schema.name()};
@@ -26,8 +27,13 @@ class ProgramBackend : public Backend {
       info.warnings = flat_.warnings;
       info.weight_bytes = flat_.weight_bytes;
       info.data_branch = flat_.data_branch;
+      info.optimizations = flat_.optimizations;
+      info.state = flat_.state;
       for (const StateSlot& slot : interface_.state) info.state.push_back(slot.name);
     });
+    if (flat_.state.empty()) return;
+    interface_.state.push_back({"", flat_.inputs.size(), flat_.outputs.size(), flat_.initial_state});
+    flat_.inputs.emplace_back();
   }
 
   [[nodiscard]] const c10::FunctionSchema& schema(size_t) const override {

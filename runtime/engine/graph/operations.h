@@ -3,6 +3,7 @@
 // computed boolean is stored as a float32 0 or 1, so that masks fuse with that arithmetic.
 #pragma once
 
+#include <functional>
 #include <variant>
 
 #include "ops/kernels/convolution/resample.h"
@@ -196,10 +197,15 @@ struct Warp {
   bool inverse;
 };
 
+// A plain loop over up to two contiguous inputs. It returns false for a value out of range.
+struct Routine {
+  std::function<bool(const void* first, const void* second, void* result)> run;
+};
+
 using Any = std::variant<Input, Literal, Scalar, Reshape, Expand, Permute, Slice, Convert, Concat,
                          Pad, Embedding, Gather, Flip, Elementwise, TypedElementwise, Linear,
                          Convolution, Matmul, Attention, Resample, Reduce, ExactReduce, Normalize,
                          GroupMoments, Recurrence, QuantizedLinear, QuantizedConvolution,
-                         Requantize, Int8Convolution, Int8Mean, Lltm, Warp>;
+                         Requantize, Int8Convolution, Int8Mean, Lltm, Warp, Routine>;
 
 }  // namespace jitney::engine::op

@@ -196,6 +196,18 @@ View plan_step(Planner& planner, Node& node, op::TypedElementwise& elementwise) 
   return plan_elementwise(planner, node, {&elementwise.instruction, 1});
 }
 
+View plan_step(Planner& planner, Node& node, op::Routine& routine) {
+  View operands[3];
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    operands[i + 1] = planner.as_contiguous(planner.input(node, i));
+  }
+  operands[0] = planner.allocate_result(node, Dims::axes(node.rank()));
+  planner.emit("routine", operands, {}, [run = std::move(routine.run)](const StepCall& call) {
+    return run(call.operands[1], call.operands[2], call.operands[0]);
+  });
+  return operands[0];
+}
+
 View plan_step(Planner& planner, Node& node, op::Resample& resample) {
   using Kernel = kernels::Resample;
   const View input = planner.with_unit_stride(planner.input(node, 0), 1);

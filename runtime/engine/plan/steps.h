@@ -24,6 +24,7 @@ View plan_step(Planner&, Node&, op::Flip&);
 View plan_step(Planner&, Node&, op::Elementwise&);
 View plan_step(Planner&, Node&, op::TypedElementwise&);
 View plan_step(Planner&, Node&, op::Resample&);
+View plan_step(Planner&, Node&, op::Routine&);
 
 // product_steps.cpp
 View plan_step(Planner&, Node&, op::Linear&);

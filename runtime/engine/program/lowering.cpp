@@ -2,7 +2,6 @@
 
 #include <cfloat>
 #include <cmath>
-#include <map>
 
 #include "runtime/engine/program/promotion.h"
 
@@ -130,27 +129,31 @@ bool is_layer(const Lowering& lowering) {
          lists(quantized_lowerings());
 }
 
-const Lowering* find_lowering(std::string_view name) {
-  static const auto by_name = [] {
-    std::map<std::string_view, const Lowering*> all;
-    for (const std::span<const Lowering> table :
-         {structure_lowerings(), view_lowerings(), copy_lowerings(), elementwise_lowerings(),
-          product_lowerings(), convolution_lowerings(), resampling_lowerings(),
-          reduction_lowerings(), normalization_lowerings(), attention_lowerings(),
-          recurrent_lowerings(), quantized_lowerings(), own_operator_lowerings()}) {
-      for (const Lowering& lowering : table) {
-        for (size_t start = 0; start < lowering.names.size();) {
-          const size_t end = std::min(lowering.names.find(' ', start), lowering.names.size());
-          all.emplace(lowering.names.substr(start, end - start), &lowering);
-          start = end + 1;
-        }
+LoweringIndex::LoweringIndex(std::initializer_list<std::span<const Lowering>> tables) {
+  for (const std::span<const Lowering> table : tables) {
+    for (const Lowering& lowering : table) {
+      for (size_t start = 0; start < lowering.names.size();) {
+        const size_t end = std::min(lowering.names.find(' ', start), lowering.names.size());
+        by_name_.emplace(lowering.names.substr(start, end - start), &lowering);
+        start = end + 1;
       }
     }
-    return all;
-  }();
+  }
+}
+
+const Lowering* LoweringIndex::find(std::string_view name) const {
   constexpr std::string_view kDefault = "aten::";
-  const auto found = by_name.find(name.starts_with(kDefault) ? name.substr(kDefault.size()) : name);
-  return found == by_name.end() ? nullptr : found->second;
+  const auto found = by_name_.find(name.starts_with(kDefault) ? name.substr(kDefault.size()) : name);
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
+const Lowering* find_lowering(std::string_view name) {
+  static const LoweringIndex index{
+      structure_lowerings(), view_lowerings(), copy_lowerings(), elementwise_lowerings(),
+      product_lowerings(), convolution_lowerings(), resampling_lowerings(),
+      reduction_lowerings(), normalization_lowerings(), attention_lowerings(),
+      recurrent_lowerings(), quantized_lowerings(), own_operator_lowerings()};
+  return index.find(name);
 }
 
 }  // namespace jitney::engine

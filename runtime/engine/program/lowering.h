@@ -1,6 +1,7 @@
 // The allowlist: the operators that the engine can turn into graph nodes.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string_view>
 
@@ -60,6 +61,8 @@ class Arguments {
   [[nodiscard]] std::span<const Value> values() const { return values_; }
 
   Graph& graph;
+  // Whether a refused operator still runs, so that it pays to refuse what torch does faster.
+  bool has_host = true;
 
  private:
   template <class T>
@@ -91,6 +94,15 @@ struct Lowering {
   Value (*lower)(Arguments&);
   bool is_bit_exact = false;  // Whether the engine's result equals torch's in every bit.
   bool unpacks = false;       // Whether it returns a list of outputs even if there is only one.
+};
+
+class LoweringIndex {
+ public:
+  LoweringIndex(std::initializer_list<std::span<const Lowering>> tables);
+  [[nodiscard]] const Lowering* find(std::string_view name) const;
+
+ private:
+  std::map<std::string_view, const Lowering*> by_name_;
 };
 
 // By a name such as "aten::add.Tensor". Null if the operator is not on the list.

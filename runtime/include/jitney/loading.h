@@ -40,7 +40,8 @@ struct LoadOptions {
 };
 
 struct ModelInfo {
-  std::string format;  // "torchscript", "onnx", "torch.export", "aotinductor" or "pipeline"
+  // "torchscript", "onnx", "torch.export", "aotinductor", "jitney" or "pipeline"
+  std::string format;
   std::vector<std::string> methods;
   std::vector<std::string> operators;  // The operators that the methods use in eval mode, sorted.
   std::vector<std::string> state;      // Attributes that a call may write to.

@@ -38,6 +38,7 @@ class ExportedProgram:
         self._module = program.module()
         self._in_spec = program.call_spec.in_spec
         self._lock = threading.Lock()
+        self.optimizations: list[str] = []
 
         placeholders = program.graph.find_nodes(op="placeholder")
         written = _written(program.graph)
@@ -107,6 +108,9 @@ class ExportedProgram:
         self._weights = {
             x.untyped_storage().data_ptr() for x in weights if isinstance(x, torch.Tensor)
         }
+
+    def as_torchscript(self) -> Path | None:
+        return None
 
     def run(self, values: list[Any]) -> list[Any]:
         given = list(self._leaves)

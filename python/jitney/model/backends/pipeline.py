@@ -95,6 +95,7 @@ class Pipeline:
         self.metadata: dict[str, str] = manifest["metadata"]
         self.operators: list[str] = manifest["operators"]
         self.warnings: list[str] = []
+        self.optimizations: list[str] = []
         self.weight_bytes: int = manifest["weight_bytes"]
         self.data_branch: str = manifest["data_branch"]
         self._types = [entry["type"] for entry in json.loads(self.metadata[KEY])["arguments"]]

@@ -14,9 +14,9 @@ constexpr int64_t kMaxAxisTaps = 1 << 20;
 
 // Calls list_taps(spatial axis, output position, add_tap), which returns the position's divisor.
 template <class F>
-Node* resample(Graph& graph, Node* x, ResampleMode mode, const Dims& outputs, const F& list_taps) {
+Node* resample(Arguments& a, Node* x, ResampleMode mode, const Dims& outputs, const F& list_taps) {
   const int n = outputs.size();
-  require(x->sizes[1] >= 4, "it has too few channels to fill a vector");
+  require(x->sizes[1] >= 4 || !a.has_host, "it has too few channels to fill a vector");
   op::Resample op{mode};
   for (int i = 0; i < n; ++i) {
     ResampleAxis& axis = op.axes[3 - n + i] = {{}, {}};
@@ -31,7 +31,7 @@ Node* resample(Graph& graph, Node* x, ResampleMode mode, const Dims& outputs, co
       axis.windows.push_back({first, std::ssize(axis.taps), divisor});
     }
   }
-  return graph.add(std::move(op), {x}, x->sizes.first(2) + outputs);
+  return a.graph.add(std::move(op), {x}, x->sizes.first(2) + outputs);
 }
 
 Node* batch_of_images(Arguments& a, int spatial) {
@@ -64,7 +64,7 @@ Value pool(Arguments& a) {
     outputs.push_back(rounds_up && (count - 1) * axis.stride >= axis.size + axis.padding ? count - 1
                                                                                          : count);
   }
-  return resample(a.graph, x, Mode, outputs, [&](int i, int64_t at, const auto& add_tap) {
+  return resample(a, x, Mode, outputs, [&](int i, int64_t at, const auto& add_tap) {
     const int64_t size = x->sizes[2 + i];
     int64_t divisor = 0;
     for (int64_t k = 0; k < kernel[i]; ++k) {
@@ -87,7 +87,7 @@ Value adaptive_average(Arguments& a) {
   }
   require(outputs.product() > 0 && x->sizes.from(2).product() / outputs.product() <= 1024,
           "its sums are too long");
-  return resample(a.graph, x, ResampleMode::average, outputs,
+  return resample(a, x, ResampleMode::average, outputs,
                   [&](int i, int64_t at, const auto& add_tap) {
                     const int64_t first = at * x->sizes[2 + i] / outputs[i];
                     const int64_t end = ceil_div((at + 1) * x->sizes[2 + i], outputs[i]);
@@ -103,7 +103,7 @@ struct Resize {
   std::array<double, 3> factors = {};  // 0 where none was given.
 };
 
-Node* resize(Graph& graph, Node* x, const Resize& r) {
+Node* resize(Arguments& a, Node* x, const Resize& r) {
   for (int i = 0; i < r.outputs.size(); ++i) {
     // torch's kernels differ in whether they heed a factor that disagrees with the sizes.
     require(r.factors[i] == 0 || r.aligns_corners ||
@@ -114,8 +114,8 @@ Node* resize(Graph& graph, Node* x, const Resize& r) {
   const auto list_taps = [&](int i, int64_t at, const auto& add_tap) {
     const int64_t size = x->sizes[2 + i];
     const int64_t outputs = r.outputs[i];
-    const auto ratio = [](int64_t a, int64_t b) {
-      return static_cast<float>(a) / static_cast<float>(b);
+    const auto ratio = [](int64_t from, int64_t to) {
+      return static_cast<float>(from) / static_cast<float>(to);
     };
     const float step = r.aligns_corners    ? (outputs > 1 ? ratio(size - 1, outputs - 1) : 0)
                        : r.factors[i] != 0 ? static_cast<float>(1 / r.factors[i])
@@ -131,7 +131,7 @@ Node* resize(Graph& graph, Node* x, const Resize& r) {
     if (r.is_linear) add_tap(size == outputs ? index : std::min(index + 1, size - 1), fraction);
     return 1;
   };
-  return resample(graph, x, r.is_linear ? ResampleMode::weighted : ResampleMode::maximum, r.outputs,
+  return resample(a, x, r.is_linear ? ResampleMode::weighted : ResampleMode::maximum, r.outputs,
                   list_taps);
 }
 
@@ -160,7 +160,7 @@ Value upsample(Arguments& a) {
     require(r.outputs.size() == N);
     for (int i = 0; i < N; ++i) r.factors[i] = a.is_none(kFactors + i) ? 0 : a.number(kFactors + i);
   }
-  return resize(a.graph, x, r);
+  return resize(a, x, r);
 }
 
 // What scripting makes of torch.nn.functional.interpolate.
@@ -179,7 +179,7 @@ Value interpolate(Arguments& a) {
         std::holds_alternative<int64_t>(a[1]) ? Dims::filled(n, a.integer(1)) : a.integers(1);
     require(r.outputs.size() == n);
   }
-  return resize(a.graph, x, r);
+  return resize(a, x, r);
 }
 
 }  // namespace
