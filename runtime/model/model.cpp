@@ -60,7 +60,7 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
     loaded->threads = threads;
     const ModelInfo& info = loaded->backend->info();
     // The other formats take their inputs on the host, and manage their own CUDA streams.
-    if (info.format == "torchscript" || info.format == "aotinductor" || info.format == "torch.export") {
+    if (info.format == "torchscript" || info.format == "aotinductor") {
       loaded->device = usable_device(options.device);
     }
     const std::vector<std::string>& names = info.methods;
