@@ -8,7 +8,8 @@ BUILD := build/dev
 WERROR ?= ON
 # Folders are listed too, since removing a file changes only its folder's time.
 SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings ! -path '*__pycache__*')
-CXX_FILES := $(filter %.cpp %.h %.cu %.cuh,$(SOURCES)) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
+CXX_FILES := $(filter %.cpp %.h %.cu %.cuh,$(SOURCES)) $(wildcard examples/*/*.c examples/*/*.cpp \
+	tests/*/*.cpp tests/*/*.h benchmarks/*.c benchmarks/*.cpp python/engine/*.cpp)
 # One job per core: more only compete for memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_WERROR=$(WERROR) \
@@ -17,7 +18,7 @@ CTEST := ctest --output-on-failure --no-tests=error --parallel $(CMAKE_BUILD_PAR
 # Test processes share the cores, so an idle OpenMP thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: build wheel plain demo test test-cxx test-python test-full gpu emulate sanitize \
+.PHONY: build engine wheel plain demo test test-cxx test-python test-full gpu emulate sanitize \
 	sanitize-server fuzz soak accuracy bench lint format clean
 
 build: $(BUILD)/installed
@@ -32,6 +33,14 @@ build: $(BUILD)/installed
 $(BUILD)/installed: .venv/ready $(SOURCES) $(shell find python -type d ! -name __pycache__)
 	.venv/bin/python -m pip install --no-compile --no-build-isolation --editable '.[cpu]' \
 		-C build-dir=$(BUILD) -C cmake.define.JITNEY_WERROR=$(WERROR)
+	touch $@
+
+# jitney_engine is a distribution of its own. Its objects come from ccache.
+engine: build/engine/installed
+
+build/engine/installed: $(BUILD)/installed $(shell find python/engine -type f ! -name '*.pyc')
+	.venv/bin/python -m pip install --no-compile --no-build-isolation --no-deps ./python/engine \
+		-C build-dir=$(CURDIR)/build/engine -C cmake.define.JITNEY_WERROR=$(WERROR)
 	touch $@
 
 # For this Python and torch, and for a glibc at least as new as this machine's.
@@ -62,7 +71,7 @@ test-cxx: build build/googletest
 	cmake --build $(BUILD) --target tests
 	$(CTEST) $(BUILD)
 
-test-python: build
+test-python: build engine
 	$(PYTEST) $(ARGS)
 
 test-full: test plain sanitize sanitize-server emulate accuracy

@@ -13,6 +13,7 @@
 #include "python/bindings/torchscript.h"
 #include "python/bindings/values.h"
 #include "python/bindings/verify.h"
+#include "python/bindings/weight_watch.h"
 
 namespace jitney::python {
 namespace {
@@ -169,6 +170,7 @@ PYBIND11_MODULE(_C, m) {
   bind_serving(m);
   bind_torchscript(m);
   bind_verify(m);
+  bind_weight_watch(m);
   refuse_pickling(m);
 }
 

@@ -35,6 +35,7 @@ from jitney.serving import Batcher, Server, Service
 if TYPE_CHECKING:
     from jitney import bench, export
     from jitney import ray as ray
+    from jitney.compiling import compile as compile
     from jitney.export import export_onnx
     from jitney.splitting import split
     from jitney.tuning import optimize
@@ -79,7 +80,12 @@ __all__ = [
 
 # These take a second to import, so they are imported on first use.
 _LAZY_MODULES = ("bench", "export", "ray")
-_LAZY_FUNCTIONS = {"export_onnx": "export", "optimize": "tuning", "split": "splitting"}
+_LAZY_FUNCTIONS = {
+    "compile": "compiling",
+    "export_onnx": "export",
+    "optimize": "tuning",
+    "split": "splitting",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,13 +1,15 @@
 """jitney export"""
 
 import runpy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import jitney
 from jitney.export.report import Report
+from jitney.model.saving import Dynamic
+from jitney.verify.probes import Axis
 from rich.filesize import decimal
 
 from jitney_cli.display import labelled_rows, print_json, status
@@ -27,15 +29,13 @@ def export_model(
 ) -> None:
     for file in lowerings:
         runpy.run_path(str(file))
-    inputs, dynamic = inputs_for(path, specs, op_libraries, method), dict[str, dict[int, str]]()
-    for (name, axis), label in inputs.free.items():
-        dynamic.setdefault(name, {})[axis] = label
+    inputs = inputs_for(path, specs, op_libraries, method)
     with status() as progress:
         report = jitney.export_onnx(
             path,
             output,
             example=inputs.values,
-            dynamic=not fixed and (dynamic or True),
+            dynamic=not fixed and dynamic_of(inputs.free),
             op_libraries=op_libraries,
             method=method,
             progress=progress,
@@ -45,6 +45,14 @@ def export_model(
         print_json(report)
     else:
         click.echo(_as_text(report))
+
+
+def dynamic_of(free: Mapping[Axis, str]) -> Dynamic | bool:
+    """The dimensions that --input names or, if it names none, all that can change."""
+    dynamic: dict[str, dict[int, str]] = {}
+    for (name, axis), label in free.items():
+        dynamic.setdefault(name, {})[axis] = label
+    return dynamic or True
 
 
 def _as_text(report: Report) -> str:

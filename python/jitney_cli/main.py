@@ -230,7 +230,7 @@ def quantize(**options: Any) -> None:
 @_common
 @_writes
 def export(**options: Any) -> None:
-    """Write a TorchScript file as ONNX, checked against the original.
+    """Write a model as ONNX, checked against the original.
 
     Each dimension that the model accepts at other sizes stays free. If --input names some
     dimensions, only those stay free.
@@ -238,6 +238,25 @@ def export(**options: Any) -> None:
     from jitney_cli.export import export_model
 
     export_model(**options)
+
+
+@cli.command("compile")
+@_model
+@click.argument("output", metavar="OUT.jitney", type=click.Path(path_type=Path))
+@_inputs
+@click.option("--fixed", is_flag=True, help="Fix every dimension at the example's size.")
+@_precision
+@_json
+@_common
+@_writes
+def compile_(**options: Any) -> None:
+    """Write a model as a .jitney file, which runs without torch.
+
+    The file is checked against the original. Its dimensions stay free as for export.
+    """
+    from jitney_cli.compile import compile_model
+
+    compile_model(**options)
 
 
 def _numbers(

@@ -13,8 +13,7 @@ import torch
 from jitney._native import native
 from jitney.common.files import StrPath, atomic_path, paths
 from jitney.common.modules import quiet_torchscript
-from jitney.common.scratch import scratch_folder
-from jitney.errors import ExportError, InputError, LoadError
+from jitney.errors import ExportError, LoadError
 from jitney.export.conversion import Conversion, Plan
 from jitney.export.graph import opsets
 from jitney.export.graph.runtime import import_onnxruntime
@@ -22,17 +21,17 @@ from jitney.export.original import Original
 from jitney.export.report import Report
 from jitney.export.search import Progress, Search, learn_shapes
 from jitney.export.source import Source
-from jitney.model import Model, load, require_torchscript
-from jitney.model.formats.archives import save_module
+from jitney.model import load
 from jitney.model.formats.examples import example_to_store
-from jitney.model.saving import Dynamic, flat_example, free_axes, save
+from jitney.model.saving import Dynamic, flat_example, free_axes
+from jitney.model.sources import ModelSource, files_of, load_as_torchscript
 from jitney.verify.probes import Probes, Values
 
 TARGETS = ("standard", "onnxruntime")
 
 
 def export_onnx(
-    model: torch.nn.Module | StrPath,
+    model: ModelSource,
     path: StrPath,
     example_inputs: Any = None,
     *,
@@ -46,7 +45,7 @@ def export_onnx(
     method: str | None = None,
     progress: Progress = lambda _: None,
 ) -> Report:
-    """Writes a module, or a TorchScript file, as ONNX.
+    """Writes a module, a ``torch.export`` program, or a file of either kind, as ONNX.
 
     The file gives the original's answer or refuses the input. If no such file can be made, this
     raises :class:`ExportError` and writes nothing.
@@ -71,24 +70,20 @@ def export_onnx(
         raise ExportError(f"an export is checked in ONNX Runtime, and {error}") from None
 
     libraries = paths(op_libraries)
-    sources = libraries if isinstance(model, torch.nn.Module) else [Path(model), *libraries]
     with ExitStack() as stack:
-        temporary = stack.enter_context(atomic_path(path, sources))
+        temporary = stack.enter_context(atomic_path(path, [*files_of(model), *libraries]))
         data = temporary.with_name(f"{Path(path).resolve().name}.data")
         for context in (quiet_torchscript(), torch.no_grad(), torch.random.fork_rng([])):
             stack.enter_context(context)
         progress("Loading")
-        if isinstance(model, torch.nn.Module):
-            saved = stack.enter_context(scratch_folder()) / "model.pt"
-            _save(model, saved, example_inputs, example_kwargs)
-            model = saved
-        loaded = load(model, op_libraries=libraries, method=method, optimize=False)
-        require_torchscript(loaded, model, "export")
-        source = Source(Path(model), loaded)
+        file, loaded = load_as_torchscript(
+            stack, model, "export", example_inputs, example_kwargs, libraries, method
+        )
+        source = Source(file, loaded)
         given = dict(
             example or flat_example(loaded, example_inputs, example_kwargs) or loaded.example
         )
-        inputs, defaulted = _complete(loaded, source, given)
+        inputs, defaulted = source.complete_example(given)
 
         progress("Trying other sizes")
         original, probes = Original(loaded, source, inputs), Probes(inputs, loaded.stateful)
@@ -107,28 +102,6 @@ def export_onnx(
             *(str(Path(path).resolve().with_name(Path(file).name)) for file in report.files[1:]),
         ),
     )
-
-
-def _save(module: torch.nn.Module, path: Path, args: Any, kwargs: Mapping[str, Any] | None) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
-        save_module(module, path)
-    else:
-        save(module, path, args, example_kwargs=kwargs, store_example=False)
-
-
-def _complete(model: Model, source: Source, given: Values) -> tuple[Values, set[str]]:
-    needed = [spec.name for spec in model.signature.inputs if not spec.optional]
-    if needed and not given:
-        raise ExportError(
-            f"the file stores no example, so the export needs one for: {', '.join(needed)}. "
-            "Pass example_inputs, or --input on the command line"
-        )
-    source.check_types()
-    try:
-        model.stream().infer(given)
-    except InputError as error:
-        raise ExportError(f"the model fails on the example: {error}") from None
-    return source.complete(given)
 
 
 class _Writer:

@@ -8,7 +8,7 @@ import torch
 
 from jitney._native import native
 from jitney.common.nested import leaves
-from jitney.errors import Error, ExportError
+from jitney.errors import Error, ExportError, InputError
 from jitney.export.graph.corrections import CorrectingBuilder
 from jitney.export.graph.opsets import WRITTEN_FOR
 from jitney.export.script import paths
@@ -51,13 +51,25 @@ class Source:
         #: Whether an answer may depend on strides, which ONNX does not have.
         self.sees_layout = bool(kinds & _LAYOUT_READERS or (writes and kinds & _VIEWS_OR_COPIES))
 
-    def check_types(self) -> None:
+    def complete_example(self, given: Values) -> tuple[Values, set[str]]:
+        """As :meth:`complete`. Raises :class:`ExportError` unless the model takes these inputs."""
+        needed = [spec.name for spec in self._model.signature.inputs if not spec.optional]
+        if needed and not given:
+            raise ExportError(
+                f"the file stores no example, so the export needs one for: {', '.join(needed)}. "
+                "Pass example_inputs, or --input on the command line"
+            )
         for parameter in self.parameters:
             if not native.has_flat_form(parameter.type) and not parameter.has_default_value():
                 raise ExportError(
                     f"the input '{parameter.name}' is a {parameter.type.annotation_str}, which "
-                    "ONNX cannot take; use tensors, numbers, or tuples, lists and dicts of them"
+                    "only torch can take; use tensors, numbers, or tuples, lists and dicts of them"
                 )
+        try:
+            self._model.stream().infer(given)
+        except InputError as error:
+            raise ExportError(f"the model fails on the example: {error}") from None
+        return self.complete(given)
 
     def complete(self, given: Values) -> tuple[Values, set[str]]:
         """Returns the inputs in order, under their full flat names and with defaults filled in, and

@@ -5,6 +5,7 @@ import gc
 import statistics
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from jitney.common.modules import copy_module, quiet_torchscript
 from jitney.common.nested import map_leaves
 from jitney.common.scratch import scratch_folder
 from jitney.errors import Error, InputError
-from jitney.model import Model, load, require_torchscript
+from jitney.model import Model, load
 from jitney.model.formats.archives import extra_files, save_module
+from jitney.model.sources import ModelSource, files_of, load_as_torchscript
 from jitney.quantization import modules
 from jitney.quantization.graphs import GraphRewriter
 from jitney.quantization.grid import Bits
@@ -30,14 +32,14 @@ from jitney.quantization.sites import Site, float_report
 
 
 def quantize(
-    model: nn.Module | StrPath, bits: Bits | None = None, *, samples: Any = (), **options: Any
+    model: ModelSource, bits: Bits | None = None, *, samples: Any = (), **options: Any
 ) -> nn.Module:
     """A new, scriptable module in eval mode, whose linear and convolution layers are packed.
 
     Layers that were trained on a grid keep exactly that grid.
 
     Args:
-        model: A module, scripted or not, or the path of a TorchScript file.
+        model: A module, scripted or not, a ``torch.export`` program, or a file of either kind.
         bits: 2 to 8, or ``"ternary"``; by default 8. With ``max_error``, the narrowest to try.
         samples: Real inputs to calibrate and measure on. Each is a tensor, a tuple of arguments,
             or a dict of them by name.
@@ -56,20 +58,18 @@ def quantize(
 
 
 def quantize_with_report(
-    model: nn.Module | StrPath, bits: Bits | None = None, *, samples: Any = (), **options: Any
+    model: ModelSource, bits: Bits | None = None, *, samples: Any = (), **options: Any
 ) -> tuple[nn.Module, Report]:
     """As :func:`quantize`, and also returns a report of the widths, sizes and errors."""
     if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         return _quantize_module(model, _as_samples(samples), Settings(bits, **options))
     with scratch_folder() as folder, quiet_torchscript():
-        if isinstance(model, nn.Module):
-            save_module(model, model := folder / "float.pt")
         report = quantize_file(model, folder / "packed.pt", bits, samples=samples, **options)
         return torch.jit.load(folder / "packed.pt"), report
 
 
 def quantize_file(
-    source: StrPath,
+    source: ModelSource,
     target: StrPath,
     bits: Bits | None = None,
     *,
@@ -84,23 +84,25 @@ def quantize_file(
     example. It compares the written file with ``source`` as torch runs it.
     """
     libraries = paths(op_libraries)
-    original = load(source, op_libraries=libraries, method=method, optimize=False)
-    require_torchscript(original, source, "quantize")
-    settings = Settings(bits, **options)
-    inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
-    data = _data_of(settings)
-    if not inputs and original.example:
-        inputs, data = [original.example], "stored example"
-        settings = replace(settings, calibrate=False)
-    _runner(original)(inputs[:1])  # The first call reveals any state that a custom operator writes.
+    with quiet_torchscript(), ExitStack() as stack:
+        file, original = load_as_torchscript(
+            stack, source, "quantize", None, None, libraries, method
+        )
+        settings = Settings(bits, **options)
+        inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
+        data = _data_of(settings)
+        if not inputs and original.example:
+            inputs, data = [original.example], "stored example"
+            settings = replace(settings, calibrate=False)
+        _runner(original)(inputs[:1])  # The first call reveals state that a custom operator writes.
 
-    with quiet_torchscript(), atomic_path(target, [source, *libraries]) as temporary:
-        report = _write_packed(source, original, temporary, method, inputs, settings, data)
+        temporary = stack.enter_context(atomic_path(target, [*files_of(source), *libraries]))
+        report = _write_packed(file, original, temporary, method, inputs, settings, data)
         del original  # Timing loads the weights again.
         gc.collect()
         native.release_free_memory()
         if inputs:
-            before = load(source, method=method)
+            before = load(file, method=method)
             before.stream().infer(inputs[0])  # Its first call takes most memory, so it runs alone.
             after = load(temporary, method=method)
             report = replace(report, speedup=_speedup(before, after, inputs[0]))
@@ -118,7 +120,7 @@ def _write_packed(
 ) -> Report:
     rewriter = GraphRewriter(source, original, settings.static)
     if not rewriter.sites:
-        raise Error(f"'{source}' has no linear or convolution layer with float weights to pack")
+        raise Error("the model has no linear or convolution layer with float weights to pack")
     # Made now, since it loads the file again, and the rounded weights take no room yet.
     spare = [GraphRewriter(source, original, settings.static)]
     float_layers: list[LayerReport] = []

@@ -72,6 +72,9 @@ class Node:
             return file, int(line), ""
         match = re.search(r'File "(.*)", line (\d+)', text)
         marked = re.search(r"(.*)\n.*<--- HERE", text)
+        # Code that jitney wrote for an FX graph names the user's line in a comment.
+        if marked and (origin := re.search(r"  # from (.*):(\d+)$", marked[1])):
+            return origin[1], int(origin[2]), ""
         return match and (match[1], int(match[2]), marked[1].strip() if marked else "")
 
     def location(self) -> str:

@@ -17,11 +17,11 @@ from jitney.common import folders
 from jitney.common.files import StrPath, atomic_folder, paths
 from jitney.common.scratch import scratch_folder
 from jitney.errors import Error, ModelWarning
-from jitney.model import load, require_torchscript
 from jitney.model.formats.examples import copy_for_sharing
 from jitney.model.preparing import prepare
 from jitney.model.reference import Reference
 from jitney.model.saving import flat_example
+from jitney.model.sources import ModelSource, files_of, load_as_torchscript
 from jitney.quantization.report import Data
 from jitney.tuning.candidates import ORIGINAL, Job, Recipe, recipes
 from jitney.tuning.report import Candidate, Report
@@ -33,7 +33,7 @@ GOALS = ("latency", "throughput")
 
 
 def optimize(
-    path: StrPath,
+    path: ModelSource,
     folder: StrPath,
     example_inputs: Any = None,
     *,
@@ -51,10 +51,11 @@ def optimize(
     method: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Report:
-    """Tries each way to run a TorchScript file, checks it against the original, and writes a folder
-    with the fastest, for :func:`jitney.load` and ``jitney serve``.
+    """Tries each way to run a model, checks it against the original, and writes a folder with the
+    fastest, for :func:`jitney.load` and ``jitney serve``.
 
     Args:
+        path: A module, a ``torch.export`` program, or a file of either kind.
         example_inputs: A tuple of the method's arguments, or the only one. By default, the example
             that the file stores.
         example: Instead of ``example_inputs``, inputs under the signature's flat names.
@@ -76,23 +77,24 @@ def optimize(
             raise Error(f"{name} is {value}; it must be positive, and at most a million")
     libraries = tuple(fspath(library.resolve()) for library in paths(op_libraries))
     progress("Loading")
-    original = load(path, device, libraries, method, optimize=False)
-    require_torchscript(original, path, "optimize")
-    given = dict(example or flat_example(original, example_inputs))
-    if original.signature.inputs and not (given or original.example):
-        raise Error(f"'{path}' stores no example; pass example_inputs, or --input")
-
     with ExitStack() as stack:
-        target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED, path, libraries))
+        file, original = load_as_torchscript(
+            stack, path, "optimize", example_inputs, None, libraries, method, device
+        )
+        given = dict(example or flat_example(original, example_inputs))
+        if original.signature.inputs and not (given or original.example):
+            raise Error("the model stores no example; pass example_inputs, or --input")
+        (named,) = files_of(path) or [file]
+        target = stack.enter_context(atomic_folder(folder, folders.OPTIMIZED, named, libraries))
         scratch = stack.enter_context(scratch_folder(target))
         source = target / folders.ORIGINAL
         # When a folder is optimized again, its original.pt is the only copy, so keep it as it is.
-        own = folders.is_original_of(Path(folder), Path(path))
-        copy_for_sharing(original, Path(path), source, True if own else store_example)
+        own = folders.is_original_of(Path(folder), file)
+        copy_for_sharing(original, file, source, True if own else store_example)
         if given:
             source = scratch / "model.pt"
             learnt = prepare(
-                path, source, given, free=free, store_example=store_example, method=method
+                file, source, given, free=free, store_example=store_example, method=method
             )
             original = original.with_signature(learnt, given)
         data: Data = "stored example" if not given else "samples" if calibrate else "generated data"
@@ -139,7 +141,7 @@ def optimize(
                 stacklevel=2,
             )
         kept = [file.replace(target / file.name).name for file in candidates.files[winner.name]]
-        identity = folders.identity(Path(folder), Path(path))
+        identity = folders.identity(Path(folder), named)
         manifest = _manifest(identity, job, goal, by_name[winner.name], winner, kept)
         (target / folders.OPTIMIZED).write_text(json.dumps(manifest, indent=2) + "\n")
     return Report(fspath(folder), goal, rows[winner.name], tuple(rows.values()), data)

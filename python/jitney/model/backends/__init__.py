@@ -18,6 +18,7 @@ class Program(Protocol):
     warnings: list[str]
     weight_bytes: int
     data_branch: str
+    optimizations: list[str]
 
     def run(self, values: list[Any]) -> list[Any]: ...
 

@@ -9,14 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from jitney._native import native
+from jitney.common.files import StrPath
+from jitney.common.modules import quiet_torchscript
 from jitney.common.nested import leaves
 from jitney.errors import LoadError
+from jitney.model.formats.archives import save_module
 from jitney.model.formats.interface import Interface, StateSlot
+from jitney.model.fx.effects import trains, written_placeholders
+from jitney.model.fx.exported import script_program
+from jitney.model.fx.modules import MemoryFile
+from jitney.model.fx.statements import Unscriptable
 from jitney.model.signature import Signature, ValueSpec
+from jitney.verify.comparison import difference
+from jitney.verify.probes import random_tensor
 
 _NUMBERS = {int: "int64", float: "float64", bool: "bool"}
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -30,18 +40,19 @@ class _Leaf:
 
 
 class ExportedProgram:
-    def __init__(self, path: Path, device: str) -> None:
-        program = _read(path)
+    def __init__(self, source: StrPath | torch.export.ExportedProgram, device: str) -> None:
+        is_open = isinstance(source, torch.export.ExportedProgram)
+        program: Any = source if is_open else _read(Path(source))  # type: ignore[arg-type]
         if device != "cpu" or any(not tensor.is_cpu for tensor in program.state_dict.values()):
             program = move_to_device_pass(program, device)
-        self._device = device
+        self._program, self._device = program, device
         self._module = program.module()
         self._in_spec = program.call_spec.in_spec
         self._lock = threading.Lock()
         self.optimizations: list[str] = []
 
         placeholders = program.graph.find_nodes(op="placeholder")
-        written = _written(program.graph)
+        written = written_placeholders(program.graph)
         signature = program.graph_signature
         user, self._state = [], {}
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
@@ -70,9 +81,9 @@ class ExportedProgram:
         tree = _tree(program.call_spec.out_spec)
         self._interface.result = self._describe_result(tree, None, results)
 
-        declared = Signature(tuple(self.inputs), tuple(self.outputs))
+        self._declared = Signature(tuple(self.inputs), tuple(self.outputs))
         given = pytree.tree_leaves(program.example_inputs or ())
-        example = {
+        self._example = {
             s.name: given[i] for s, i in zip(self.inputs, self._input_leaves, strict=True) if given
         }
         for name, tensor in self._state.items():
@@ -80,7 +91,9 @@ class ExportedProgram:
             self.inputs.append(port)
             self.outputs.append(port)
             self._interface.state.append(StateSlot(name, port.name, port.name, tensor))
-        self.metadata = self._interface.metadata(declared, example | self._interface.fixed)
+        self.metadata = self._interface.metadata(
+            self._declared, self._example | self._interface.fixed
+        )
         calls = [node for node in program.graph.nodes if hasattr(node.target, "_schema")]
         self.operators = sorted({node.target._schema.name for node in calls})
         data_dependent = (
@@ -100,7 +113,7 @@ class ExportedProgram:
                 f"{node.target._schema.name} is fixed in training mode in the graph; call eval() "
                 "before torch.export, and save the model again"
                 for node in calls
-                if _trains(node)
+                if trains(node)
             }
         )
         weights = [*program.state_dict.values(), *program.constants.values()]
@@ -110,7 +123,49 @@ class ExportedProgram:
         }
 
     def as_torchscript(self) -> Path | None:
-        return None
+        """The file that the runtime loads in this program's place, if one can be made."""
+        self._file = MemoryFile()
+        try:
+            if self._device != "cpu":
+                return None
+            self.write_torchscript(self._file.path)
+        except Unscriptable as error:
+            self.optimizations.append(f"none: torch runs this program, since {error}")
+            return None
+        return self._file.path
+
+    def write_torchscript(self, path: Path) -> None:
+        """Raises :class:`Unscriptable` unless the file gives this program's answers."""
+        with quiet_torchscript(), torch.no_grad(), torch.random.fork_rng([]):
+            scripted = script_program(self._program, self._module, self._interface)
+            example = self._example | self._interface.fixed if self._example else {}
+            save_module(scripted, path, native.extra_files("forward", self._declared, example))
+            # The two modules share their state.
+            saved = [tensor.clone() for tensor in self._state.values()]
+            try:
+                expected = self._first_answers(self._module, saved)
+            except Exception:
+                raise Unscriptable("it stores no example that it can be checked on") from None
+            try:
+                with torch.jit.optimized_execution(False):
+                    problem = difference(self._first_answers(scripted, saved), expected)
+            except RuntimeError as error:
+                problem = str(error).strip().splitlines()[-1]
+        if problem:
+            raise Unscriptable(f"as TorchScript it gives another answer ({problem})")
+
+    def _first_answers(self, module: Any, saved: list[torch.Tensor]) -> list[Any]:
+        given = list(self._leaves)
+        for index, spec in zip(self._input_leaves, self.inputs, strict=False):
+            given[index] = self._example.get(spec.name, self._leaves[index])
+        torch.default_generator.manual_seed(0)
+        try:
+            args, kwargs = pytree.tree_unflatten(list(map(_concrete, given)), self._in_spec)
+            result = [*leaves(module(*args, **kwargs)), *self._state.values()]
+            return [x.clone() if torch.is_tensor(x) else x for x in result]
+        finally:
+            for tensor, value in zip(self._state.values(), saved, strict=True):
+                tensor.copy_(value)
 
     def run(self, values: list[Any]) -> list[Any]:
         given = list(self._leaves)
@@ -248,39 +303,14 @@ def _tuple(tree: Any, members: list[Any]) -> dict[str, Any]:
     return {"tuple": members} | named
 
 
+def _concrete(value: Any) -> Any:
+    """A copy of an input, or generated data for one that is only described."""
+    if isinstance(value, FakeTensor):
+        return random_tensor(value.dtype, list(map(_concrete, value.shape)))
+    if isinstance(value, torch.SymInt):
+        return value.node.hint or 2
+    return value.clone() if torch.is_tensor(value) else value
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-
-
-def _trains(node: Any) -> bool:
-    names = [argument.name for argument in node.target._schema.arguments]
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    if given.get("training") is True:
-        return given.get("running_mean") is not None
-    return given.get("train") is True and bool(given.get("p", given.get("dropout")))
-
-
-def _written(graph: torch.fx.Graph) -> set[Any]:
-    """The placeholders that the graph may write to, through views too."""
-    sources: dict[Any, set[Any]] = {}
-    written: set[Any] = set()
-    for node in graph.nodes:
-        sources[node] = {node} if node.op == "placeholder" else set()
-        schema = getattr(node.target, "_schema", None)
-        for index, argument in enumerate(schema.arguments if schema else ()):
-            given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
-            reached = set().union(*(sources.get(leaf, ()) for leaf in leaves(given)))
-            if argument.alias_info is not None:
-                sources[node] |= reached
-            writes = argument.alias_info is not None and argument.alias_info.is_write
-            if writes or (argument.name.startswith("running_") and _trains(node)):
-                written |= reached
-        if schema is None and node.op == "call_function":
-            reached = set().union(*(sources[source] for source in node.all_input_nodes))
-            sources[node] |= reached
-            # If a subgraph, such as a `no_grad` block, writes anything, count all its inputs.
-            for inner in node.all_input_nodes:
-                body: Any = getattr(graph.owning_module, str(inner.target), None)
-                if inner.op == "get_attr" and hasattr(body, "graph") and _written(body.graph):
-                    written |= reached
-    return written

@@ -40,8 +40,8 @@ Value constant_like(Arguments& a) {
 // `Count` of the start, the end and the step are given.
 template <size_t Count>
 Value arange(Arguments& a) {
-  const Value given[] = {Count == 1 ? Value(int64_t{0}) : a[0], a[Count == 1 ? 0 : 1],
-                         Count == 3 ? a[2] : Value(int64_t{1})};
+  std::vector<Value> given{int64_t{0}, int64_t{0}, int64_t{1}};
+  for (size_t i = 0; i < Count; ++i) given[Count == 1 ? 1 : i] = a[i];
   const bool is_whole =
       std::ranges::none_of(given, [](const Value& x) { return std::holds_alternative<double>(x); });
   const DType dtype = dtype_at(a, Count).value_or(is_whole ? DType::int64 : DType::float32);
