@@ -18,7 +18,7 @@ CTEST := ctest --output-on-failure --no-tests=error --parallel $(CMAKE_BUILD_PAR
 # Test processes share the cores, so an idle OpenMP thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: build engine wheel plain demo test test-cxx test-python test-full gpu emulate sanitize \
+.PHONY: build engine wheel engine-wheel plain demo test test-cxx test-python test-full gpu emulate sanitize \
 	sanitize-server fuzz soak accuracy bench lint format clean
 
 build: $(BUILD)/installed
@@ -47,6 +47,10 @@ build/engine/installed: $(BUILD)/installed $(shell find python/engine -type f ! 
 wheel: .venv/ready
 	.venv/bin/python -m pip wheel --no-deps --no-build-isolation --wheel-dir $(or $(DIST),dist) . \
 		-C build-dir=build/wheel
+
+engine-wheel: .venv/ready
+	.venv/bin/python -m pip wheel --no-deps --no-build-isolation --wheel-dir $(or $(DIST),dist) \
+		./python/engine -C build-dir=$(CURDIR)/build/engine
 
 build/googletest:
 	.ci/fetch-googletest $@
@@ -102,11 +106,12 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-rec
 KERNEL_SANITIZERS := $(SANITIZERS) -fno-sanitize=null,alignment,object-size,vptr,pointer-overflow \
 	-fno-sanitize-address-use-after-scope -Wno-error
 ISAS ?= generic;avx2;avx512;avx512_vnni
+PARTS ?= engine_plan;engine_program;engine_file;engine_standalone
 # ThreadSanitizer cannot start under the widest address randomisation of recent kernels.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize: build build/googletest
 	$(CONFIGURE) -B build/sanitize -DJITNEY_ENGINE_ONLY=ON \
-		-DJITNEY_SANITIZE='$(ISAS);engine_plan;scheduler' \
+		-DJITNEY_SANITIZE='$(ISAS);$(PARTS);scheduler' \
 		-DJITNEY_SANITIZER_FLAGS='$(KERNEL_SANITIZERS)'
 	cmake --build build/sanitize --target tests
 	$(CTEST) build/sanitize

@@ -29,6 +29,11 @@ file(GLOB kernel_tests CONFIGURE_DEPENDS ops/*_test.cpp)
 jitney_add_tests(kernel_tests SOURCES ${kernel_tests} LIBRARIES jitney_standalone)
 jitney_add_unity_source(kernel_tests engine_tests GLOB engine/*_test.cpp)
 
+jitney_add_tests(file_tests SOURCES standalone/file_test.cpp
+  LIBRARIES jitney_c_interface jitney_standalone)
+target_compile_definitions(file_tests PRIVATE
+  JITNEY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/compatibility/version_1")
+
 jitney_add_tests(scheduler_tests
   SOURCES runtime/scheduler_test.cpp ${PROJECT_SOURCE_DIR}/runtime/serving/scheduling/scheduler.cpp
     ${PROJECT_SOURCE_DIR}/runtime/serving/scheduling/fair_share.cpp)

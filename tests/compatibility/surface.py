@@ -39,6 +39,8 @@ DOCUMENTED = """
     export.register_symbolics() export.translation_table()
     export_onnx().fixed_dimensions export_onnx().free_dimensions export_onnx().inconclusive
     export_onnx().lossy export_onnx().refusals export_onnx().route export_onnx().untested_branches
+    compile() compile().fixed_inputs compile().inconclusive compile().precision_error
+    compile().refusals
     quantization.prepare() quantization.quantize_file() quantization.quantize_with_report()
     quantization.quantize_file().error quantization.quantize_file().measured_on
     quantization.quantize_file().choices quantization.quantize_file().changed_choices

@@ -34,6 +34,17 @@ def check_onnx(path, example, calls):
     yield from compare(model, path, calls, 2 if model.stateful else 1)
 
 
+def check_compile(path, example, calls):
+    try:
+        jitney.compile(path, path + ".jitney", example)
+    except jitney.Error as error:
+        yield "", "compile_refused", str(error)[:300]
+        return
+    model = jitney.load(path + ".jitney")
+    calls = [c for c in calls if c[0] not in ("caller_autocast", "channels_last", "strided")]
+    yield from compare(model, path, calls, 2)
+
+
 def check_bfloat16(path, example, calls):
     """The result must be about as near to the original as the model says."""
     with mock.patch.dict(os.environ, JITNEY_EMULATE_BFLOAT16="1"), warnings.catch_warnings():
@@ -95,6 +106,7 @@ def _near_the_original(model, path, calls, reported):
 CHECKS = {
     "load": check_load,
     "onnx": check_onnx,
+    "compile": check_compile,
     "quantize": check_quantize,
     "static": check_static,
     "bfloat16": check_bfloat16,

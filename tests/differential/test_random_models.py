@@ -13,11 +13,13 @@ FULL = pytest.mark.full
     [
         ("load", range(60)),
         ("onnx", range(6)),
+        ("compile", range(12)),
         ("quantize", range(20)),
         ("static", range(20, 30)),
         ("bfloat16", range(20)),
         pytest.param("load", range(1000, 2000), marks=FULL),
         pytest.param("onnx", range(1000, 1200), marks=FULL),
+        pytest.param("compile", range(1000, 1300), marks=FULL),
         pytest.param("quantize", range(1000, 1200), marks=FULL),
         pytest.param("static", range(1200, 1400), marks=FULL),
         pytest.param("bfloat16", range(1000, 1200), marks=FULL),

@@ -58,8 +58,10 @@ class Model:
         #: The attributes that calls change.
         self.state = state
         try:
-            self._result = _builder(json.loads(interface)["result"], [y.name for y in self.outputs])
-        except (ValueError, LookupError, TypeError, RecursionError):
+            described = json.loads(interface)
+            self._result = _builder(described["result"], [y.name for y in self.outputs])
+            self._defaults = {a["name"]: a.get("default") for a in described["arguments"]}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise LoadError(
                 "its interface does not fit its graph; compile the model again"
             ) from None
@@ -90,12 +92,13 @@ class Model:
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
         if kwargs or len(args) != len(self.inputs):
             names = [x.name for x in self.inputs[len(args) :]]
-            if len(args) > len(self.inputs) or set(kwargs) != set(names):
+            given = {n: x for n in names if (x := self._defaults.get(n)) is not None} | dict(kwargs)
+            if len(args) > len(self.inputs) or set(given) != set(names):
                 raise InputError(
                     f"the model takes {[x.name for x in self.inputs]}, and got {len(args)} by "
                     f"position and {list(kwargs)} by name"
                 )
-            args += tuple(kwargs[name] for name in names)
+            args += tuple(given[name] for name in names)
         with self._lock:
             outputs = _engine.run(self._stream, args)
             if outputs is None:

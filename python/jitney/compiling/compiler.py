@@ -79,7 +79,7 @@ def compile(
         given = example or flat_example(loaded, example_inputs, example_kwargs) or loaded.example
         source = Source(file, loaded)
         inputs, _ = source.complete_example(dict(given))
-        fixed = {name: x for name, x in inputs.items() if not _is_port(x, name in given)}
+        fixed = {name: x for name, x in inputs.items() if isinstance(x, str | list)}
         translation = Translation(file, loaded, inputs, set(fixed))
 
         progress("Trying other sizes")
@@ -130,10 +130,6 @@ def compile(
         precision,
         error,
     )
-
-
-def _is_port(value: Any, is_given: bool) -> bool:
-    return torch.is_tensor(value) or (is_given and isinstance(value, int | float))
 
 
 def _signature(

@@ -9,7 +9,7 @@ from jitney.model.signature import Signature
 class Report:
     file: str
     signature: Signature
-    #: Inputs that can have only one value: text, lists, and arguments that the example leaves out.
+    #: Inputs that can have only one value: text, and lists of numbers or of text.
     fixed_inputs: tuple[str, ...]
     #: The attributes that each stream keeps between calls.
     state: tuple[str, ...]

@@ -17,7 +17,7 @@ from jitney.model import Model
 from jitney.model.formats.interface import literal
 from jitney.torchscript import syntax
 from jitney.torchscript.methods import read_methods
-from jitney.torchscript.nodes import replace_with_constant, storage_of, walk
+from jitney.torchscript.nodes import constant, replace_with_constant, storage_of, walk
 from jitney.torchscript.syntax import Variable
 from jitney.verify.probes import Values
 
@@ -112,6 +112,8 @@ class Translation:
             if node.kind() in _ALWAYS_FALSE:
                 replace_with_constant(graph, node.output(), False)
         native.freeze(self._module._c, [method], state)
+        while _decide_conditions(graph):
+            native.freeze(self._module._c, [method], state)
         return arguments
 
     def _assemble(self, names: Any, ports: Mapping[str, Variable], example: Values) -> Variable:
@@ -183,27 +185,25 @@ class Translation:
     def _flatten(self, variable: Variable, value: Any, name: str | None, answer: Values) -> Any:
         """Adds an output for each tensor and number in ``value``, which is what ``variable`` holds
         on the example. A call on which it has another structure is refused."""
-        body, constant, label = self.program.body, self.program.constant, native.flat_name(name)
+        body, known, label = self.program.body, self.program.constant, native.flat_name(name)
         many = isinstance(value, list) and label in answer
         first = value[0] if many and value else value
         if torch.is_tensor(value) or type(first) in _NUMBERS:
             kind = "Tensor" if torch.is_tensor(value) else type(first).__name__
             body.outputs += (
-                body.call("aten::tensor", variable, constant(_code_of(first)))
-                if many
-                else [variable]
+                body.call("aten::tensor", variable, known(_code_of(first))) if many else [variable]
             )
             self.outputs[label] = value
             return {"output": label, "type": {"list": kind} if many else kind}
         if many or value is None or isinstance(value, str):
             test = "aten::__is__" if value is None else "aten::eq"
-            self._require(*body.call(test, variable, constant(value)), f"'{label}' is {value!r}")
+            self._require(*body.call(test, variable, known(value)), f"'{label}' is {value!r}")
             return literal(value)
         if isinstance(value, dict):
             body.call("prim::ListUnpack", variable, results=2 * len(value))
             pairs = []
             for key, item in value.items():
-                (member,) = body.call("aten::__getitem__.Dict_str", variable, constant(key))
+                (member,) = body.call("aten::__getitem__.Dict_str", variable, known(key))
                 inner = native.member_name(name, key, True)
                 pairs.append([key, self._flatten(member, item, inner, answer)])
             return {"dict": pairs}
@@ -235,6 +235,21 @@ class Translation:
         for what, places in sorted(self._problems.items()):
             lines += [f"  {what}", *list(places)[:3]]
         return "\n".join([*lines, "Rewrite them with other operators, or keep to jitney.load."])
+
+
+def _decide_conditions(graph: Any) -> bool:
+    """Folds conditions such as ``x.dim() == 4 and False``, which guard the unused modes of scripted
+    functions. Returns whether there were any."""
+    found = False
+    for node in graph.findAllNodes("prim::If"):
+        for output, *sides in zip(
+            node.outputs(), *(b.outputs() for b in node.blocks()), strict=True
+        ):
+            first, second = map(constant, sides)
+            if isinstance(first, bool) and first is second and output.uses():
+                replace_with_constant(graph, output, first)
+                found = True
+    return found
 
 
 def _result_of(model: Model, method: Any, example: Values) -> Any:

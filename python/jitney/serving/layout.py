@@ -9,7 +9,7 @@ from pathlib import Path
 from jitney.common.folders import manifest_in, read_manifest
 from jitney.errors import LoadError
 
-_MODEL_SUFFIXES = {".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript"}
+_MODEL_SUFFIXES = {".pt", ".onnx", ".pt2", ".jitney", ".jit", ".ts", ".torchscript"}
 # A file with one of these may be TorchScript, a checkpoint, or a model for another runtime. Loading
 # it tells which, and the repository's index gives the reason if it cannot be served.
 _POSSIBLE_SUFFIXES = {

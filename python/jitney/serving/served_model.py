@@ -19,7 +19,7 @@ from jitney.serving.versions import State, Version
 if TYPE_CHECKING:
     from jitney.serving.triton_config import Config
 
-_FILE_NAMES = ("model.pt", "model.onnx", "model.pt2")
+_FILE_NAMES = ("model.pt", "model.onnx", "model.pt2", "model.jitney")
 # Stands for a failure that concerns all versions, such as a config that does not parse.
 _WHOLE_MODEL = -1
 

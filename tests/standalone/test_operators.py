@@ -1,0 +1,65 @@
+"""The operators of .jitney files, against torch. See engine/formulas.py for the notation."""
+
+import jitney
+import jitney_engine
+import pytest
+import torch
+from corpus.reference import assert_same
+from engine import test_operators as hosted
+from engine.formulas import SIZES, Formula
+from standalone.calls import as_tensors
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore:Using padding='same'"
+)
+
+# What jitney.load leaves to torch.
+OWN = [
+    "torch.add(x, y, alpha=2), torch.sub(ids, count, alpha=3), torch.minimum(x, row), x.min(y)",
+    "ids // 2, (ids - 3) // -2, x // 0.3, (ids - 2) % 3, x % -0.7, (ids - 9) % count",
+    "torch.div(ids - 3, 2, rounding_mode='trunc'), torch.div(x, y, rounding_mode='floor')",
+    "x.abs() ** 1.7, 2 ** x, x.abs() ** y, x.double() ** 2, x.double().exp(), ids.sqrt()",
+    "x.sin(), ids.cos(), x.abs().log(), x.abs().log1p(), x.abs().log10(), F.softplus(x * 15)",
+    "(x * 3).floor(), (x * 3).ceil(), (ids / 2).round(), ids.floor(), (x * 9).long()",
+    "x.sum(), y.mean(), x.max(), ids.min(), mask.any(), mask.all(), (x > 0).all(1), ids.any(-1)",
+    "x.cumsum(1), ids.cumsum(-1), mask.cumsum(0), x.tril(), y.triu(1), band.tril(-1)",
+    "torch.outer(row, column[:, 0]), x.index_select(1, ids[0, :, 0]), w(5, 3)[ids - 5]",
+    "x[:, ids[0]], image[:, ids[0, 0], ids[0, 1]], torch.meshgrid(row, column[:, 0], indexing='xy')",
+    "F.pad(x, [2, 3], 'reflect'), F.pad(image, [1, 0, 2, 1], 'replicate'), F.pad(x, [1, 2])",
+    "torch.cat([torch.zeros(0), x, y], 1), torch.stack(x.unbind(-1)), torch.eye(x.size(-1))",
+    "torch.zeros(x.size(0), 2), torch.ones([3], dtype=torch.int64), torch.full([2], 0.5) + number",
+    "torch.zeros_like(ids), torch.full_like(x, 3), x.new_ones([2, 2]), ids.new_full([1], 7)",
+    "torch.arange(x.size(-1)), torch.arange(2, 9, 3), torch.arange(0.5, 2.0, 0.25) * number",
+    "torch.tensor([x.size(0), 3]), torch.tensor([[1.5], [x.size(-1) / 2]]), torch.tensor(True)",
+    "x * int(count), x + float(number), x if bool(number > 0) else -x, row * int(ids[0, 0, 0].item())",
+    "x * (x.size(-1) // -2 + x.size(-1) % -3 + max(x.size(0), 2) - min(x.shape) + abs(-len(x)))",
+    "x * (x.size(-1) ** 0.5 + int(x.size(-1) / 2) - float(x.size(0) in [1, 7]))",
+    "x.view(x.shape[:1] + [-1]), torch.stack([x, y, x * y][1:]), {'a': x, 'b': y}['b'] * 2",
+    "x.clone().copy_(row), (x + 1).fill_(2), (ids + 1).zero_(), (x * 2)[:, 1:3].mul_(3)",
+]
+HOSTED = [
+    case
+    for name, cases in vars(hosted).items()
+    if name.isupper() and isinstance(cases, list)
+    for entry in cases
+    for case in ([(entry, False)] if isinstance(entry, str) else entry)
+]
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_traced"),
+    [(expression, False) for expression in OWN]
+    + [pytest.param(*case, marks=pytest.mark.full) for case in HOSTED],
+)
+def test_an_operator_gives_torchs_answer(expression, is_traced, tmp_path):
+    formula = Formula(expression, tmp_path, is_traced)
+    small, large = formula.inputs(SIZES[0]), formula.inputs(SIZES[1])
+    names = [*formula.names, "side"]
+    dynamic = {
+        name: [axis for axis in range(x.dim()) if x.size(axis) != y.size(axis)]
+        for name, x, y in zip(names, small, large, strict=True)
+    }
+    jitney.compile(formula.path, tmp_path / "m.jitney", small, dynamic=dynamic)
+    model = jitney_engine.load(tmp_path / "m.jitney")
+    for inputs in (small, large):
+        assert_same(as_tensors(model(*map(torch.Tensor.numpy, inputs))), formula.original(*inputs))
