@@ -9,7 +9,7 @@ WERROR ?= ON
 # Folders are listed too, since removing a file changes only its folder's time.
 SOURCES := $(shell find CMakeLists.txt cmake ops runtime python/bindings ! -path '*__pycache__*')
 CXX_FILES := $(filter %.cpp %.h %.cu %.cuh,$(SOURCES)) $(wildcard examples/*/*.c examples/*/*.cpp \
-	tests/*/*.cpp tests/*/*.h benchmarks/*.c benchmarks/*.cpp python/engine/*.cpp)
+	tests/*/*.c tests/*/*.cpp tests/*/*.h benchmarks/*.cpp benchmarks/programs/* python/engine/*.cpp)
 # One job per core: more only compete for memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -Wno-deprecated -DJITNEY_WERROR=$(WERROR) \

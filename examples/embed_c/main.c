@@ -60,7 +60,8 @@ int main(int argc, char** argv) {
   }
   if (jitney_run(stream, &image, 1, outputs, kOutputs)) fail(jitney_error_message());
 
-  if (outputs[0].dtype != JITNEY_INT64 || outputs[0].rank != 2) fail("this is not the digit reader");
+  if (outputs[0].dtype != JITNEY_INT64 || outputs[0].rank != 2)
+    fail("this is not the digit reader");
   const int64_t* digits = outputs[0].data;
   for (int64_t i = 0; i < outputs[0].shape[1]; ++i) printf("%" PRId64, digits[i]);
   putchar('\n');

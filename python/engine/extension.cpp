@@ -190,8 +190,9 @@ Object run(PyObject* const* args) {
   const auto allocate = [](void* context, size_t, DType dtype, const Dims& sizes) {
     Call& current = *static_cast<Call*>(context);
     return current.released.with_gil([&] {
-      const Object array = owned(PyObject_CallFunctionObjArgs(
-          make_array, shape_of(sizes).get(), PyList_GetItem(dtypes, static_cast<int>(dtype)), nullptr));
+      const Object array = owned(
+          PyObject_CallFunctionObjArgs(make_array, shape_of(sizes).get(),
+                                       PyList_GetItem(dtypes, static_cast<int>(dtype)), nullptr));
       if (PyList_Append(current.outputs, array.get()) != 0) throw PythonError();
       return Buffer(array.get(), PyBUF_WRITABLE).buf;
     });
@@ -201,7 +202,8 @@ Object run(PyObject* const* args) {
 }
 
 PyObject* raise(jitney_status status, const char* message) {
-  const Object text(PyUnicode_DecodeUTF8(message, std::ssize(std::string_view(message)), "replace"));
+  const Object text(
+      PyUnicode_DecodeUTF8(message, std::ssize(std::string_view(message)), "replace"));
   const Object error(PyObject_CallFunction(make_error, "iO", status, text.get()));
   if (error) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
   return nullptr;

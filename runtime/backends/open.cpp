@@ -66,7 +66,8 @@ std::unique_ptr<Backend> open_file(const std::filesystem::path& path, const Load
   std::unique_ptr<Backend> backend = torchscript::load(Archive(*script), device, options);
   backend->amend_info([&](ModelInfo& info) {
     info.format = "torch.export";
-    for (std::string& warning : exported->describe().warnings) info.warnings.push_back(std::move(warning));
+    for (std::string& warning : exported->describe().warnings)
+      info.warnings.push_back(std::move(warning));
   });
   return backend;
 }
@@ -80,7 +81,8 @@ std::unique_ptr<Backend> open_stages(const std::filesystem::path& path,
   read_manifest(path, kSplitManifest, [&](const json::value& manifest) {
     for (const json::value& name : manifest.at("files").as_array()) {
       const std::filesystem::path stage = file_in(path, name);
-      if (!options.allow_native_code && std::filesystem::exists(stage) && !is_onnx(stage) && !is_compiled(stage)) {
+      if (!options.allow_native_code && std::filesystem::exists(stage) && !is_onnx(stage) &&
+          !is_compiled(stage)) {
         check_native_code(Archive(stage), options);
       }
     }
@@ -132,9 +134,9 @@ c10::Device usable_device(const std::string& name) {
 Opened open_model(const std::filesystem::path& path, const LoadOptions& options) {
   const std::optional<std::string_view> manifest = manifest_in(path);
   return manifest == kOptimizedManifest
-                      ? open_optimized(OptimizedFolder::read(path), options)
-                      : Opened{manifest ? open_stages(path, options) : open_file(path, options),
-                               options.method};
+             ? open_optimized(OptimizedFolder::read(path), options)
+             : Opened{manifest ? open_stages(path, options) : open_file(path, options),
+                      options.method};
 }
 
 }  // namespace jitney

@@ -46,8 +46,10 @@ class Mutator {
     }
     if (kind == 3) header[below(header.size())] = static_cast<char>(below(256));
     if (kind == 4) header.erase(below(header.size()), below(40));
-    for (int i = 0; kind == 5 && i < 30; ++i) data[below(data.size())] = static_cast<char>(below(256));
-    for (size_t i = 0, count = kind > 5 ? 1 + below(3) : below(2); i < count; ++i) change_number(header);
+    for (int i = 0; kind == 5 && i < 30; ++i)
+      data[below(data.size())] = static_cast<char>(below(256));
+    for (size_t i = 0, count = kind > 5 ? 1 + below(3) : below(2); i < count; ++i)
+      change_number(header);
     header.append(63 - (header.size() + 7) % 64, ' ');
     const uint64_t length = header.size();
     std::string file = std::string(reinterpret_cast<const char*>(&length), 8) + header + data;
@@ -61,19 +63,41 @@ class Mutator {
 
   // Half of the changes fall among the constants, where sizes, axes and strides are.
   void change_number(std::string& header) {
-    static const char* const kValues[] = {
-        "0", "1", "-1", "2", "3", "-2", "7", "64", "100000", "2147483647", "-2147483648",
-        "4294967296", "4611686018427387904", "9223372036854775807", "-9223372036854775808", "null",
-        "true", "[]", "[1,2]", "[[0]]", R"(\"a\")", R"({\"float\":\"nan\"})",
-        R"({\"float\":\"1e300\"})", R"({\"float\":\"0.5\"})", R"({\"tensor\":\"1\"})"};
+    static const char* const kValues[] = {"0",
+                                          "1",
+                                          "-1",
+                                          "2",
+                                          "3",
+                                          "-2",
+                                          "7",
+                                          "64",
+                                          "100000",
+                                          "2147483647",
+                                          "-2147483648",
+                                          "4294967296",
+                                          "4611686018427387904",
+                                          "9223372036854775807",
+                                          "-9223372036854775808",
+                                          "null",
+                                          "true",
+                                          "[]",
+                                          "[1,2]",
+                                          "[[0]]",
+                                          R"(\"a\")",
+                                          R"({\"float\":\"nan\"})",
+                                          R"({\"float\":\"1e300\"})",
+                                          R"({\"float\":\"0.5\"})",
+                                          R"({\"tensor\":\"1\"})"};
     const size_t constants = header_.find(R"(\"constants\")");
     const size_t start = below(2) == 0 ? constants + below(header_.find(R"(\"body\")") - constants)
                                        : program_ + below(header_.size() - program_);
     const size_t at = header.find_first_of("0123456789", start);
     const size_t end = header.find_first_not_of("0123456789", at);
     if (end == std::string::npos || end - at > 9) return;
-    const int64_t near = std::stoll(header.substr(at, end - at)) + static_cast<int64_t>(below(9)) - 4;
-    header.replace(at, end - at, below(2) == 0 ? std::to_string(near) : kValues[below(std::size(kValues))]);
+    const int64_t near =
+        std::stoll(header.substr(at, end - at)) + static_cast<int64_t>(below(9)) - 4;
+    header.replace(at, end - at,
+                   below(2) == 0 ? std::to_string(near) : kValues[below(std::size(kValues))]);
   }
 
   std::mt19937_64 random_;
@@ -97,8 +121,11 @@ void load_and_run(const std::string& file, const standalone::Model& original, Ou
   jitney_stream_limit_memory(stream, 4 << 20);
   std::vector<jitney_tensor> inputs;
   for (const auto& x : original.check_inputs) {
-    jitney_tensor& to = inputs.emplace_back(jitney_tensor{
-        static_cast<uint8_t>(x->dtype), x->sizes.size(), {}, const_cast<void*>(x->pin()), SIZE_MAX});
+    jitney_tensor& to = inputs.emplace_back(jitney_tensor{static_cast<uint8_t>(x->dtype),
+                                                          x->sizes.size(),
+                                                          {},
+                                                          const_cast<void*>(x->pin()),
+                                                          SIZE_MAX});
     std::ranges::copy(x->sizes, to.shape);
   }
   size_t count = 0;
@@ -121,7 +148,8 @@ void load_and_run(const std::string& file, const standalone::Model& original, Ou
 
 class CompiledFile : public testing::TestWithParam<const char*> {
  protected:
-  std::filesystem::path path_ = std::filesystem::path(JITNEY_FIXTURES) / (GetParam() + std::string(".jitney"));
+  std::filesystem::path path_ =
+      std::filesystem::path(JITNEY_FIXTURES) / (GetParam() + std::string(".jitney"));
 };
 
 TEST_P(CompiledFile, GivesItsStoredAnswer) {

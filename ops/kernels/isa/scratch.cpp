@@ -30,7 +30,8 @@ void return_scratch(void* block, size_t bytes) {
 
 ScratchCache::~ScratchCache() {
   for (void* block : idle_) {
-    while (block != nullptr) ::operator delete(std::exchange(block, static_cast<void*>(next_block(block))));
+    while (block != nullptr)
+      ::operator delete(std::exchange(block, static_cast<void*>(next_block(block))));
   }
 }
 

@@ -32,7 +32,8 @@ class ProgramBackend : public Backend {
       for (const StateSlot& slot : interface_.state) info.state.push_back(slot.name);
     });
     if (flat_.state.empty()) return;
-    interface_.state.push_back({"", flat_.inputs.size(), flat_.outputs.size(), flat_.initial_state});
+    interface_.state.push_back(
+        {"", flat_.inputs.size(), flat_.outputs.size(), flat_.initial_state});
     flat_.inputs.emplace_back();
   }
 

@@ -26,7 +26,8 @@ at::Tensor copy_of(const void* data, at::IntArrayRef sizes, at::ScalarType dtype
 class Tensors : public alone::Destination {
  public:
   void* output(size_t, engine::DType dtype, const engine::Dims& sizes) override {
-    const at::Tensor y(at::detail::empty_cpu({sizes.begin(), sizes.end()}, static_cast<at::ScalarType>(dtype)));
+    const at::Tensor y(
+        at::detail::empty_cpu({sizes.begin(), sizes.end()}, static_cast<at::ScalarType>(dtype)));
     outputs.emplace_back(y);
     return y.mutable_data_ptr();
   }
@@ -68,7 +69,8 @@ class CompiledFile : public Program {
     info.operators.assign(operators.begin(), operators.end());
     info.data_branch = info.metadata["data_branch"];
     for (const auto& [name, tensor] : model_->container.tensors) {
-      if (!name.starts_with("check.")) info.weight_bytes += alone::bytes_of(tensor->dtype, tensor->sizes);
+      if (!name.starts_with("check."))
+        info.weight_bytes += alone::bytes_of(tensor->dtype, tensor->sizes);
     }
     info.optimizations = {model_->products == kernels::Products::float32
                               ? "compiled for the engine"
@@ -78,8 +80,8 @@ class CompiledFile : public Program {
         copy_of(model_->initial_state.data(), {std::ssize(model_->initial_state)}, at::kLong);
     for (const engine::ConstantPtr& x : model_->check_inputs) {
       const alone::Port& port = model_->inputs[info.example.size()];
-      const at::Tensor tensor =
-          copy_of(x->pin(), {x->sizes.begin(), x->sizes.end()}, static_cast<at::ScalarType>(x->dtype));
+      const at::Tensor tensor = copy_of(x->pin(), {x->sizes.begin(), x->sizes.end()},
+                                        static_cast<at::ScalarType>(x->dtype));
       info.example.push_back({port.name, port.is_number ? c10::IValue(tensor.item()) : tensor});
     }
     return info;

@@ -143,16 +143,18 @@ LoweringIndex::LoweringIndex(std::initializer_list<std::span<const Lowering>> ta
 
 const Lowering* LoweringIndex::find(std::string_view name) const {
   constexpr std::string_view kDefault = "aten::";
-  const auto found = by_name_.find(name.starts_with(kDefault) ? name.substr(kDefault.size()) : name);
+  const auto found =
+      by_name_.find(name.starts_with(kDefault) ? name.substr(kDefault.size()) : name);
   return found == by_name_.end() ? nullptr : found->second;
 }
 
 const Lowering* find_lowering(std::string_view name) {
   static const LoweringIndex index{
-      structure_lowerings(), view_lowerings(), copy_lowerings(), elementwise_lowerings(),
-      product_lowerings(), convolution_lowerings(), resampling_lowerings(),
-      reduction_lowerings(), normalization_lowerings(), attention_lowerings(),
-      recurrent_lowerings(), quantized_lowerings(), own_operator_lowerings()};
+      structure_lowerings(),   view_lowerings(),      copy_lowerings(),
+      elementwise_lowerings(), product_lowerings(),   convolution_lowerings(),
+      resampling_lowerings(),  reduction_lowerings(), normalization_lowerings(),
+      attention_lowerings(),   recurrent_lowerings(), quantized_lowerings(),
+      own_operator_lowerings()};
   return index.find(name);
 }
 

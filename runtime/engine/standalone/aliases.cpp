@@ -19,8 +19,9 @@ void Aliases::add_view(const Statement& statement, std::span<const Value> inputs
     return for_each_tensor(result, [&](const Value& view) { entry_of(view).may_be_copy = true; });
   }
   const std::string_view name = statement.name;
-  const bool has_format = name == "aten::contiguous" ||
-                          (name.starts_with("aten::to.") && std::holds_alternative<int64_t>(inputs.back()));
+  const bool has_format =
+      name == "aten::contiguous" ||
+      (name.starts_with("aten::to.") && std::holds_alternative<int64_t>(inputs.back()));
   const Dims& sizes = Arguments::sizes_of(inputs[0]);
   for_each_tensor(result, [&](const Value& view) {
     if (Arguments::dtype_of(view) != Arguments::dtype_of(inputs[0])) return;
@@ -35,7 +36,9 @@ void Aliases::add_view(const Statement& statement, std::span<const Value> inputs
     }
     const int64_t axis = Arguments::wrap_axis(std::get<int64_t>(inputs[1]), sizes.size());
     const auto* given = std::get_if<int64_t>(&inputs[2]);
-    const int64_t start = given == nullptr ? 0 : *given < 0 ? std::max<int64_t>(*given + sizes[axis], 0) : *given;
+    const int64_t start = given == nullptr ? 0
+                          : *given < 0     ? std::max<int64_t>(*given + sizes[axis], 0)
+                                           : *given;
     entry.window = {inputs[0], axis, start, selects ? 1 : Arguments::sizes_of(view)[axis]};
   });
 }

@@ -61,8 +61,9 @@ size_t check_start(std::string_view start, uint64_t file_bytes) {
   }
   if (start.size() < kCheckedFrom) refuse_file("it is cut short");
   if (!start.substr(kLengthBytes + kMagic.size()).starts_with(kVersion)) {
-    throw Failure(JITNEY_BAD_FILE,
-                  "its format is newer than version 1, which this engine reads; upgrade the engine");
+    throw Failure(
+        JITNEY_BAD_FILE,
+        "its format is newer than version 1, which this engine reads; upgrade the engine");
   }
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
@@ -86,36 +87,39 @@ Container parse(const std::shared_ptr<FloatBuffer>& memory, size_t size, size_t 
       std::string_view(file + kChecksumAt, kChecksumDigits)) {
     refuse_file("it is cut short, or its checksum differs");
   }
-  return reading_json({file + kLengthBytes, data_at - kLengthBytes}, [&](const json::value& header) {
-    Container container;
-    size_t next = data_at;
-    for (const auto& [name, entry] : header.as_object()) {
-      if (name == "__metadata__") {
-        for (const auto& [key, text] : entry.as_object()) container.metadata[key] = text.as_string();
-        continue;
-      }
-      const DType dtype = stored_dtype(entry.at("dtype").as_string());
-      Dims sizes;
-      for (const json::value& length : entry.at("shape").as_array()) {
-        sizes.push_back(length.as_int64());
-        if (sizes[-1] < 0 || sizes[-1] > INT32_MAX) refuse_file("a size is out of range");
-      }
-      Dims bounded = sizes;  // An empty tensor's strides must not overflow either.
-      std::ranges::replace(bounded, 0, 1);
-      const auto bytes = static_cast<size_t>(std::min(bytes_of(dtype, sizes), bytes_of(dtype, bounded)));
-      const json::value& offsets = entry.at("data_offsets");
-      if (offsets.at(0) != next - data_at || offsets.at(1) != next + bytes - data_at ||
-          bytes > size - next || (bytes > 0 && next % element_bytes(dtype) != 0)) {
-        refuse_file("a tensor's offsets are wrong");
-      }
-      const auto tensor = std::make_shared<StoredTensor>(memory, file + next);
-      describe_constant(*tensor, dtype, sizes);
-      container.tensors[name] = tensor;
-      next += bytes;
-    }
-    if (next != size) refuse_file("it has bytes after its last tensor");
-    return container;
-  });
+  return reading_json(
+      {file + kLengthBytes, data_at - kLengthBytes}, [&](const json::value& header) {
+        Container container;
+        size_t next = data_at;
+        for (const auto& [name, entry] : header.as_object()) {
+          if (name == "__metadata__") {
+            for (const auto& [key, text] : entry.as_object())
+              container.metadata[key] = text.as_string();
+            continue;
+          }
+          const DType dtype = stored_dtype(entry.at("dtype").as_string());
+          Dims sizes;
+          for (const json::value& length : entry.at("shape").as_array()) {
+            sizes.push_back(length.as_int64());
+            if (sizes[-1] < 0 || sizes[-1] > INT32_MAX) refuse_file("a size is out of range");
+          }
+          Dims bounded = sizes;  // An empty tensor's strides must not overflow either.
+          std::ranges::replace(bounded, 0, 1);
+          const auto bytes =
+              static_cast<size_t>(std::min(bytes_of(dtype, sizes), bytes_of(dtype, bounded)));
+          const json::value& offsets = entry.at("data_offsets");
+          if (offsets.at(0) != next - data_at || offsets.at(1) != next + bytes - data_at ||
+              bytes > size - next || (bytes > 0 && next % element_bytes(dtype) != 0)) {
+            refuse_file("a tensor's offsets are wrong");
+          }
+          const auto tensor = std::make_shared<StoredTensor>(memory, file + next);
+          describe_constant(*tensor, dtype, sizes);
+          container.tensors[name] = tensor;
+          next += bytes;
+        }
+        if (next != size) refuse_file("it has bytes after its last tensor");
+        return container;
+      });
 }
 
 std::shared_ptr<FloatBuffer> memory_for(size_t bytes) {
@@ -171,15 +175,15 @@ Container Container::from_path(const char* path) {
     int descriptor;
   };
   const File file{open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status {};
+  struct stat status{};
   if (file.descriptor < 0 || fstat(file.descriptor, &status) != 0) fail_with_errno();
   if (!S_ISREG(status.st_mode)) {
     throw Failure(JITNEY_BAD_FILE, "it is not a file; pass the path of a .jitney file");
   }
   const auto read_start = [&](void* to, size_t count) {
     for (size_t done = 0; done < count;) {
-      const ssize_t got =
-          pread(file.descriptor, static_cast<char*>(to) + done, count - done, static_cast<off_t>(done));
+      const ssize_t got = pread(file.descriptor, static_cast<char*>(to) + done, count - done,
+                                static_cast<off_t>(done));
       if (got == 0) refuse_file("it is cut short");
       if (got < 0 && errno != EINTR) fail_with_errno();
       done += std::max<ssize_t>(got, 0);

@@ -39,7 +39,8 @@ OwnedTensor::OwnedTensor(DType type, const Dims& lengths)
 void describe_constant(Constant& constant, DType dtype, const Dims& sizes) {
   constant.dtype = dtype;
   constant.sizes = sizes;
-  constant.strides = sizes.product() == 0 ? Dims::filled(sizes.size(), 1) : contiguous_strides(sizes);
+  constant.strides =
+      sizes.product() == 0 ? Dims::filled(sizes.size(), 1) : contiguous_strides(sizes);
   if (sizes.empty()) constant.scalar = real_of(read_element(dtype, constant.pin()));
 }
 

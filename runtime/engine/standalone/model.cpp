@@ -55,10 +55,14 @@ class ProgramReader {
 
   static Port read_port(const json::value& entry) {
     const std::string_view name = entry.at("dtype").as_string();
-    const auto* dtype = std::ranges::find(kDTypeNames, name, &std::pair<DType, std::string_view>::second);
+    const auto* dtype =
+        std::ranges::find(kDTypeNames, name, &std::pair<DType, std::string_view>::second);
     if (dtype == std::end(kDTypeNames)) refuse_file("an input or output has an unknown dtype");
-    Port port{std::string(entry.at("name").as_string()), entry.at("number").as_bool(), dtype->first,
-              std::nullopt, {}};
+    Port port{std::string(entry.at("name").as_string()),
+              entry.at("number").as_bool(),
+              dtype->first,
+              std::nullopt,
+              {}};
     if (entry.at("shape").is_null()) return port;
     port.sizes.emplace();
     for (const json::value& size : entry.at("shape").as_array()) {
@@ -219,7 +223,8 @@ class ProgramReader {
 Model::Model(Container file) : container(std::move(file)) {
   const auto text = container.metadata.extract("program");
   if (text.empty()) refuse_file("it has no program");
-  reading_json(text.mapped(), [&](const json::value& program) { ProgramReader(*this).read(program); });
+  reading_json(text.mapped(),
+               [&](const json::value& program) { ProgramReader(*this).read(program); });
 }
 
 }  // namespace jitney::engine::standalone

@@ -11,7 +11,8 @@
 namespace jitney::engine::standalone {
 namespace {
 
-constexpr size_t kMaxForms = 32, kMaxPiecesPerCall = 4096, kMaxPiecesPerForm = 4 * kMaxPiecesPerCall;
+constexpr size_t kMaxForms = 32, kMaxPiecesPerCall = 4096,
+                 kMaxPiecesPerForm = 4 * kMaxPiecesPerCall;
 constexpr const char* kOverMemoryLimit = "it needs more memory than the stream's limit";
 
 int64_t bits_at(const void* data, DType dtype) {
@@ -36,17 +37,20 @@ void check_signature(std::span<const Port> ports, std::span<const InputTensor> i
     const Port& port = ports[i];
     const Dims& sizes = inputs[i].sizes;
     std::string tie;
-    bool fits = inputs[i].dtype == port.dtype && std::cmp_equal(sizes.size(), port.dimensions.size());
+    bool fits =
+        inputs[i].dtype == port.dtype && std::cmp_equal(sizes.size(), port.dimensions.size());
     for (int axis = 0; fits && axis < sizes.size(); ++axis) {
       const int64_t fixed = port.sizes.value_or(Dims())[axis];
       const int64_t expected =
           fixed >= 0 ? fixed : free.try_emplace(port.dimensions[axis], sizes[axis]).first->second;
       fits = sizes[axis] == expected;
-      if (!fits && fixed < 0) tie = ", where " + port.dimensions[axis] + " is " + std::to_string(expected);
+      if (!fits && fixed < 0)
+        tie = ", where " + port.dimensions[axis] + " is " + std::to_string(expected);
     }
     if (fits) continue;
-    throw Failure(JITNEY_BAD_ARGUMENT, "input '" + port.name + "' is " + describe(inputs[i].dtype, sizes) +
-                                           ", expected " + describe_port(port) + tie);
+    throw Failure(JITNEY_BAD_ARGUMENT, "input '" + port.name + "' is " +
+                                           describe(inputs[i].dtype, sizes) + ", expected " +
+                                           describe_port(port) + tie);
   }
 }
 
@@ -73,8 +77,10 @@ Runner::Form& Runner::form_of(const Call& call) {
   key_.assign(1, static_cast<int64_t>(std::bit_floor<uint64_t>(call.executor.threads)));
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const auto& [dtype, sizes, data] = call.inputs[i];
-    const bool is_number = model_->inputs[i].is_number && sizes.empty() && dtype == model_->inputs[i].dtype;
-    key_.insert(key_.end(), {static_cast<int64_t>(dtype), sizes.size(), is_number ? bits_at(data, dtype) : 0});
+    const bool is_number =
+        model_->inputs[i].is_number && sizes.empty() && dtype == model_->inputs[i].dtype;
+    key_.insert(key_.end(),
+                {static_cast<int64_t>(dtype), sizes.size(), is_number ? bits_at(data, dtype) : 0});
     key_.insert(key_.end(), sizes.begin(), sizes.end());
   }
   const std::span<const int64_t> words = StateLayout::words_in(call.state);
@@ -158,7 +164,8 @@ const Runner::Piece* Runner::record(Form& form, const Call& call) {
     for (const Value& value : *values) {
       for_each_tensor(value, [&](const Value& x) {
         last.results.push_back({Arguments::dtype_of(x), Arguments::sizes_of(x)});
-        if (last.results.back().sizes.product() > 0) tracer.graph().outputs.push_back(std::get<Node*>(x));
+        if (last.results.back().sizes.product() > 0)
+          tracer.graph().outputs.push_back(std::get<Node*>(x));
       });
     }
   }
@@ -171,7 +178,8 @@ const Runner::Piece* Runner::record(Form& form, const Call& call) {
 void Runner::compile(Piece& piece, Graph& graph, const Call& call) const {
   graph.remove_dead_nodes();
   for (const Node* node : graph.nodes()) {
-    require(node->is<op::Expand>() || bytes_of(node->dtype, node->sizes) <= max_bytes, kOverMemoryLimit);
+    require(node->is<op::Expand>() || bytes_of(node->dtype, node->sizes) <= max_bytes,
+            kOverMemoryLimit);
   }
   if (graph.outputs.empty()) return;
   optimize(graph, cache_floats_of(key_.front()));
@@ -201,7 +209,8 @@ bool Runner::run_last_piece(const Piece& piece, const Call& call, Destination& d
   results_.clear();
   for (size_t i = 0; i < piece.results.size(); ++i) {
     const auto& [dtype, sizes] = piece.results[i];
-    void* place = i < outputs ? destination.output(i, dtype, sizes) : state + layout.offsets[i - outputs];
+    void* place =
+        i < outputs ? destination.output(i, dtype, sizes) : state + layout.offsets[i - outputs];
     if (sizes.product() > 0) results_.push_back(place);
   }
   if (std::ranges::count(results_, nullptr) > 0) return false;
@@ -211,7 +220,8 @@ bool Runner::run_last_piece(const Piece& piece, const Call& call, Destination& d
 }
 
 void Runner::run_plan(const Piece& piece, const Call& call) {
-  if (!piece.plan || piece.plan->run(registers_, results_, arenas_, call.executor, call.stop)) return;
+  if (!piece.plan || piece.plan->run(registers_, results_, arenas_, call.executor, call.stop))
+    return;
   throw Failure(JITNEY_REFUSED,
                 "an index or a divisor is out of range, or attention is not finite; check the "
                 "inputs' values");

@@ -26,7 +26,8 @@ void append_words(const Value& value, std::vector<int64_t>& words) {
     for (const Value& item : (*list)->items) append_words(item, words);
   } else if (is_tensor(value)) {
     const Dims& sizes = Arguments::sizes_of(value);
-    words.insert(words.end(), {kTensor, sizes.size(), static_cast<int64_t>(Arguments::dtype_of(value))});
+    words.insert(words.end(),
+                 {kTensor, sizes.size(), static_cast<int64_t>(Arguments::dtype_of(value))});
     words.insert(words.end(), sizes.begin(), sizes.end());
   } else {
     words.insert(words.end(), {kNone, 0});

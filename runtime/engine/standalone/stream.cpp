@@ -79,9 +79,8 @@ bool Stream::run(std::span<const InputTensor> inputs, Allocate allocate, void* c
 
 // A first call often gives the state its sizes, and the second call would then need a plan too.
 void Stream::look_ahead(std::span<const InputTensor> inputs, const cpu::Executor& executor) {
-  if (model->state_names.empty() ||
-      std::ranges::equal(StateLayout::words_in(state_.data()),
-                         StateLayout::words_in(next_state_.data()))) {
+  if (model->state_names.empty() || std::ranges::equal(StateLayout::words_in(state_.data()),
+                                                       StateLayout::words_in(next_state_.data()))) {
     return;
   }
   OwnedTensors discarded;
@@ -94,7 +93,8 @@ void Stream::look_ahead(std::span<const InputTensor> inputs, const cpu::Executor
 
 void check_stored_answer(const std::shared_ptr<const Model>& model) {
   if (model->check_outputs.size() != model->outputs.size()) {
-    throw Failure(JITNEY_REFUSED, "the file stores no check, since its model takes no generated input");
+    throw Failure(JITNEY_REFUSED,
+                  "the file stores no check, since its model takes no generated input");
   }
   std::vector<InputTensor> inputs;
   for (const ConstantPtr& x : model->check_inputs) inputs.push_back({x->dtype, x->sizes, x->pin()});

@@ -15,7 +15,8 @@ namespace jitney::engine::standalone {
 
 class ThreadPool::Workers {
  public:
-  // The workers that the calling thread's kernels use. Null inside a job, whose own loops run alone.
+  // The workers that the calling thread's kernels use. Null inside a job, whose own loops run
+  // alone.
   static inline thread_local Workers* current = nullptr;
 
   Workers() = default;
@@ -27,7 +28,8 @@ class ThreadPool::Workers {
   }
 
   void start(int threads) {
-    for (int index = 1; index < threads; ++index) threads_.emplace_back([this, index] { work(index); });
+    for (int index = 1; index < threads; ++index)
+      threads_.emplace_back([this, index] { work(index); });
   }
 
   static void split(int64_t count, cpu::Executor::Body body, const void* context) {
@@ -48,7 +50,8 @@ class ThreadPool::Workers {
   struct alignas(64) Counter {
     void advance() {
       ++value;
-      if (sleepers > 0) syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+      if (sleepers > 0)
+        syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
     }
 
     // Spins first, since the next step of a plan follows within microseconds.

@@ -41,7 +41,8 @@ Value lower(const Lowering& lowering, Graph& graph, std::vector<Value> inputs) {
 // A node that nothing else stands for, and that can be a graph's output.
 Node* own_node(Graph& graph, const Value& tensor) {
   const auto* constant = std::get_if<ConstantPtr>(&tensor);
-  Node* x = CallArguments(graph, {}).tensor(constant == nullptr ? tensor : graph.literal(*constant));
+  Node* x =
+      CallArguments(graph, {}).tensor(constant == nullptr ? tensor : graph.literal(*constant));
   return graph.add(op::Reshape{}, {x}, x->sizes, x->dtype);
 }
 
@@ -101,7 +102,8 @@ void Tracer::check_state_is_separate() {
   for (const Value& value : state()) {
     for_each_tensor(value, [&](const Value& x) {
       if (Arguments::sizes_of(x).product() == 0) return;
-      require(std::ranges::none_of(seen, [&](const Value& y) { return aliases_.may_share_memory(x, y); }),
+      require(std::ranges::none_of(seen,
+                                   [&](const Value& y) { return aliases_.may_share_memory(x, y); }),
               "two tensors of its state share memory, and it writes in place");
       seen.push_back(x);
     });
@@ -190,7 +192,8 @@ Value Tracer::run_operation(const Statement& statement, std::vector<Value>& inpu
   }
   if (kind == Lowering::Result::structure) return lower(*op.lowering, *graph_, inputs);
   const bool is_known = op.reads_sizes || std::ranges::none_of(inputs, holds_unknown);
-  Value result = is_known && !op.writes ? fold(statement, inputs) : lower(*op.lowering, *graph_, inputs);
+  Value result =
+      is_known && !op.writes ? fold(statement, inputs) : lower(*op.lowering, *graph_, inputs);
   if (op.writes) {
     Node* fresh = own_node(*graph_, result);
     require(fresh->sizes == Arguments::sizes_of(inputs[0]) &&

@@ -11,7 +11,8 @@ Dims weight_sizes(const Arguments& a, int rank) {
   const Dims shape = a.integers(5);
   const auto is_in_range = [](int64_t size) { return size >= 1 && size <= quantized::kMaxSize; };
   require(a.integer(4) == quantized::kFormatVersion && shape.size() == rank &&
-          std::ranges::all_of(shape, is_in_range) && shape.from(1).product() <= quantized::kMaxSize &&
+          std::ranges::all_of(shape, is_in_range) &&
+          shape.from(1).product() <= quantized::kMaxSize &&
           shape.from(2).product() <= quantized::kMaxTaps);
   return shape;
 }
@@ -44,11 +45,13 @@ quantized::Layer packed_layer(const Arguments& a, int64_t groups,
   const std::optional<ActivationFunction> activation = quantized::activation_named(a.text(9));
   require(bits >= 2 && bits <= 8 && activation && !(depthwise && group_size));
   const quantized::PackedSizes packed(groups, shape[0] / groups, k_size, depthwise);
-  const Dims scales{packed.blocks, ceil_div(k_size, group_size.value_or(k_size)), quantized::kBlock};
+  const Dims scales{packed.blocks, ceil_div(k_size, group_size.value_or(k_size)),
+                    quantized::kBlock};
   return {.tiles = static_cast<const uint8_t*>(
               data(1, DType::uint8, {packed.tiles, bits, quantized::kLineBytes})),
           .scales = static_cast<const float*>(data(2, DType::float32, scales)),
-          .bias = a.is_none(3) ? nullptr : static_cast<const float*>(data(3, DType::float32, {shape[0]})),
+          .bias = a.is_none(3) ? nullptr
+                               : static_cast<const float*>(data(3, DType::float32, {shape[0]})),
           .bits = static_cast<int>(bits),
           .outputs = shape[0] / groups,
           .k_size = k_size,
@@ -114,7 +117,8 @@ Value quantized_convolution(Arguments& a) {
   Node* x = a.floats(0);
   const Dims shape = weight_sizes(a, 4);
   const int64_t groups = a.integer(13);
-  require(x->rank() == 4 && groups >= 1 && shape[0] % groups == 0 && x->sizes[1] == groups * shape[1]);
+  require(x->rank() == 4 && groups >= 1 && shape[0] % groups == 0 &&
+          x->sizes[1] == groups * shape[1]);
   const auto axis = [&](int i) {
     const WindowAxis w{x->sizes[2 + i], shape[2 + i], a.integers(10, 2)[i], a.integers(11, 2)[i],
                        a.integers(12, 2)[i]};

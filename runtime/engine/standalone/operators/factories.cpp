@@ -17,7 +17,8 @@ std::optional<DType> dtype_at(const Arguments& a, size_t i) {
 
 Value filled(Arguments& a, const Dims& sizes, const Value& number, std::optional<DType> dtype) {
   const ConstantPtr element = tensor_of(number, dtype);
-  require(element->sizes.empty() && std::ranges::all_of(sizes, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }));
+  require(element->sizes.empty() &&
+          std::ranges::all_of(sizes, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }));
   if (sizes.product() > 0) return a.graph.expand(a.tensor(a.graph.literal(element)), sizes);
   const auto empty = std::make_shared<OwnedTensor>(element->dtype, sizes);
   describe_constant(*empty, element->dtype, sizes);
@@ -85,7 +86,9 @@ std::span<const Lowering> factory_operators() {
       {"new_ones", kNew, constant_like<true, 1>},
       {"new_full", kNew, constant_like<true, -1>},
       {"scalar_tensor", kNew,
-       [](Arguments& a) -> Value { return tensor_of(a[0], dtype_at(a, 1).value_or(DType::float32)); }},
+       [](Arguments& a) -> Value {
+         return tensor_of(a[0], dtype_at(a, 1).value_or(DType::float32));
+       }},
       {"tensor tensor.* as_tensor.* as_tensor.list", kNew,
        [](Arguments& a) -> Value { return tensor_of(a[0], dtype_at(a, 1)); }},
       {"arange", kNew, arange<1>},

@@ -110,7 +110,8 @@ std::span<const Lowering> list_operators() {
       {"_set_item.t", kKnown,
        [](Arguments& a) { return changeable(a, {&a[2], 1})[position(a, 1)] = a[2], a[0]; }},
       {"extend.t add_.t", kKnown, extend},
-      {"add.t", kKnown, [](Arguments& a) { return call(a, "extend.t", {list_of(a.list(0)), a[1]}); }},
+      {"add.t", kKnown,
+       [](Arguments& a) { return call(a, "extend.t", {list_of(a.list(0)), a[1]}); }},
       {"list.t copy.t", kKnown, [](Arguments& a) { return list_of(a.list(0)); }},
       {"slice.t", kKnown, slice_list},
       {"pop.t", kKnown,
@@ -124,9 +125,13 @@ std::span<const Lowering> list_operators() {
       {"prim::DictConstruct", kKnown, make_dict},
       {"_set_item.str _set_item.int", kKnown, set_key},
       {"__getitem__.Dict_str __getitem__.Dict_int", kKnown,
-       [](Arguments& a) { return require(find_key(a) != 0, "a key is missing"), a.list(0)[find_key(a)]; }},
-      {"__contains__.str __contains__.int", kKnown, [](Arguments& a) -> Value { return find_key(a) != 0; }},
-      {"len.Dict_str len.Dict_int", kKnown, [](Arguments& a) -> Value { return std::ssize(a.list(0)) / 2; }},
+       [](Arguments& a) {
+         return require(find_key(a) != 0, "a key is missing"), a.list(0)[find_key(a)];
+       }},
+      {"__contains__.str __contains__.int", kKnown,
+       [](Arguments& a) -> Value { return find_key(a) != 0; }},
+      {"len.Dict_str len.Dict_int", kKnown,
+       [](Arguments& a) -> Value { return std::ssize(a.list(0)) / 2; }},
       {"keys.str keys.int", kKnown, every_second<0>},
       {"values.str values.int", kKnown, every_second<1>},
   };

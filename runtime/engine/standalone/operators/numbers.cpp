@@ -54,7 +54,8 @@ bool are_equal(const Value& first, const Value& second) {
   if (left != nullptr && right != nullptr) {
     return std::ranges::equal((*left)->items, (*right)->items, are_equal);
   }
-  const bool has_real = std::holds_alternative<double>(first) || std::holds_alternative<double>(second);
+  const bool has_real =
+      std::holds_alternative<double>(first) || std::holds_alternative<double>(second);
   return has_real ? real_of(first) == real_of(second) : first == second;
 }
 
@@ -66,8 +67,7 @@ Value extreme_number(Arguments& a) {
   bool has_real = false;
   for (const Value& item : items) {
     has_real = has_real || std::holds_alternative<double>(item);
-    const Value is_better =
-        call(a, Largest ? "gt.int" : "lt.int", {item, best});
+    const Value is_better = call(a, Largest ? "gt.int" : "lt.int", {item, best});
     if (std::get<bool>(is_better)) best = item;
   }
   return has_real ? real_of(best) : best;
@@ -109,7 +109,8 @@ void print(const Value& value, std::string& to) {
   } else if (const auto* flag = std::get_if<bool>(&value)) {
     to += *flag ? "True" : "False";
   } else {
-    to += is_tensor(value) ? describe(Arguments::dtype_of(value), Arguments::sizes_of(value)) : "None";
+    to += is_tensor(value) ? describe(Arguments::dtype_of(value), Arguments::sizes_of(value))
+                           : "None";
   }
   require(to.size() <= 1 << 16, "a text is too long");
 }
@@ -144,15 +145,21 @@ std::span<const Lowering> number_operators() {
       {"mul.* mul", kKnown, wrapping<std::multiplies<>>},
       {"div.* div", kKnown, [](Arguments& a) -> Value { return real_of(a[0]) / real_of(a[1]); }},
       {"floordiv.* floordiv", kKnown, dividing<[](auto x, auto y) {
-         if constexpr (std::is_integral_v<decltype(x)>) return floor_quotient(x, y);
-         else return std::floor(x / y);
+         if constexpr (std::is_integral_v<decltype(x)>)
+           return floor_quotient(x, y);
+         else
+           return std::floor(x / y);
        }>},
-      {"remainder.* remainder", kKnown, dividing<[](auto x, auto y) { return floor_remainder(x, y); }>},
-      {"pow.*", kKnown, [](Arguments& a) -> Value { return std::pow(real_of(a[0]), real_of(a[1])); }},
-      {"neg.* neg.Scalar", kKnown, [](Arguments& a) { return call(a, "mul", {a[0], int64_t{-1}}); }},
+      {"remainder.* remainder", kKnown,
+       dividing<[](auto x, auto y) { return floor_remainder(x, y); }>},
+      {"pow.*", kKnown,
+       [](Arguments& a) -> Value { return std::pow(real_of(a[0]), real_of(a[1])); }},
+      {"neg.* neg.Scalar", kKnown,
+       [](Arguments& a) { return call(a, "mul", {a[0], int64_t{-1}}); }},
       {"prim::abs", kKnown,
        [](Arguments& a) { return real_of(a[0]) < 0 ? call(a, "neg.int", {a[0]}) : a[0]; }},
-      {"sqrt.* sqrt.Scalar", kKnown, [](Arguments& a) -> Value { return std::sqrt(real_of(a[0])); }},
+      {"sqrt.* sqrt.Scalar", kKnown,
+       [](Arguments& a) -> Value { return std::sqrt(real_of(a[0])); }},
       {"log.int log.float log.Scalar", kKnown,
        [](Arguments& a) -> Value { return std::log(real_of(a[0])); }},
       {"exp.* exp.Scalar", kKnown, [](Arguments& a) -> Value { return std::exp(real_of(a[0])); }},
@@ -176,17 +183,20 @@ std::span<const Lowering> number_operators() {
       {"__range_length", kKnown, range_length},
       {"__derive_index", kKnown,
        [](Arguments& a) { return call(a, "add", {a[1], call(a, "mul", {a[0], a[2]})}); }},
-      {"Bool.* Bool.Tensor", kKnown, [](Arguments& a) -> Value { return real_of(number_in(a)) != 0; }},
+      {"Bool.* Bool.Tensor", kKnown,
+       [](Arguments& a) -> Value { return real_of(number_in(a)) != 0; }},
       {"Int.* Int.Scalar Int.Tensor IntImplicit", kKnown, as_integer},
       {"Float.* Float.Scalar Float.Tensor FloatImplicit", kKnown,
        [](Arguments& a) -> Value { return real_of(number_in(a)); }},
-      {"item ScalarImplicit _local_scalar_dense", kKnown, [](Arguments& a) { return number_in(a); }},
+      {"item ScalarImplicit _local_scalar_dense", kKnown,
+       [](Arguments& a) { return number_in(a); }},
       {"prim::NumToTensor", kKnown,
        [](Arguments& a) -> Value {
          return std::holds_alternative<double>(a[0]) ? tensor_of(a[0], DType::float64)
                                                      : tensor_of(a[0]);
        }},
-      {"prim::dtype", kKnown, [](Arguments& a) -> Value { return static_cast<int64_t>(a.dtype_of(a[0])); }},
+      {"prim::dtype", kKnown,
+       [](Arguments& a) -> Value { return static_cast<int64_t>(a.dtype_of(a[0])); }},
       {"prim::device prim::type", kKnown, [](Arguments&) -> Value { return std::string("cpu"); }},
       {"prim::layout", kKnown, [](Arguments&) -> Value { return int64_t{0}; }},
       {"prim::is_cpu", kKnown, [](Arguments&) -> Value { return true; }},

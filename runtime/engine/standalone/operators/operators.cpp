@@ -15,9 +15,9 @@ const Lowering* find_any_lowering(std::string_view name) {
   // One entry serves all the overloads that take numbers, text and containers.
   const size_t dot = name.find('.');
   const bool takes_no_tensors =
-      dot != name.npos && is_among(name.substr(dot + 1),
-                                   {"int", "float", "bool", "str", "int_float", "float_int", "t",
-                                    "int_list", "float_list", "bool_list", "str_list", "device"});
+      dot != name.npos &&
+      is_among(name.substr(dot + 1), {"int", "float", "bool", "str", "int_float", "float_int", "t",
+                                      "int_list", "float_list", "bool_list", "str_list", "device"});
   return takes_no_tensors ? own.find(std::string(name.substr(0, dot)) + ".*") : nullptr;
 }
 
@@ -34,16 +34,17 @@ Operator find_operator(std::string_view name) {
   op.reads_number = is_among(name, {"aten::Bool.Tensor", "aten::Int.Tensor", "aten::Float.Tensor",
                                     "aten::item", "aten::ScalarImplicit", "aten::IntImplicit",
                                     "aten::FloatImplicit", "aten::_local_scalar_dense"});
-  op.reads_sizes = is_among(name, {"aten::new_zeros", "aten::new_ones", "aten::new_full",
-                                   "aten::new_empty", "aten::zeros_like", "aten::ones_like",
-                                   "aten::full_like", "aten::empty_like"});
+  op.reads_sizes = is_among(
+      name, {"aten::new_zeros", "aten::new_ones", "aten::new_full", "aten::new_empty",
+             "aten::zeros_like", "aten::ones_like", "aten::full_like", "aten::empty_like"});
   return op;
 }
 
 Value call(const Arguments& a, std::string_view name, const std::vector<Value>& values,
            Version version) {
   CallArguments arguments(a.graph, values);
-  return (version == Version::own ? find_any_lowering(name) : find_lowering(name))->lower(arguments);
+  return (version == Version::own ? find_any_lowering(name) : find_lowering(name))
+      ->lower(arguments);
 }
 
 }  // namespace jitney::engine::standalone
