@@ -80,9 +80,8 @@ def print_programs(title: str, module: nn.Module, shape: tuple[int, ...], calls:
     print(f"\n| {title} | First answer, ms | Peak, MiB | A call, µs |\n|---|--:|--:|--:|")
     for (runtime, file), rows in runs.items():
         first, peak, call = map(statistics.median, zip(*rows, strict=True))
-        print(
-            f"| {runtime}, {file.suffix} | {first * 1e3:.1f} | {peak / 1024:.1f} | {call * 1e6:.2f} |"
-        )
+        cells = f"{first * 1e3:.1f} | {peak / 1024:.1f} | {call * 1e6:.2f}"
+        print(f"| {runtime}, {file.suffix} | {cells} |")
 
 
 def print_calls(names: list[str]) -> None:

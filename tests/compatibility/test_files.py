@@ -1,8 +1,8 @@
 """Files as earlier releases wrote them. Add one when a format changes, and never rewrite any.
 
 Each holds nn.Sequential(Conv2d(2, 4, 3), ReLU(), Flatten(), Linear(36, 3)). answers.npz has an
-input, and under each file's name what it gave when it was saved. control.jitney (state, branches and
-loops), layers.jitney and operators.jitney hold other models, each with its own input and answer.
+input, and under each file's name what it gave when it was saved. control.jitney (state, branches
+and loops), layers.jitney and operators.jitney hold other models, with their own inputs and answers.
 """
 
 import warnings

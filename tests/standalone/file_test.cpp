@@ -132,16 +132,18 @@ void load_and_run(const std::string& file, const standalone::Model& original, Ou
   jitney_model_outputs(model, &count);
   std::vector<jitney_tensor> outputs(count);
   std::vector<std::vector<char>> buffers(count);
-  jitney_status status = JITNEY_OK;
-  for (int call = 0; call < 3; ++call) {
-    status = jitney_run(stream, inputs.data(), inputs.size(), outputs.data(), count);
+  bool has_answered = false;
+  for (int call = 0; call < 4; ++call) {
+    const jitney_status status =
+        jitney_run(stream, inputs.data(), inputs.size(), outputs.data(), count);
+    has_answered = has_answered || status == JITNEY_OK;
     if (status != JITNEY_OK && status != JITNEY_SMALL_BUFFER) break;
     for (size_t i = 0; i < count; ++i) {
       buffers[i] = std::vector<char>(std::min<size_t>(jitney_tensor_bytes(&outputs[i]), 4 << 20));
       outputs[i].data = buffers[i].data(), outputs[i].bytes = buffers[i].size();
     }
   }
-  ++(status == JITNEY_OK ? outcomes.answered : outcomes.refused);
+  ++(has_answered ? outcomes.answered : outcomes.refused);
   jitney_model_free(model);
   jitney_stream_free(stream);
 }

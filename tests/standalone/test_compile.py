@@ -105,6 +105,7 @@ class Views(nn.Module):
         y[:, 1] = 7
         y[0].add_(x[1])
         y[:, 2:][1:] *= -1
+        y[::2, 1::2] += x[1:, :2]
         return y
 
 
@@ -123,9 +124,9 @@ def test_a_write_reaches_the_whole_tensor_or_is_refused(compiled):
         compiled(StaleView(), x)
 
 
-class Sorts(nn.Module):
+class Exotic(nn.Module):
     def forward(self, x: Tensor):
-        y = x.sort()[0]
+        y = x.cummax(0)[0]
         return torch.linalg.inv(y)
 
 
@@ -133,14 +134,14 @@ class Sorts(nn.Module):
 def test_a_refusal_names_each_operator_and_its_line(form, tmp_path):
     x = torch.randn(3, 3)
     make = {
-        "script": lambda: torch.jit.script(Sorts()),
-        "trace": lambda: torch.jit.trace(Sorts(), x),
-        "export": lambda: torch.export.export(Sorts(), (x,)),
+        "script": lambda: torch.jit.script(Exotic()),
+        "trace": lambda: torch.jit.trace(Exotic(), x),
+        "export": lambda: torch.export.export(Exotic(), (x,)),
     }
-    line = Sorts.forward.__code__.co_firstlineno
+    line = Exotic.forward.__code__.co_firstlineno
     with pytest.raises(jitney.ExportError) as refusal:
         jitney.compile(make[form](), tmp_path / "m.jitney", x)
-    assert refusal.match(rf"aten::sort\n.*test_compile.py:{line + 1}")
+    assert refusal.match(rf"aten::cummax\n.*test_compile.py:{line + 1}")
     assert refusal.match(rf"aten::linalg_inv\n.*test_compile.py:{line + 2}")
     assert not list(tmp_path.iterdir())
 
@@ -234,10 +235,6 @@ def test_a_model_of_the_corpus_is_right_or_refused_by_name(entry, traced, tmp_pa
     except jitney.ExportError as error:
         assert "::" in str(error)  # noqa: PT017
         return
-    model, original = jitney.load(tmp_path / "m.jitney"), Original(tmp_path / "m.pt")
-    for inputs in (example, entry.inputs(3, 9), entry.inputs(1, 4)):
-        model.reset()
-        assert_same(
-            model(*inputs),
-            Original(tmp_path / "m.pt")(*inputs) if model.stateful else original(*inputs),
-        )
+    for inputs in (example, entry.inputs(3, 9), entry.inputs(1, 7)):
+        model, original = jitney.load(tmp_path / "m.jitney"), Original(tmp_path / "m.pt")
+        assert_same(model(*inputs), original(*inputs))

@@ -1,4 +1,4 @@
-"""Runs the .jitney files that ``jitney compile`` writes. It needs NumPy, and never imports torch."""
+"""Runs the .jitney files that ``jitney compile`` writes. It needs only NumPy."""
 
 import json
 import operator

@@ -107,7 +107,6 @@ class Translation:
             ):
                 replace_with_constant(graph, value, names and example[names])
             arguments.append(names)
-        torch._C._jit_pass_inline_fork_wait(graph)
         for node in walk(graph):
             if node.kind() in _ALWAYS_FALSE:
                 replace_with_constant(graph, node.output(), False)

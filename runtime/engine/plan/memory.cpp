@@ -57,7 +57,7 @@ ArenaPool::Lease::Lease(ArenaPool& pool, int64_t floats) : pool_(pool) {
   }
   if (arena_) {
     const int64_t size = arena_->memory.size();
-    const bool is_oversized = size / 4 > floats && size > (4 << 20);
+    const bool is_oversized = pool.may_shrink && size / 4 > floats && size > (4 << 20);
     arena_->oversized_uses = is_oversized ? arena_->oversized_uses + 1 : 0;
     if (size >= floats && arena_->oversized_uses < kMaxOversizedUses) return;
   }

@@ -38,6 +38,9 @@ class ArenaPool {
   ArenaPool& operator=(const ArenaPool&) = delete;
   ~ArenaPool();
 
+  // If false, an arena that one large call left is kept, so that no later call allocates.
+  bool may_shrink = true;
+
   class Lease {
    public:
     Lease(ArenaPool& pool, int64_t floats);

@@ -33,7 +33,10 @@ double Arguments::number(size_t i) const {
 
 Dims Arguments::integers(size_t i) const {
   Dims dims;
-  for (const Value& item : list(i)) dims.push_back(get<int64_t>(item));
+  for (const Value& item : list(i)) {
+    dims.push_back(get<int64_t>(item));
+    require(dims[-1] >= -INT32_MAX && dims[-1] <= INT32_MAX, "a size is too large");
+  }
   return dims;
 }
 

@@ -4,6 +4,31 @@
 
 namespace jitney::engine::standalone {
 
+namespace {
+
+// `whole`, with `part` at every `step`th position from `start` on.
+Node* with_part(Arguments& a, Node* whole, Node* part, int64_t axis, int64_t start, int64_t step) {
+  const int64_t size = whole->sizes[axis];
+  const int64_t length = part->sizes[axis];
+  if (step > 1) {
+    require(size <= 1 << 20, "it writes with a step along a very long axis");
+    std::vector<Value> sources(size);
+    for (int64_t i = 0; i < size; ++i) sources[i] = i;
+    for (int64_t i = 0; i < length; ++i) sources[start + i * step] = size + i;
+    const Value both = a.graph.concat({whole, part}, axis);
+    return a.tensor(
+        call(a, "index_select", {both, axis, tensor_of(make_list(std::move(sources)))}));
+  }
+  std::vector<Node*> parts{part};
+  if (start > 0) parts.insert(parts.begin(), a.graph.slice(whole, axis, 0, start));
+  if (start + length < size) {
+    parts.push_back(a.graph.slice(whole, axis, start + length, size - start - length));
+  }
+  return a.graph.concat(std::move(parts), axis);
+}
+
+}  // namespace
+
 const void* identity_of(const Value& tensor) {
   if (const auto* constant = std::get_if<ConstantPtr>(&tensor)) return constant->get();
   return std::get<Node*>(tensor);
@@ -30,16 +55,15 @@ void Aliases::add_view(const Statement& statement, std::span<const Value> inputs
     if (identity_of(view) == identity_of(inputs[0])) return;
     entry.memory = entry_of(inputs[0]).memory;
     const bool selects = name == "aten::select.int";
-    if (!selects && name != "aten::narrow" &&
-        (name != "aten::slice.Tensor" || inputs[4] != Value(int64_t{1}))) {
-      return;
-    }
+    const bool slices = name == "aten::slice.Tensor";
+    if (!selects && !slices && name != "aten::narrow") return;
     const int64_t axis = Arguments::wrap_axis(std::get<int64_t>(inputs[1]), sizes.size());
     const auto* given = std::get_if<int64_t>(&inputs[2]);
     const int64_t start = given == nullptr ? 0
                           : *given < 0     ? std::max<int64_t>(*given + sizes[axis], 0)
                                            : *given;
-    entry.window = {inputs[0], axis, start, selects ? 1 : Arguments::sizes_of(view)[axis]};
+    entry.window = {inputs[0], axis, start, selects ? 1 : Arguments::sizes_of(view)[axis],
+                    slices ? std::get<int64_t>(inputs[4]) : 1};
   });
 }
 
@@ -54,16 +78,11 @@ void Aliases::write(Graph& graph, Value target, Node* fresh, std::span<Value> li
     Entry& renewed = entry_of(fresh);
     renewed.memory = memory;
     if (!old.window) break;
-    const auto& [whole, axis, start, length] = *old.window;
+    const auto& [whole, axis, start, length, step] = *old.window;
     Node* before = a.tensor(whole);
-    const int64_t size = before->sizes[axis];
-    std::vector<Node*> parts{graph.reshape(a.tensor(fresh), before->sizes.with(axis, length))};
-    if (start > 0) parts.insert(parts.begin(), graph.slice(before, axis, 0, start));
-    if (start + length < size) {
-      parts.push_back(graph.slice(before, axis, start + length, size - start - length));
-    }
-    fresh = graph.concat(std::move(parts), axis);
-    renewed.window = {fresh, axis, start, length};
+    Node* part = graph.reshape(a.tensor(fresh), before->sizes.with(axis, length));
+    fresh = with_part(a, before, part, axis, start, step);
+    renewed.window = {fresh, axis, start, length, step};
     require(!old.may_be_copy, kReason);
     target = whole;
   }

@@ -24,10 +24,10 @@ class Aliases {
   void rename(const std::map<const void*, Node*>& inputs);
 
  private:
-  // A run of positions along one axis of `whole`.
+  // Evenly spaced positions along one axis of `whole`.
   struct Window {
     Value whole;
-    int64_t axis, start, length;
+    int64_t axis, start, length, step;
   };
   struct Entry {
     Value tensor;  // Keeps its address from being used again.

@@ -37,6 +37,8 @@ class Runner {
   // How many calls have needed a new plan.
   [[nodiscard]] int64_t traces() const { return traces_; }
 
+  void keep_largest_arena() { arenas_.may_shrink = false; }
+
   int64_t max_bytes = int64_t{16} << 30;
 
  private:

@@ -60,6 +60,7 @@ bool is_close(const Constant& actual, const Constant& expected, double tolerance
 
 Stream::Stream(const std::shared_ptr<const Model>& loaded, int threads)
     : model(loaded), runner(loaded), pool_(threads), state_(loaded->initial_state) {
+  runner.keep_largest_arena();
   if (threads < 1 || threads > kMaxThreads) {
     throw Failure(JITNEY_BAD_ARGUMENT, "threads is " + std::to_string(threads) + "; use 1 to 1024");
   }

@@ -8,8 +8,8 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
 }
 
 const Lowering* find_any_lowering(std::string_view name) {
-  static const LoweringIndex own{number_operators(), list_operators(), factory_operators(),
-                                 tensor_operators()};
+  static const LoweringIndex own{number_operators(), list_operators(),      factory_operators(),
+                                 tensor_operators(), composite_operators(), sorting_operators()};
   if (const Lowering* found = own.find(name)) return found;
   if (const Lowering* found = find_lowering(name)) return found;
   // One entry serves all the overloads that take numbers, text and containers.

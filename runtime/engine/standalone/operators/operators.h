@@ -41,5 +41,7 @@ std::span<const Lowering> number_operators();
 std::span<const Lowering> list_operators();
 std::span<const Lowering> factory_operators();
 std::span<const Lowering> tensor_operators();
+std::span<const Lowering> composite_operators();
+std::span<const Lowering> sorting_operators();
 
 }  // namespace jitney::engine::standalone

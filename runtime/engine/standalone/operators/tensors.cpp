@@ -1,5 +1,4 @@
-// Tensor operators that the engine otherwise leaves to torch. They are plain loops, or are made of
-// other operators.
+// Tensor operators that are plain loops, or that widen what a lowering of the engine takes.
 #include <cstring>
 
 #include "runtime/engine/program/promotion.h"
@@ -59,7 +58,26 @@ Value of_reals(Arguments& a) {
 
 constexpr auto kFloorQuotient = [](auto x, auto y) { return floor_quotient(x, y); };
 constexpr auto kSoftplus = [](auto x) { return x > 20 ? x : std::log1p(std::exp(x)); };
+constexpr auto kSelu = [](auto x) {
+  return 1.0507009873554805 * (x > 0 ? x : 1.6732632423543772 * std::expm1(x));
+};
+constexpr auto kLogSigmoid = [](auto x) {
+  return (x > 0 ? 0 : x) - std::log1p(std::exp(-std::abs(x)));
+};
+constexpr auto kSign = []<class T>(T x, T) { return static_cast<T>(int{x > 0} - int{0 > +x}); };
 constexpr auto kSmaller = [](auto x, auto y) { return (x > y) || std::isnan(y) ? y : x; };
+
+template <auto Function>
+Value pairwise_with_itself(Arguments& a) {
+  return map_pairs<Function>(a, a[0], a[0], a.dtype_of(a[0]));
+}
+
+Value angle(Arguments& a) {
+  constexpr auto kAngle = []<class T>(T y, T x) { return static_cast<T>(std::atan2(y, x)); };
+  const DType dtype = promoted_dtype(a, {0, 1});
+  return map_pairs<kAngle>(a, a[0], a[1],
+                           kind_of(dtype) == NumberKind::real ? dtype : DType::float32);
+}
 
 Value divide_with_rounding(Arguments& a) {
   if (a.is_none(2)) return call(a, "div.Tensor", {a[0], a[1]});
@@ -299,6 +317,19 @@ std::span<const Lowering> tensor_operators() {
       {"log", like_inputs, of_reals<[](auto x) { return std::log(x); }>},
       {"log1p", like_inputs, of_reals<[](auto x) { return std::log1p(x); }>},
       {"log10", like_inputs, of_reals<[](auto x) { return std::log10(x); }>},
+      {"log2", like_inputs, of_reals<[](auto x) { return std::log2(x); }>},
+      {"expm1", like_inputs, of_reals<[](auto x) { return std::expm1(x); }>},
+      {"tan", like_inputs, of_reals<[](auto x) { return std::tan(x); }>},
+      {"asin", like_inputs, of_reals<[](auto x) { return std::asin(x); }>},
+      {"acos", like_inputs, of_reals<[](auto x) { return std::acos(x); }>},
+      {"atan", like_inputs, of_reals<[](auto x) { return std::atan(x); }>},
+      {"sinh", like_inputs, of_reals<[](auto x) { return std::sinh(x); }>},
+      {"cosh", like_inputs, of_reals<[](auto x) { return std::cosh(x); }>},
+      {"selu", like_inputs, of_reals<kSelu>},
+      {"log_sigmoid", like_inputs, of_reals<kLogSigmoid>},
+      {"atan2", like_inputs, angle},
+      {"sign", like_inputs, pairwise_with_itself<kSign>},
+      {"trunc", like_inputs, of_reals<[](auto x) { return std::trunc(x); }, true>},
       {"floor", like_inputs, of_reals<[](auto x) { return std::floor(x); }, true>},
       {"ceil", like_inputs, of_reals<[](auto x) { return std::ceil(x); }, true>},
       {"round", like_inputs, of_reals<[](auto x) { return std::nearbyint(x); }, true>},
