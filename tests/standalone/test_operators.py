@@ -41,14 +41,14 @@ OWN = [
     "x.cosh(), F.selu(x), F.logsigmoid(x * 30), torch.atan2(x, ids), x.sign(), (x * 3).trunc()",
     "x.var(), x.var(1), y.std([0, 2], False, True), torch.var(x, 1, correction=2), x.std(False)",
     "x.norm(), x.norm(2), x.logsumexp(1), x.relu().log().logsumexp([0, 2], True)",
-    "x.log().isnan(), (1 / ids).isinf(), x.log().isfinite(), F.cosine_similarity(x, y[:1])",
+    "x.log().isnan(), (x / ids).isinf(), x.log().isfinite(), F.cosine_similarity(x, y[:1])",
     "torch.addcmul(x, y, row, value=2), torch.addcdiv(x, y, row), F.one_hot(ids, 7), matrix.T",
     "x.repeat_interleave(2, 1), ids.repeat_interleave(3), F.pixel_unshuffle(q[:, :, :2], 2)",
     "x @ row, column[:, 0] @ x, row @ row, w(6) @ w(6, 2), x.swapaxes(0, 2)",
     "torch.einsum('bhid,bhjd->bhij', q, k), torch.einsum('...i,ij->j...', x, matrix)",
     "torch.einsum('bcn,n,cz->zb', x, row, w(6, 2)), torch.einsum('bcn, bdm -> mc', x, y)",
     "x.topk(2, 1), ids.topk(3, 1, False), ids.repeat(1, 40, 1).topk(3, 1), ids.topk(6, 1)",
-    "x.log().sort(1), ids.sort(-1, True), pixels.argsort(1), torch.sort(ids, stable=True, dim=1)",
+    "x.log().sort(1)[0], x.sort(-1, True), huge.argsort(1), torch.sort(ids, stable=True, dim=1)",
     "(x * 1).index_put_([x[:, :, 0] > 0], number), ids.clone().index_put_([ids > 2], count)",
 ]
 # A result that is a list of a free length cannot have fixed outputs.

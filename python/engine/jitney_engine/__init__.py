@@ -125,8 +125,8 @@ def load(source: str | os.PathLike[str] | bytes, threads: int | None = None) -> 
 
 
 def _port(name: str, code: int, sizes: tuple[int, ...] | None, names: tuple[str, ...]) -> Port:
-    shape = sizes and tuple(n if n >= 0 else free for n, free in zip(sizes, names, strict=True))
-    return Port(name, np.dtype(_DTYPES[code]), shape)
+    shape = tuple(n if n >= 0 else free for n, free in zip(sizes or (), names, strict=True))
+    return Port(name, np.dtype(_DTYPES[code]), None if sizes is None else shape)
 
 
 def _as_array(value: Any, port: Port) -> np.ndarray:

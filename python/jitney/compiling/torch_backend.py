@@ -108,7 +108,7 @@ class _CompiledGraph:
         self._eager, self._traced, self._options = eager, traced, options
         self._weights = [i for i, fixed in enumerate(is_weight) if fixed]
         self._inputs = [i for i, fixed in enumerate(is_weight) if not fixed]
-        results = traced.graph.output_node().args[0]
+        results: Any = traced.graph.output_node().args[0]
         self._orders = [_memory_order(getattr(node, "meta", {}).get("val")) for node in results]
         self._versions: OrderedDict[int, _Version] = OrderedDict()
         self._lock = threading.Lock()

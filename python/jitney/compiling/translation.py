@@ -95,7 +95,7 @@ class Translation:
 
     def _freeze(self, method: Any, example: Values, fixed: set[str], state: list[str]) -> list[Any]:
         """Returns each argument's flat names, nested as its value is."""
-        graph, arguments = method.graph, []
+        graph, arguments = method.graph, list[Any]()
         for value, parameter in zip([*graph.inputs()][1:], method.schema.arguments, strict=True):
             if not native.has_flat_form(parameter.type):
                 replace_with_constant(graph, value, parameter.default_value)
@@ -117,8 +117,10 @@ class Translation:
 
     def _assemble(self, names: Any, ports: Mapping[str, Variable], example: Values) -> Variable:
         program = self.program
-        if names is None or isinstance(names, str):
-            return ports[names] if names in ports else program.constant(names and example[names])
+        if names is None:
+            return program.constant(None)
+        if isinstance(names, str):
+            return ports[names] if names in ports else program.constant(example[names])
         if not isinstance(names, dict):
             members = [self._assemble(member, ports, example) for member in names]
             return program.body.call("prim::ListConstruct", *members)[0]
@@ -139,7 +141,7 @@ class Translation:
         if node.source is not None:
             statement.details["source"] = f"{PurePath(node.source[0]).name}:{node.source[1]}"
         if node.kind in _COMPARISONS:
-            compared = (self._known.get(x) for x in node.inputs)
+            compared: Any = (self._known.get(x) for x in node.inputs)
             self.thresholds.update(x for x in compared if type(x) in (int, float))
         if node.kind in ("prim::If", "prim::Loop"):
             for block in node.blocks:
@@ -196,7 +198,7 @@ class Translation:
             return {"output": label, "type": {"list": kind} if many else kind}
         if many or value is None or isinstance(value, str):
             test = "aten::__is__" if value is None else "aten::eq"
-            self._require(*body.call(test, variable, known(value)), f"'{label}' is {value!r}")
+            self._require(body.call(test, variable, known(value))[0], f"'{label}' is {value!r}")
             return literal(value)
         if isinstance(value, dict):
             body.call("prim::ListUnpack", variable, results=2 * len(value))

@@ -2,10 +2,10 @@
 
 import math
 import os
-import typing
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,8 +28,8 @@ def script_module(
             owner._parameters[last] = torch.nn.Parameter(tensor.detach(), requires_grad=False)
         else:
             owner._buffers[last] = tensor.detach()
-    names = vars(typing) | {"torch": torch, "math": math, "Tensor": torch.Tensor, **(classes or {})}
-    scope = type("Scope", (), names | {"ValueError": ValueError, "getattr": getattr})
+    scope = SimpleNamespace(torch=torch, math=math, Tensor=torch.Tensor, **(classes or {}))
+    scope.ValueError, scope.getattr = ValueError, getattr
     source = "\n".join([f"def forward({', '.join(['self', *parameters])}):", *body.lines, ""])
     try:
         module = create_script_module(root.eval(), lambda _: (), share_types=False)
