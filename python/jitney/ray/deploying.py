@@ -162,9 +162,7 @@ class Ingress:
         keep_replica_on_loopback()
         self._gateway = Gateway(replicas, options)
         if options.grpc_port is not None:
-            from jitney.serving.grpc_server import GrpcServer
-
-            self._grpc = GrpcServer(self._gateway)
+            self._grpc = self._gateway.start_grpc()
 
     async def __call__(self, request: Request) -> Response:
         sent: dict[str, Any] = {"status": 499, "headers": []}
