@@ -6,10 +6,16 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "jitney/error.h"
 
 namespace jitney {
+
+// The routes that a port has: all, or one of TorchServe's three kinds.
+enum class Routes : uint8_t { all, inference, management, metrics };
+
+using HeaderVisitor = std::function<void(std::string_view name, std::string_view value)>;
 
 struct Request {
   std::string method, target, body;
@@ -20,6 +26,9 @@ struct Request {
   bool defer_flush = false;
   // The request came to a loopback address, so its Host header must not name another machine.
   bool loopback = false;
+  Routes routes = Routes::all;
+  // If set, TorchServe handlers see the headers. Not used after Service::handle() returns.
+  std::function<void(const HeaderVisitor&)> for_each_header = nullptr;
 };
 
 struct Response {
@@ -34,6 +43,8 @@ struct Response {
   std::string server_timing = {};   // For an inference: the time that each phase took.
   // The body's share of the service's memory budget. Keep it until the body has been sent.
   std::shared_ptr<const void> memory = nullptr;
+  // From a TorchServe handler. `content_type` is then empty.
+  std::vector<std::pair<std::string, std::string>> headers = {};
 
   // Visits every header except Content-Length.
   JITNEY_API void for_each_header(

@@ -25,12 +25,14 @@ struct Decoded {
   NamedValues inputs;
   ReplyFormat format;
   CallOptions call;
+  std::string parameters = {};  // The request's, as JSON, if the context keeps them.
 };
 
 struct DecodeContext {
   const Signature& signature;
   const ServerOptions& limits;
   Reservation& memory;  // Grows by the size of each input, before that is allocated.
+  bool keeps_parameters = false;
 };
 
 // Parses the header kJsonLengthHeader. Throws InputError.

@@ -65,7 +65,9 @@ std::string server_timing(const Exchange::Phases& phases) {
 }  // namespace
 
 Exchange::Exchange(const Request& request, Reply reply, const Log& log)
-    : reply_(std::move(reply)), log_(&log), id_(request_id(request.header("X-Request-ID"))) {
+    : reply_(std::move(reply)),
+      log_(&log),
+      id_(protocol::request_id(request.header("X-Request-ID"))) {
   if (!log.has_requests()) return;
   method_ = request.method;
   path_ = without_query(request.target).substr(0, 200);
@@ -87,7 +89,9 @@ void Exchange::write_to_log(const Response& response) const {
   };
   const bool verbatim = log_->quotes_clients();
   std::string error;
-  if (response.body.starts_with(R"({"error":)")) {
+  if (quotes_model && (!verbatim || response.content_type.empty())) {
+    if (response.status >= 400) error = "the model's own code reported an error";
+  } else if (response.body.starts_with(R"({"error":)")) {
     error = text_of(parse_json(response.body).at("error"));
     if (!verbatim) error = redacted_error(response.status, error, decoded);
   }

@@ -27,6 +27,8 @@ class Exchange {
 
   [[nodiscard]] Duration elapsed() const { return std::chrono::steady_clock::now() - arrived_; }
 
+  [[nodiscard]] const std::string& request_id() const { return id_; }
+
   // For the response's CORS headers.
   std::string allowed_origin;
   Phases phases;
@@ -35,6 +37,7 @@ class Exchange {
   std::string inference_id;
   size_t known_parts = 0;
   bool decoded = false;
+  bool quotes_model = false;  // Users' code wrote the reply, which may so hold a client's data.
   // Also for the log: what answered the request, and the rows of the batch that it ran in.
   std::string model;
   std::optional<int64_t> version, batch_size;

@@ -66,7 +66,9 @@ class GrpcRequest {
         if (kind == 1) value = choice.integer() != 0;
         if (kind == 2) value = choice.integer();
         if (kind == 3) value = text(choice);
-        if (kind == 4) value = std::numeric_limits<double>::quiet_NaN();  // No parameter is real.
+        if (kind == 4 && choice.bytes().size() == sizeof(double)) {
+          std::memcpy(&value.emplace_double(), choice.bytes().data(), sizeof(double));
+        }
         if (kind == 5 && choice.integer() >= 0) value = choice.integer();
         if (kind == 5 && choice.integer() < 0) value = static_cast<uint64_t>(choice.integer());
       }

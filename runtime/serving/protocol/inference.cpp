@@ -21,10 +21,14 @@ struct Inference : serving::QueuedCall {
     if (std::exchange(is_in_use, false)) served->use.end();
   }
 
+  [[nodiscard]] int64_t version() const {
+    return sequence ? sequence->version : std::stoll(served->version);
+  }
+
   void respond(Response response) {
     end_use();  // Now, since the client's next request may arrive before this object is gone.
     exchange.model = served->name;
-    exchange.version = sequence ? sequence->version : served->endpoint->version();
+    if (!exchange.version) exchange.version = version();
     if (queued) {
       const auto end = computed ? *computed : serving::Clock::now();
       exchange.phases.decode = *queued - arrived;
@@ -36,9 +40,13 @@ struct Inference : serving::QueuedCall {
   }
 
   void succeed(const Model& model, c10::IValue result, bool) override {
-    const std::string version = sequence ? std::to_string(sequence->version) : served->version;
-    Response response = encode_inference({served->name, version, format, served->has_batch_axis},
-                                         model.signature(), model.outputs_of(result), *memory);
+    encode(version(), model.signature(), model.outputs_of(result));
+  }
+  void encode(int64_t number, const Signature& signature, const NamedValues& outputs) {
+    exchange.version = number;
+    Response response =
+        encode_inference({served->name, std::to_string(number), format, served->has_batch_axis},
+                         signature, outputs, *memory);
     compress(response, reply_encoding, *memory);
     response.memory = memory;
     respond(std::move(response));
@@ -49,6 +57,21 @@ struct Inference : serving::QueuedCall {
     respond(error_response(error));
   }
   void deliver() override { exchange.send(); }
+
+  // For a model with a runner, this takes the place of succeed(), fail() and deliver().
+  void finish(const serving::Outcome& outcome) {
+    started = outcome.started;
+    computed = serving::Clock::now();
+    batch_rows = outcome.batch_rows;
+    exchange.quotes_model = outcome.error && serving::is_model_error(outcome.error);
+    try {
+      if (outcome.error) std::rethrow_exception(outcome.error);
+      encode(outcome.version.value_or(version()), served->signature(), outcome.outputs);
+    } catch (const std::exception&) {
+      fail(std::current_exception());
+    }
+    deliver();
+  }
 
   std::shared_ptr<const serving::Servable> served;
   Exchange exchange;
@@ -98,25 +121,41 @@ struct UndecodedRequest {
   }
 
   void submit(const InferenceRoute& route) {
-    const std::shared_ptr<serving::Endpoint> endpoint = inference().served->endpoint;
+    const std::shared_ptr<const serving::Servable> served = inference().served;
     Reservation& memory = *inference().memory;
     if (encoding != Encoding::identity) {
       std::string plain = decompress(body, encoding, route.options.max_body_bytes, memory);
       release_body();
       body = std::move(plain);
     }
-    Decoded decoded = decode({endpoint->model().signature(), route.options, memory});
+    Decoded decoded =
+        decode({served->signature(), route.options, memory, served->runner != nullptr});
     // The reply's format holds copies of the names and the id, which came from the body.
     const size_t names = decoded.format.outputs.size() * sizeof(WantedOutput) +
                          (decoded.format.id ? 2 * decoded.format.id->size() : 0);
     release_body();
-    reserve_more(memory, names);
+    reserve_more(memory, names + decoded.parameters.size());
     inference().exchange.decoded = true;
     inference().exchange.inference_id = decoded.format.id.value_or("");
     inference().format = std::move(decoded.format);
     call->inputs = std::move(decoded.inputs);
     decoded.call.abandoned = std::move(abandoned);
-    endpoint->submit(route.scheduler, call, std::move(decoded.call));
+    if (served->runner) return submit_to_runner(route, std::move(decoded));
+    served->endpoint->submit(route.scheduler, call, std::move(decoded.call));
+  }
+
+  void submit_to_runner(const InferenceRoute& route, Decoded decoded) {
+    const std::shared_ptr<Inference> own(static_cast<Inference*>(call.release()));
+    serving::Call passed{.inputs = std::move(own->inputs),
+                         .options = std::move(decoded.call),
+                         .id = own->format.id.value_or(""),
+                         .parameters = std::move(decoded.parameters),
+                         .names_version = own->names_version,
+                         .done = [own](const serving::Outcome& outcome) { own->finish(outcome); }};
+    for (const WantedOutput& output : own->format.outputs) passed.outputs.push_back(output.name);
+    own->queued = serving::Clock::now();
+    const serving::Dispatcher::Gathering until_the_flush;
+    route.dispatcher.submit(own->served, std::move(passed));
   }
 
   // Runs `step`, and answers the request with the error if it throws.
@@ -127,7 +166,7 @@ struct UndecodedRequest {
     } catch (const std::exception& error) {
       release(body);
       const bool overloaded = dynamic_cast<const Overloaded*>(&error) != nullptr;
-      inference().served->endpoint->statistics()->update([&](serving::Counts& counts) {
+      inference().served->statistics()->update([&](serving::Counts& counts) {
         counts.fail(overloaded ? serving::Failure::rejected : serving::Failure::other,
                     serving::Clock::now() - call->arrived);
       });
@@ -148,7 +187,8 @@ void InferenceRoute::accept(std::shared_ptr<const serving::Servable> served, boo
   pending->body = std::move(request.body);
   pending->abandoned = std::move(request.abandoned);
   pending->guarded([&] {
-    pending->inference().served->endpoint->check_room();
+    if (const auto& model = pending->inference().served; !model->runner)
+      model->endpoint->check_room();
     reserve(*pending->inference().memory, kRequestOverhead + pending->body.size());
     pending->read_headers(request);
     if (pending->is_quick_to_decode()) {

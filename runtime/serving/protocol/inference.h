@@ -5,7 +5,7 @@
 #include "runtime/serving/protocol/responses.h"
 #include "runtime/serving/scheduling/memory_budget.h"
 #include "runtime/serving/scheduling/worker_pool.h"
-#include "runtime/serving/servables/catalog.h"
+#include "runtime/serving/servables/runners/dispatcher.h"
 
 namespace jitney::protocol {
 
@@ -23,6 +23,7 @@ struct InferenceRoute {
   serving::Scheduler& scheduler;
   WorkerPool& decoders;
   const std::shared_ptr<serving::MemoryBudget>& budget;
+  serving::Dispatcher& dispatcher;
 
   // Decodes and queues the request. The exchange is always answered, also on failure.
   void accept(std::shared_ptr<const serving::Servable> served, bool names_version, Request request,

@@ -62,6 +62,10 @@ TensorReader* RequestReader::find(size_t index) {
 
 Decoded RequestReader::finish(const Fields& request) {
   Decoded decoded{{}, read_format(request), read_call(request.parameters())};
+  const json::value* parameters = request.find("parameters", json::kind::object);
+  if (parameters != nullptr && context_.keeps_parameters) {
+    decoded.parameters = json::serialize(*parameters);
+  }
   const std::vector<ValueSpec>& specs = context_.signature.inputs;
   for (auto& [index, reader] : inputs_) {
     const auto spec = std::ranges::find(specs, reader.name(), &ValueSpec::name);

@@ -3,12 +3,15 @@
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
 #include "runtime/serving/protocol/redaction.h"
+#include "runtime/serving/servables/runners/runner.h"
 
 namespace jitney {
 
 void Response::for_each_header(
     const std::function<void(std::string_view, std::string_view)>& visit) const {
-  visit("Content-Type", json_length ? "application/octet-stream" : content_type);
+  if (!content_type.empty())
+    visit("Content-Type", json_length ? "application/octet-stream" : content_type);
+  for (const auto& [name, value] : headers) visit(name, value);
   if (json_length) visit(protocol::kJsonLengthHeader, std::to_string(*json_length));
   if (!content_encoding.empty()) visit("Content-Encoding", content_encoding);
   if (!request_id.empty()) visit("X-Request-ID", request_id);
@@ -39,6 +42,8 @@ Response error_response(const std::exception_ptr& error) {
     Response response = error_response(refusal.status, refusal.what());
     response.allow = refusal.allow;
     return response;
+  } catch (const serving::ModelError& own) {
+    return error_response(own.status, without_paths(own.what()));
   } catch (const InputError& input) {
     return error_response(400, without_paths(input.what()));
   } catch (const Overloaded& overloaded) {
