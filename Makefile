@@ -108,7 +108,7 @@ sanitize: build build/googletest
 
 # The unity source `model` holds the JSON parser. vptr needs type information that torch hides.
 sanitize-server: build
-	$(CONFIGURE) -B build/server -DJITNEY_BUILD_TESTS=OFF -DJITNEY_SANITIZE='serving;transports;model' \
+	$(CONFIGURE) -B build/server -DJITNEY_BUILD_TESTS=OFF -DJITNEY_SANITIZE='serving;runners;transports;model' \
 		-DJITNEY_SANITIZER_FLAGS='$(SANITIZERS) -fno-sanitize=vptr -Wno-error'
 	cmake --build build/server
 	.ci/sanitize-server build/server $(or $(ARGS),tests/serving)

@@ -202,6 +202,11 @@ class Batcher:
     def reason(self) -> str: ...
     def close(self) -> None: ...
 
+class Instances:
+    def __init__(self, service: Service, launch: Any, /) -> None: ...
+    def greeting(self) -> str: ...
+    def stop(self) -> None: ...
+
 class Service:
     def __init__(
         self,
@@ -209,12 +214,13 @@ class Service:
         decode_image: Callable[[bytes, dict[str, Any], Callable[[int], None]], Any],
         control: Callable[[bytes, bool], None] | None,
         load_on_demand: Callable[[str], None] | None,
+        register_archive: Callable[[str, dict[bytes, bytes]], str] | None,
         /,
     ) -> None: ...
     def deploy(
         self,
         name: bytes,
-        model: Model,
+        blueprint: Any,
         version: int,
         queue: QueueOptions,
         config: str | None,
