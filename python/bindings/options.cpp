@@ -25,6 +25,9 @@ template <class F>
 void for_each_option(ServerOptions& options, const F& visit) {
   visit("host", options.host);
   visit("port", options.port);
+  visit("inference_port", options.inference_port);
+  visit("management_port", options.management_port);
+  visit("metrics_port", options.metrics_port);
   visit("workers", options.workers);
   visit("max_queue_requests", options.max_queue_requests);
   visit("max_queue_bytes", options.max_queue_bytes);

@@ -9,6 +9,7 @@
 
 #include "jitney/batcher.h"
 #include "jitney/server.h"
+#include "python/bindings/blueprints.h"
 #include "python/bindings/gil.h"
 #include "python/bindings/options.h"
 #include "python/bindings/specs.h"
@@ -17,6 +18,8 @@
 #include "runtime/serving/grpc/server.h"
 #include "runtime/serving/protocol/grpc_messages.h"
 #include "runtime/serving/protocol/inference.h"
+#include "runtime/serving/protocol/path.h"
+#include "runtime/serving/servables/runners/instances.h"
 
 namespace jitney::python {
 namespace {
@@ -42,7 +45,8 @@ void call_back(const F& work) {
 }
 
 ServerOptions server_options(const py::handle& given, const py::object& decode,
-                             const py::object& control, const py::object& load_on_demand) {
+                             const py::object& control, const py::object& load_on_demand,
+                             const py::object& register_archive) {
   ServerOptions options = server_options_from(given);
   options.decode_image = [decode = share(decode)](std::string_view bytes, const ValueSpec& spec,
                                                   const std::function<void(size_t)>& reserve) {
@@ -67,6 +71,16 @@ ServerOptions server_options(const py::handle& given, const py::object& decode,
   if (!load_on_demand.is_none()) {
     options.load_on_demand = [load = share(load_on_demand)](const std::string& name) {
       in_python([&] { (*load)(name); });
+    };
+  }
+  if (!register_archive.is_none()) {
+    options.register_archive = [add = share(register_archive)](const std::string& name,
+                                                               const protocol::Query& query) {
+      return in_python([&] {
+        py::dict parameters;
+        for (const auto& [key, value] : query) parameters[py::bytes(key)] = py::bytes(value);
+        return (*add)(name, parameters).cast<std::string>();
+      });
     };
   }
   if (control.is_none()) return options;
@@ -119,7 +133,11 @@ Request make_request(std::string method, std::string target, const Headers& head
             if (found == headers.end()) return std::nullopt;
             return found->second;
           },
-          .loopback = loopback};
+          .loopback = loopback,
+          .for_each_header =
+              [&headers](const HeaderVisitor& visit) {
+                for (const auto& [name, value] : headers) visit(name, value);
+              }};
 }
 
 // The status, the headers and the body.
@@ -223,17 +241,20 @@ void bind_serving(py::module_& m) {
   py::class_<Service, std::shared_ptr<Service>>(m, "Service",
                                                 py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const py::handle& options, const py::object& decode,
-                       const py::object& control, const py::object& load_on_demand) {
-        return std::make_shared<Service>(server_options(options, decode, control, load_on_demand));
+                       const py::object& control, const py::object& load_on_demand,
+                       const py::object& register_archive) {
+        return std::make_shared<Service>(
+            server_options(options, decode, control, load_on_demand, register_archive));
       }))
       .def("deploy",
-           [](Service& self, const py::bytes& name, const Model& model, int64_t version,
+           [](Service& self, const py::bytes& name, const py::handle& what, int64_t version,
               const py::handle& queue, std::optional<std::string> config, std::string sha256) {
              const Deployment deployment{version, queue_options_from(queue), std::move(config),
                                          std::move(sha256)};
              const std::string text = name;
+             const serving::Blueprint blueprint = blueprint_from(what);
              const Deployed deployed =
-                 without_gil([&] { return self.deploy(text, model, deployment); });
+                 without_gil([&] { return self.deploy(text, blueprint, deployment); });
              return std::pair(deployed.batches, deployed.reason);
            })
       .def("retire", &Service::retire, WithoutGil())
@@ -253,6 +274,18 @@ void bind_serving(py::module_& m) {
       .def("set_ready", &Service::set_ready)
       .def("threads_per_worker", &Service::threads_per_worker)
       .def("stop", &Service::stop, WithoutGil());
+
+  py::class_<serving::Instances, std::shared_ptr<serving::Instances>>(
+      m, "Instances", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](const Service& service, const py::handle& given) {
+             const serving::Launch launch = launch_from(given);
+             return without_gil([&] {
+               return std::make_shared<serving::Instances>(launch, service.dispatcher());
+             });
+           }),
+           py::keep_alive<1, 2>())
+      .def("greeting", &serving::Instances::greeting)
+      .def("stop", &serving::Instances::stop, WithoutGil());
 
   py::class_<Server>(m, "Server", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const std::shared_ptr<Service>& service) {

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 import jitney
+from jitney.serving.blueprint import Blueprint
 from jitney.serving.options import Options
 from jitney.serving.service import Deployed
 
@@ -28,6 +29,7 @@ def describe_model(
     signature: jitney.Signature,
     example: Mapping[str, Any],
     deployed: Deployed,
+    is_archive: bool = False,
 ) -> None:
     """Describes a model at start-up, with a sample curl command unless the log is JSON."""
     if options.log_format == "json":
@@ -36,9 +38,8 @@ def describe_model(
     click.echo(f"{printable(name)}{signature}, version {version}", err=True)
     click.echo(f"  SHA-256: {deployed.sha256}", err=True)
     click.echo(f"  {_batching(deployed)}", err=True)
-    click.echo(
-        f"  {curl_line(url, name, signature, example, options.api_key is not None)}", err=True
-    )
+    keyed = options.api_key is not None
+    click.echo(f"  {curl_line(url, name, signature, example, keyed, is_archive)}", err=True)
 
 
 class Announcer:
@@ -47,7 +48,7 @@ class Announcer:
 
     def __init__(self) -> None:
         self._log: Log | None = None
-        self._early: list[tuple[str, int, jitney.Model, Deployed]] = []
+        self._early: list[tuple[str, int, jitney.Model | Blueprint, Deployed]] = []
         self._early_notes: list[str] = []
 
     def note(self, message: str) -> None:
@@ -56,7 +57,9 @@ class Announcer:
         else:
             self._log("info", message, "")
 
-    def __call__(self, name: str, version: int, model: jitney.Model, deployed: Deployed) -> None:
+    def __call__(
+        self, name: str, version: int, model: jitney.Model | Blueprint, deployed: Deployed
+    ) -> None:
         if self._log is None:
             self._early.append((name, version, model, deployed))
         else:
@@ -68,8 +71,9 @@ class Announcer:
             self.note(message)
         while self._early:
             name, version, model, deployed = self._early.pop(0)
+            is_archive = isinstance(model, Blueprint) and bool(model.archive)
             details = name, version, model.signature, model.example, deployed
-            describe_model(server.url, server.service.options, log, *details)
+            describe_model(server.url, server.service.options, log, *details, is_archive)
 
 
 def _log(

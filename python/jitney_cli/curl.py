@@ -18,11 +18,19 @@ _FREE_SIZE = 32
 
 
 def curl_line(
-    url: str, name: str, signature: jitney.Signature, example: Mapping[str, Any], keyed: bool
+    url: str,
+    name: str,
+    signature: jitney.Signature,
+    example: Mapping[str, Any],
+    keyed: bool,
+    is_archive: bool = False,
 ) -> str:
     """The command ends up in logs, so it uses only the example's shapes and none of its values."""
     host = url.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
     curl = "curl" + (' -H "Authorization: Bearer $JITNEY_API_KEY"' if keyed else "")
+    if is_archive:
+        predictions = shlex.quote(f"{host}/predictions/{quote(name, safe='')}")
+        return f"{curl} {predictions} -T FILE"
     route = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}")
     infer = shlex.quote(f"{host}/v2/models/{quote(name, safe='')}/infer")
     needed = [spec for spec in signature.inputs if not spec.optional]

@@ -12,6 +12,7 @@ import jitney
 import torch
 from jitney.quantization import quantize_file
 from jitney.serving import ModelSettings, OnDemand, Repository, layout
+from jitney.serving.archives import is_archive
 from jitney.serving.process import raise_open_file_limit, serve_until_signal
 
 from jitney_cli.announcing import Announcer, print_address
@@ -20,6 +21,7 @@ from jitney_cli.display import describe_precision, measured_on
 from jitney_cli.inputs import inputs_for, with_inputs
 
 _BATCHING = {"auto": None, "on": True, "off": False}
+_TORCHSERVE_PORTS = {"inference_port": 8080, "management_port": 8081, "metrics_port": 8082}
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,15 @@ def serve_models(
     scaling = {key: options.pop(key) for key in ("replicas", "cpus", "gpus")}
     if ray is None and scaling != {"replicas": "1", "cpus": None, "gpus": 0}:
         raise click.UsageError("--replicas, --cpus-per-replica and --gpus-per-replica need --ray")
+    if options.pop("torchserve_ports"):
+        options |= {key: port for key, port in _TORCHSERVE_PORTS.items() if options[key] is None}
     if ray is not None:
         _check_for_ray(
             {
                 "--threads; use --cpus-per-replica": threads,
                 "--device; use --gpus-per-replica": opener.device != "cpu",
                 "--allow-model-control": options.pop("allow_control"),
+                "TorchServe's ports": any(options[key] is not None for key in _TORCHSERVE_PORTS),
                 "--load-on-demand": loads_on_demand,
                 "--precision; serve what `jitney quantize` or `optimize` wrote": opener.precision
                 != "saved",
@@ -101,7 +106,7 @@ def serve_models(
         jitney.set_thread_budget(threads)
         torch.set_num_threads(threads)
     raise_open_file_limit(options["max_connections"])
-    for name in ("body", "tensor", "queue"):
+    for name in ("body", "tensor", "queue", "archive"):
         options[f"max_{name}_bytes"] = options.pop(f"max_{name}_mb") << 20
     options["batching"] = _BATCHING[options["batching"]]
     if ray is not None:
@@ -152,7 +157,7 @@ def _check_paths(paths: Sequence[Path], models: ModelTables, has_inputs: bool) -
             "--input describes one model; serve its file alone, or set 'input' in its table in the "
             "file of --config"
         )
-    stems = [path.stem for path in paths if not path.is_dir()]
+    stems = [path.stem for path in paths if not path.is_dir() and not is_archive(path)]
     if twice := [stem for stem in stems if stems.count(stem) > 1]:
         raise click.UsageError(f"two models would be named '{twice[0]}'; rename one file")
 

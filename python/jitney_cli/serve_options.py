@@ -23,6 +23,12 @@ serve_options = combine(
     option("--host", str, "127.0.0.1", "The address to listen on."),
     option("--port", PORT, 8000, "The HTTP port. 0 picks a free one."),
     option("--grpc-port", PORT, None, "Also serve gRPC, on this port."),
+    option("--inference-port", PORT, None, "Also serve TorchServe's inference routes here."),
+    option("--management-port", PORT, None, "Also serve TorchServe's management routes here."),
+    option("--metrics-port", PORT, None, "Also serve /metrics here."),
+    click.option(
+        "--torchserve-ports", is_flag=True, help="Set those three to 8080, 8081 and 8082."
+    ),
     option(
         "--api-key", str, None, "A key that clients must send. Setting JITNEY_API_KEY is safer."
     ),
@@ -39,7 +45,15 @@ serve_options = combine(
         is_flag=True,
         help="Let clients load and unload the repository's models.",
     ),
-    click.option("--allow-native-code", is_flag=True, help="Load .pt2 files from repositories."),
+    click.option(
+        "--allow-native-code",
+        is_flag=True,
+        help="Run Python models and handlers, and load .pt2 files from repositories.",
+    ),
+    option("--start-timeout", SECONDS, 600.0, "How long a Python model may take to load."),
+    option(
+        "--max-archive-mb", MEGABYTES, 8192, "The most that a TorchServe archive may unpack to."
+    ),
     click.option(
         "--strict-readiness/--no-strict-readiness",
         default=True,

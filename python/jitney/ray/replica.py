@@ -23,6 +23,7 @@ from jitney.ray.messages import LOST_OWNER, Request, Step
 from jitney.ray.stage import run_stages
 from jitney.ray.store import Release
 from jitney.serving import Repository
+from jitney.serving.blueprint import Blueprint
 from jitney.serving.responses import Response, refusal
 from jitney.serving.service import Deployed
 from jitney.verify.probes import Values
@@ -165,7 +166,10 @@ class Replica:
 
         return Model(native.Model(path, "cpu", [], "", None, host, True, allow_native_code, False))
 
-    def _announce(self, name: str, version: int, model: Model, deployed: Deployed) -> None:
+    def _announce(
+        self, name: str, version: int, model: Model | Blueprint, deployed: Deployed
+    ) -> None:
+        assert isinstance(model, Model)  # The store refuses the other kinds.
         self._served[name] = version, model, deployed
         if model.info.format == "pipeline" and deployed.batches:
             self._latest_pipeline.has_rows = [bool(spec.shape) for spec in model.signature.inputs]

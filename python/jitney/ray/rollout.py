@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitney.ray.deploying import Deployment
+from jitney.ray.unsupported import refusal_of
 from jitney.serving import layout
 from jitney.serving.fingerprints import Fingerprint, fingerprint
 
@@ -26,6 +27,11 @@ class Rollout:
         changed = {
             name for name in names if now.get(name) == before.get(name) != self._tried.get(name)
         }
+        for name, path in self._scanner.scan() if changed else ():
+            if name in changed and (reason := refusal_of(path)):
+                self._log("error", f"not loaded: {reason}", name)
+                self._tried = self._tried | {name: now.get(name, frozenset())}
+                changed.remove(name)
         if not changed:
             return
         kept = {name: files for name, files in deployment.release.items() if name not in changed}

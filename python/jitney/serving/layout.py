@@ -8,12 +8,14 @@ from pathlib import Path
 
 from jitney.common.folders import manifest_in, read_manifest
 from jitney.errors import LoadError
+from jitney.serving.archive_names import ArchiveNames
+from jitney.serving.archives import is_archive
 
 _MODEL_SUFFIXES = {".pt", ".onnx", ".pt2", ".jit", ".ts", ".torchscript"}
 # A file with one of these may be TorchScript, a checkpoint, or a model for another runtime. Loading
 # it tells which, and the repository's index gives the reason if it cannot be served.
 _POSSIBLE_SUFFIXES = {
-    *(".ptl", ".pth", ".ptc", ".script", ".model", ".zip", ".pkl", ".ckpt", ".safetensors", ".mar"),
+    *(".ptl", ".pth", ".ptc", ".script", ".model", ".zip", ".pkl", ".ckpt", ".safetensors"),
     *(".pte", ".ort", ".tflite", ".pb", ".h5", ".keras", ".gguf", ".engine", ".plan"),
 }
 CONFIG = "config.pbtxt"
@@ -62,9 +64,10 @@ class Scanner:
     """
 
     def __init__(self, paths: Sequence[Path], named: Mapping[str, Path] | None = None) -> None:
-        self._named = dict(named or {})
+        self.named = dict(named or {})
+        self._archives = ArchiveNames()
         self._folders = {path for path in paths if path.is_dir()}
-        self._found: dict[Path, list[tuple[str, Path]]] = {path: [] for path in paths}
+        self._found: dict[Path, list[tuple[str | None, Path]]] = {path: [] for path in paths}
         #: Why the last scan could not read a path.
         self.problems: dict[Path, str] = {}
 
@@ -80,7 +83,10 @@ class Scanner:
             except OSError as error:
                 self.problems[path] = error.strerror or str(error)
         models = [model for found in self._found.values() for model in found]
-        return _with_names_for_possible_models([*self._named.items(), *models])
+        others = [(name, path) for name, path in models if name is not None]
+        named = _with_names_for_possible_models([*self.named.items(), *others])
+        stored = [path for name, path in models if name is None]
+        return named + self._archives.name(stored, {name for name, _ in named})
 
 
 def find_models(
@@ -94,9 +100,11 @@ def find_models(
     return found
 
 
-def _models_at(path: Path) -> Iterator[tuple[str, Path]]:
-    """The name of a file that only may be a model is left empty."""
-    if not path.is_dir():
+def _models_at(path: Path) -> Iterator[tuple[str | None, Path]]:
+    """The name is empty for a file that only may be a model, and ``None`` for an archive."""
+    if is_archive(path):
+        yield None, path
+    elif not path.is_dir():
         yield path.stem, path
     elif manifest := manifest_in(path):
         try:
@@ -107,19 +115,23 @@ def _models_at(path: Path) -> Iterator[tuple[str, Path]]:
         yield absolute(path).name, absolute(path)
     else:
         for entry in sorted(path.iterdir()):
-            if not entry.name.startswith(".") and (name := _name_of_entry(entry)) is not None:
-                yield name, entry
+            if not entry.name.startswith("."):
+                yield from ((name, entry) for name in _name_of_entry(entry))
 
 
-def _name_of_entry(entry: Path) -> str | None:
+def _name_of_entry(entry: Path) -> Iterator[str | None]:
+    """Yields nothing if it is no model."""
     try:
-        if entry.suffix.lower() in _MODEL_SUFFIXES and entry.is_file():
-            return entry.stem
-        if entry.suffix.lower() in _POSSIBLE_SUFFIXES and entry.is_file():
-            return ""
-        return entry.name if _is_model_folder(entry) or manifest_in(entry) else None
+        if is_archive(entry):
+            yield None
+        elif entry.suffix.lower() in _MODEL_SUFFIXES and entry.is_file():
+            yield entry.stem
+        elif entry.suffix.lower() in _POSSIBLE_SUFFIXES and entry.is_file():
+            yield ""
+        elif _is_model_folder(entry) or manifest_in(entry):
+            yield entry.name
     except OSError:  # Such as lost+found. Loading it will report the error.
-        return entry.name
+        yield entry.name
 
 
 def _with_names_for_possible_models(found: list[tuple[str, Path]]) -> list[tuple[str, Path]]:
@@ -142,6 +154,13 @@ def relative_to_repository(message: str, model: Path) -> str:
     }
     longest_first = sorted((f"{folder}/" for folder in folders), key=len, reverse=True)
     return re.sub(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, longest_first))})", "", message)
+
+
+def inside(name: str, setting: str) -> str:
+    """Returns a setting's file name, unless it leads out of the model's folder."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise LoadError(f"{setting} is '{name}'; it must lie inside the model's folder")
+    return name
 
 
 def model_file(folder: Path, names: Sequence[str]) -> Path:

@@ -7,11 +7,19 @@ from typing import Any, Self
 
 from jitney._native import native
 from jitney.errors import Error
+from jitney.serving.archives import DEFAULT_MAX_BYTES
 
 #: The C++ runtime owns the defaults.
 _DEFAULTS = native.default_options()
 _LARGEST = 2**40
-_MAY_BE_ZERO = ("port", "grpc_port", "shutdown_timeout")
+_MAY_BE_ZERO = (
+    "port",
+    "grpc_port",
+    "inference_port",
+    "management_port",
+    "metrics_port",
+    "shutdown_timeout",
+)
 _CHOICES = {"log_requests": ("none", "failures", "all"), "log_format": ("text", "json")}
 #: The JSON parser recurses, so its depth is bounded by the stack.
 _MAX_JSON_DEPTH = 256
@@ -94,6 +102,14 @@ class Options(QueueOptions):
     #: ``*``. A server on loopback also accepts their hosts as the ``Host`` header, and an entry may
     #: be a bare host for that purpose. Any other ``Origin`` or ``Host`` gets 403.
     allow_origins: Sequence[str] = ()
+    #: More ports, each with only those routes of TorchServe's. The main port has all routes.
+    inference_port: int | None = None
+    management_port: int | None = None
+    metrics_port: int | None = None
+    #: How long users' Python may take to load.
+    start_timeout: float = 600.0
+    #: The most that a TorchServe archive may unpack to.
+    max_archive_bytes: int = DEFAULT_MAX_BYTES
 
     def __post_init__(self) -> None:
         super().__post_init__()

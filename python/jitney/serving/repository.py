@@ -14,13 +14,14 @@ from jitney.common.files import StrPath
 from jitney.common.folders import tuned_settings
 from jitney.errors import Error, InputError, LoadError
 from jitney.model import Model, load
-from jitney.serving import layout
+from jitney.serving import layout, registration
+from jitney.serving.archives import is_archive
 from jitney.serving.closing import closer
 from jitney.serving.fingerprints import Fingerprint, fingerprint
 from jitney.serving.options import QueueOptions
 from jitney.serving.residency import OnDemand, Residency
-from jitney.serving.served_model import Loader, ModelSettings, ServedModel
-from jitney.serving.service import Deployed, Service
+from jitney.serving.served_model import Announce, Loader, ModelSettings, ServedModel
+from jitney.serving.service import Service
 
 # A model is retired only after this many scans without its files, so that they can be replaced.
 _SCANS_BEFORE_RETIRING = 3
@@ -57,11 +58,12 @@ class Repository:
     """A :class:`Service` for the models under some paths.
 
     Args:
-        paths: Model files, each named after its stem; Triton's model folders; or folders of either.
+        paths: Model files, each named after its stem; Triton's model folders; TorchServe's
+            archives; or folders of those.
         models: Settings for single models, by name.
         on_demand: Load each model on its first request, and unload it when it is idle.
         allow_control: Whether clients may load and unload the models that are there.
-        allow_native_code: Whether ``.pt2`` files in folders are loaded.
+        allow_native_code: Whether users' Python runs, and ``.pt2`` files in folders are loaded.
         strict_readiness: Whether a model that cannot be loaded at the start keeps the server from
             reporting that it is ready.
         load_now: Pass ``False`` to call :meth:`load_all` later, such as once the port is open.
@@ -81,7 +83,7 @@ class Repository:
         allow_native_code: bool = False,
         strict_readiness: bool = True,
         load_now: bool = True,
-        announce: Callable[[str, int, Model, Deployed], None] = lambda *_: None,
+        announce: Announce = lambda *_: None,
         load: Callable[..., Model] = load,
         **options: Any,
     ) -> None:
@@ -103,6 +105,7 @@ class Repository:
         self.service = Service(
             control=self._control if allow_control else None,
             load_on_demand=self._load_on_demand if on_demand else None,
+            register_archive=self._register if allow_control else None,
             **options,
         )
         self._residency = on_demand and Residency(on_demand, self.service, self._retire)
@@ -206,7 +209,14 @@ class Repository:
             # A file that the user named is trusted. One found in a folder needs permission.
             return load(file, allow_native_code=allows_native_code or file in named, **settings)
 
-        loader = Loader(self.service, load_if_trusted, self._announce, own.queue)
+        loader = Loader(
+            self.service,
+            load_if_trusted,
+            self._announce,
+            own.queue,
+            allows_native_code,
+            self._require,
+        )
         self._entries[name] = _Entry(ServedModel(name, path, loader))
         self.service.set_on_demand(name, self._residency is not None)
 
@@ -226,6 +236,14 @@ class Repository:
             entry = self._entries.get(name)
             if entry and not entry.model.serving and not entry.unloaded:
                 self._update(entry, fingerprint(entry.model.path))
+
+    def _require(self, name: str) -> None:
+        """Called while an ensemble loads, and so under the lock."""
+        entry = self._entries.get(name)
+        if entry and entry.model.is_updating:
+            raise LoadError(f"it is one of its own steps, through '{name}'")
+        if entry and not entry.model.serving and not entry.unloaded:
+            self._update(entry, fingerprint(entry.model.path))
 
     def _unload_idle(self) -> None:
         with self._lock:
@@ -295,6 +313,40 @@ class Repository:
             self._update_readiness()
             if load and (problem := entry.model.problem):
                 raise InputError(layout.relative_to_repository(problem, entry.model.path))
+
+    def _register(self, name: str, parameters: Mapping[str, str]) -> str:
+        """Registers an archive of the store for a client or, given a ``name``, scales it."""
+        settings, is_scaling = registration.settings_in(parameters), bool(name)
+        with self._lock:
+            present = self._discover()
+            if not is_scaling:
+                name = self._name_archive(parameters, present)
+            model = self._entries[name].model
+            before = model.overrides
+            model.override(settings)
+        try:
+            self._control(name, load=True)
+        except InputError:
+            model.overrides = before
+            raise
+        if is_scaling:
+            return (
+                f"Workers scaled to {settings.get('minWorkers', 'the default')} for model: {name}"
+            )
+        return f'Model "{name}" registered'
+
+    def _name_archive(self, parameters: Mapping[str, str], present: set[str]) -> str:
+        file, wanted = registration.file_in(parameters), registration.name_in(parameters)
+        paths = {name: entry.model.path for name, entry in self._entries.items() if name in present}
+        names = [name for name, path in paths.items() if path.name == file and is_archive(path)]
+        if not names:
+            raise InputError(f"Model not found at: {file}")
+        if wanted in paths and wanted not in names:
+            raise InputError(f"'{wanted}' is the name of another model; choose another model_name")
+        if wanted and wanted not in names:
+            self._scanner.named[wanted] = paths[names[0]]
+            self._discover()
+        return wanted or names[0]
 
     def _update(self, entry: _Entry, files: Fingerprint, retry: bool = False) -> None:
         model = entry.model

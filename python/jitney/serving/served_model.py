@@ -11,7 +11,10 @@ from jitney.common.folders import manifest_in, tuned_settings
 from jitney.errors import LoadError
 from jitney.model import Model
 from jitney.serving import layout
+from jitney.serving.archives import is_archive
+from jitney.serving.blueprint import Blueprint, Prepared
 from jitney.serving.fingerprints import Fingerprint, content_hash, fingerprint
+from jitney.serving.instances import require_permission
 from jitney.serving.options import QueueOptions
 from jitney.serving.service import Deployed, Service
 from jitney.serving.versions import State, Version
@@ -19,9 +22,11 @@ from jitney.serving.versions import State, Version
 if TYPE_CHECKING:
     from jitney.serving.triton_config import Config
 
-_FILE_NAMES = ("model.pt", "model.onnx", "model.pt2")
+_FILE_NAMES = ("model.pt", "model.onnx", "model.pt2", "model.py")
 # Stands for a failure that concerns all versions, such as a config that does not parse.
 _WHOLE_MODEL = -1
+
+Announce = Callable[[str, int, Model | Blueprint, Deployed], None]
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,12 @@ class Loader:
     service: Service
     #: Opens a file. It also takes ``device``, where a config asks for a GPU.
     load: Callable[..., Model]
-    announce: Callable[[str, int, Model, Deployed], None]
+    announce: Announce
     queue: Mapping[str, Any]
+    #: Whether users' Python may run.
+    allows_code: bool
+    #: Loads another model of the repository, if it can, before an ensemble that needs it.
+    require: Callable[[str], None]
 
 
 class ServedModel:
@@ -55,6 +64,9 @@ class ServedModel:
         self._failed: dict[int, Version] = {}
         #: The files at the last call of :meth:`update`.
         self.files: Fingerprint | None = None
+        self.is_updating = False
+        #: For an archive: the settings that a client has registered it with.
+        self.overrides: Mapping[str, int] = {}
 
     @property
     def problem(self) -> str | None:
@@ -67,6 +79,13 @@ class ServedModel:
         except Exception:  # Loading will report it.
             return 0
         return sum(mark.size for n in numbers[:count] for mark in self._files_of(n, files))
+
+    def override(self, settings: Mapping[str, int]) -> None:
+        """Has the next :meth:`update` load the model again, if that changes a setting."""
+        if (merged := {**self.overrides, **settings}) != self.overrides:
+            self.overrides = merged
+            for version in self.serving.values():
+                version.files = frozenset()
 
     def has_retry_due(self, scan: int) -> bool:
         return any(version.is_due(scan) for version in self._failed.values())
@@ -115,7 +134,7 @@ class ServedModel:
 
     @property
     def _has_version_folders(self) -> bool:
-        return self.path.is_dir() and not manifest_in(self.path)
+        return self.path.is_dir() and not manifest_in(self.path) and not is_archive(self.path)
 
     def _read_policy(self) -> tuple["Config | None", list[int], int]:
         """Returns the config, the versions that may be served from the newest on, and how many to
@@ -126,8 +145,9 @@ class ServedModel:
         if (self.path / layout.CONFIG).exists():
             from jitney.serving.triton_config import Config
 
-            config = Config(self.path / layout.CONFIG)
-            numbers, count = config.choose(numbers)
+            config = Config(self.path)
+            # An ensemble's version is an empty folder, which git and object stores leave out.
+            numbers, count = config.choose(numbers or [1] * config.is_ensemble)
         if not numbers:
             raise LoadError(
                 f"'{self.path}' has no version to serve; put the model in its folder 1/"
@@ -147,10 +167,13 @@ class ServedModel:
         if not version.is_due(scan):
             self._failed[version.number] = version
             return
+        self.is_updating = True
         try:
             self._load(version, config)
         except Exception as error:  # A bad file must not stop the server.
             self._fail(version, error, scan)
+        finally:
+            self.is_updating = False
 
     def _fail(self, version: Version, error: Exception, scan: int) -> None:
         known = version.problem
@@ -163,33 +186,58 @@ class ServedModel:
 
     def _load(self, version: Version, config: "Config | None") -> None:
         file = self.path
-        if self._has_version_folders:
+        if config and config.is_ensemble:
+            file, version.awaits_others = self.path / layout.CONFIG, True
+        elif self._has_version_folders:
             names = config and config.file_names
             file = layout.model_file(self.path / str(version.number), names or _FILE_NAMES)
         version.state = State.LOADING
         version.sha256 = content_hash(file)
-        model = self._open(file, config)
-        if self._files_of(version.number, fingerprint(self.path)) != version.files:
-            raise LoadError(f"'{file}' changed while it was read")
-        queue: QueueOptions = self._service.options
-        if config:
-            model, queue = config.apply(model), config.queue(queue)
-        elif queue.max_batch_size == QueueOptions.max_batch_size:
-            tuned = tuned_settings(file).get("max_batch_size")
-            queue = replace(queue, max_batch_size=tuned or queue.max_batch_size)
-        version.state = State.CHECKED
-        deployed = self._service.deploy(
-            self.name,
-            model,
-            version.number,
-            replace(queue, **self._loader.queue),
-            config.as_json() if config else None,
-            sha256=version.sha256,
-        )
+        model, queue, config_json = self._prepare(version.number, file, config)
+        try:
+            # Python code may write into its own folder as it loads.
+            is_python = self._has_version_folders and file.suffix == ".py"
+            files = self._files_of(version.number, fingerprint(self.path))
+            if files != version.files and not is_python:
+                raise LoadError(f"'{file}' changed while it was read")
+            version.state = State.CHECKED
+            queue = replace(queue, **self._loader.queue)
+            deployed = self._service.deploy(
+                self.name, model, version.number, queue, config_json, sha256=version.sha256
+            )
+        except Exception:
+            if isinstance(model, Blueprint) and model.instances:
+                model.instances.stop()
+            raise
         if replaced := self.serving.get(version.number):
             replaced.state = State.RETIRED
         version.state, self.serving[version.number] = State.SERVING, version
         self._loader.announce(self.name, version.number, model, deployed)
+
+    def _prepare(self, number: int, file: Path, config: "Config | None") -> Prepared:
+        loader, service = self._loader, self._service
+        if is_archive(self.path):
+            from jitney.serving.archive_models import prepare_archive
+
+            return prepare_archive(self.name, file, service, loader.allows_code, self.overrides)
+        is_python = self._has_version_folders and file.suffix == ".py"
+        if not config and not is_python:
+            queue: QueueOptions = service.options
+            if queue.max_batch_size == QueueOptions.max_batch_size:
+                tuned = tuned_settings(file).get("max_batch_size")
+                queue = replace(queue, max_batch_size=tuned or queue.max_batch_size)
+            return Prepared(self._open(file, None), queue, None)
+        from jitney.serving import triton_config, triton_models
+
+        config = config or triton_config.Config(self.path)
+        if is_python:
+            require_permission(loader.allows_code, f"'{file}'")
+            return triton_models.prepare_python(self.name, number, file, config, service)
+        if not config.is_ensemble:
+            return triton_models.prepare_file(self._open(file, config), config, service)
+        for step in config.steps:
+            loader.require(step.model)
+        return triton_models.prepare_ensemble(config, service)
 
     def _open(self, file: Path, config: "Config | None") -> Model:
         settings: dict[str, Any] = {"threads": self._service.threads_per_worker}

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from jitney._native import native
 from jitney.errors import Error
 from jitney.model import Model, require_model
-from jitney.model.signature import ValueSpec
+from jitney.model.signature import Signature, ValueSpec
 from jitney.serving import asgi
+from jitney.serving.blueprint import Blueprint
 from jitney.serving.closing import closer
 from jitney.serving.options import Options, QueueOptions
 from jitney.serving.responses import Response
@@ -32,6 +33,8 @@ class Service:
     Args:
         control: Loads (``True``) or unloads a model by name. If unset, clients cannot.
         load_on_demand: Deploys a model that :meth:`set_on_demand` has named, or sets its problem.
+        register_archive: Registers a TorchServe archive if the name is empty, and otherwise scales
+            that model. Takes the request's parameters, and returns the reply's status line.
         options: The fields of :class:`Options`.
     """
 
@@ -41,12 +44,14 @@ class Service:
         *,
         control: Callable[[str, bool], None] | None = None,
         load_on_demand: Callable[[str], None] | None = None,
+        register_archive: Callable[[str, dict[str, str]], str] | None = None,
         **options: Any,
     ) -> None:
         self.options = Options.of(options)
         decode = functools.partial(_decode, self.options.max_image_pixels)
         by_bytes = None if control is None else functools.partial(_control, control)
-        self._service = native.Service(self.options, decode, by_bytes, load_on_demand)
+        register = register_archive and functools.partial(_register, register_archive)
+        self._service = native.Service(self.options, decode, by_bytes, load_on_demand, register)
         self._stop = closer(self, self._service.stop)
         for name, model in (models or {}).items():
             self.deploy(name, model)
@@ -54,7 +59,7 @@ class Service:
     def deploy(
         self,
         name: str,
-        model: Model,
+        model: Model | Blueprint,
         version: int = 1,
         queue: QueueOptions | None = None,
         config: str | None = None,
@@ -70,13 +75,12 @@ class Service:
             config: JSON for the config route. What it leaves out is made from the signature.
             sha256: Of the model's files, for the repository index.
         """
-        handle = require_model(model, f"'{name}'")._handle
+        if not isinstance(model, Blueprint):
+            model = Blueprint("", Signature((), ()), model=require_model(model, f"'{name}'"))
         if not isinstance(name, str) or not 0 <= version < 2**63:
             raise Error(f"cannot serve {name!r} as version {version}; give a string and a number")
         text = name.encode(errors="surrogateescape")
-        decision = self._service.deploy(
-            text, handle, version, queue or self.options, config, sha256
-        )
+        decision = self._service.deploy(text, model, version, queue or self.options, config, sha256)
         return Deployed(*decision, sha256)
 
     def retire(self, name: str, version: int | None = None) -> None:
@@ -185,6 +189,13 @@ def _decode(
 
 def _control(control: Callable[[str, bool], None], name: bytes, load: bool) -> None:
     control(name.decode(errors="replace"), load)
+
+
+def _register(
+    register: Callable[[str, dict[str, str]], str], name: str, parameters: dict[bytes, bytes]
+) -> str:
+    texts = {k.decode(errors="replace"): v.decode(errors="replace") for k, v in parameters.items()}
+    return _printable(register(name, texts))
 
 
 def _printable(text: str) -> str:

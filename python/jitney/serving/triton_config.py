@@ -14,53 +14,114 @@ from jitney.model import Model, NameMapping
 from jitney.model.formats.datatypes import dtype_of
 from jitney.model.formats.labels import read_labels
 from jitney.model.signature import Signature, ValueSpec
+from jitney.serving import triton_sequences
+from jitney.serving.blueprint import SequenceInputs, Step
+from jitney.serving.layout import CONFIG, inside
 from jitney.serving.options import QueueOptions
 from jitney.serving.triton_names import pytorch_targets
 
-_BACKENDS = {"", "pytorch", "onnxruntime"}
-_PLATFORMS = {"", "pytorch_libtorch", "libtorch", "onnxruntime_onnx", "torch_aoti"}
-_NUMBER_FIELDS = re.compile(r"dims|shape|versions|.*_microseconds")
+_BACKENDS = {"", "pytorch", "onnxruntime", "python"}
+_PLATFORMS = {"", "pytorch_libtorch", "libtorch", "onnxruntime_onnx", "torch_aoti", "ensemble"}
+_NUMBER_FIELDS = re.compile(r"dims|shape|versions|model_version|.*_microseconds")
 _NO_LIMIT = 1e9  # Seconds.
 
 
 class Config:
     """Raises :class:`LoadError` for a setting that would change answers and is not supported."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder = path.parent
-        self._config = config = model_config_pb2.ModelConfig()
-        try:
-            text_format.Parse(path.read_text("utf-8-sig"), config)
-        except (text_format.ParseError, UnicodeDecodeError) as error:
-            raise LoadError(f"{path.name} is not valid: {error}") from None
-        if config.name not in ("", self._folder.name):
-            raise LoadError(
-                f"{path.name} names the model '{config.name}'; give it its folder's name"
-            )
+    def __init__(self, folder: Path, message: Any = None) -> None:
+        self.folder = folder
+        self.message = config = _read(folder / CONFIG) if message is None else message
+        if config.name not in ("", folder.name):
+            raise LoadError(f"{CONFIG} names the model '{config.name}'; give it its folder's name")
+        tensors = (*config.input, *config.output)
         unsupported = {
             f"backend '{config.backend}'": config.backend not in _BACKENDS,
             f"platform '{config.platform}'": config.platform not in _PLATFORMS,
             f"runtime '{config.runtime}'": config.runtime.endswith(".py"),
-            "ensemble_scheduling": config.HasField("ensemble_scheduling"),
-            "sequence_batching.control_input": config.sequence_batching.control_input,
-            "sequence_batching.state": config.sequence_batching.state,
+            "sequence_batching.iterative_sequence": config.sequence_batching.iterative_sequence,
+            "reshape in an ensemble": self.is_ensemble
+            and any(x.HasField("reshape") for x in tensors),
             "model_transaction_policy.decoupled": config.model_transaction_policy.decoupled,
             "batch_input": config.batch_input,
             "batch_output": config.batch_output,
             "model_operations": config.model_operations.op_library_filename,
             "model_repository_agents": config.model_repository_agents.agents,
-            "allow_ragged_batch": any(tensor.allow_ragged_batch for tensor in config.input),
-            "is_shape_tensor": any(x.is_shape_tensor for x in (*config.input, *config.output)),
+            "allow_ragged_batch": config.backend != "python"
+            and any(tensor.allow_ragged_batch for tensor in config.input),
+            "is_shape_tensor": any(x.is_shape_tensor for x in tensors),
         }
         if found := [name for name, used in unsupported.items() if used]:
-            raise LoadError(f"{path.name} uses {', '.join(found)}, which jitney does not support")
+            raise LoadError(f"{CONFIG} uses {', '.join(found)}, which jitney does not support")
+        if self.is_ensemble != bool(config.ensemble_scheduling.step):
+            raise LoadError(f'an ensemble needs both platform: "ensemble" and steps in {CONFIG}')
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.message.platform == "ensemble"
+
+    @property
+    def steps(self) -> list[Step]:
+        """A step without a version takes the latest, although Triton would look for version 0."""
+        return [
+            Step(
+                step.model_name,
+                step.model_version if step.model_version > 0 else None,
+                sorted(step.input_map.items()),
+                sorted(step.output_map.items()),
+            )
+            for step in self.message.ensemble_scheduling.step
+        ]
+
+    @property
+    def has_sequence_inputs(self) -> bool:
+        batching = self.message.sequence_batching
+        return bool(batching.control_input or batching.state)
+
+    def sequence_inputs(self) -> SequenceInputs:
+        return triton_sequences.sequence_inputs(self.message, self.folder)
+
+    def signature(self) -> Signature:
+        """What clients see, where the config alone must tell that."""
+
+        def nested(spec: ValueSpec) -> ValueSpec:
+            rank = len(spec.shape or ())
+            return spec if spec.dtype else replace(spec, type=f"{'List[' * rank}str{']' * rank}")
+
+        sides = self.message.input, self.message.output
+        if not sides[1]:
+            raise LoadError(
+                f"the model needs its outputs listed in {CONFIG}, or in auto_complete_config()"
+            )
+        for tensor in (*sides[0], *sides[1]):
+            if not tensor.dims and not self.message.max_batch_size:
+                raise LoadError(f"{CONFIG} gives '{tensor.name}' no dims")
+        return Signature(*(tuple(nested(self._spec(t)) for t in side) for side in sides))
+
+    def complete_for_python(self, file_name: str) -> None:
+        """Fills in what Triton would have, since the model's code can read it."""
+        config = self.message
+        config.backend, config.default_model_filename = "python", file_name
+        if not config.instance_group:
+            config.instance_group.add()
+        for index, group in enumerate(config.instance_group):
+            group.name, group.count = group.name or f"{self.folder.name}_{index}", group.count or 1
+
+    def replaced_by(self, completed: str) -> "Config":
+        """Takes the JSON that a Python model's ``auto_complete_config`` has made."""
+        try:
+            return Config(self.folder, json_format.Parse(completed, model_config_pb2.ModelConfig()))
+        except json_format.ParseError as error:
+            raise LoadError(f"auto_complete_config() gave an invalid config: {error}") from None
 
     @property
     def file_names(self) -> list[str]:
         """The names that the model's file may have. Empty if the config leaves that open."""
-        config = self._config
+        config = self.message
         if config.default_model_filename:
-            return [_inside(config.default_model_filename, "default_model_filename")]
+            return [inside(config.default_model_filename, "default_model_filename")]
+        if config.backend == "python":
+            return ["model.py"]
         if self._is_onnx:
             return ["model.onnx"]
         if config.platform == "torch_aoti":
@@ -70,11 +131,11 @@ class Config:
     @property
     def wants_gpu(self) -> bool:
         kind = model_config_pb2.ModelInstanceGroup.KIND_GPU
-        return any(group.kind == kind for group in self._config.instance_group)
+        return any(group.kind == kind for group in self.message.instance_group)
 
     def choose(self, newest_first: list[int]) -> tuple[list[int], int]:
         """Returns the versions that may be served, and how many of them to serve."""
-        policy = self._config.version_policy
+        policy = self.message.version_policy
         if policy.HasField("specific"):
             return [n for n in newest_first if n in policy.specific.versions], len(newest_first)
         return newest_first, len(newest_first) if policy.HasField(
@@ -82,7 +143,7 @@ class Config:
         ) else policy.latest.num_versions or 1
 
     def queue(self, defaults: QueueOptions) -> QueueOptions:
-        config = self._config
+        config = self.message
         policy = config.dynamic_batching.default_queue_policy
         idle = config.sequence_batching.max_sequence_idle_microseconds
         timeout = policy.default_timeout_microseconds / 1e6
@@ -109,7 +170,7 @@ class Config:
     def apply(self, model: Model) -> Model:
         """Gives the model the config's names and shapes. As in Triton, whatever the config leaves
         out comes from the model."""
-        if not self._config.input and not self._config.output:
+        if not self.message.input and not self.message.output:
             return model
         sides = [self._bind(model, "input"), self._bind(model, "output")]
         specs = (tuple(spec for spec, _ in side) for side in sides)
@@ -118,11 +179,13 @@ class Config:
 
     def as_json(self) -> str:
         """The JSON for the config route. Triton writes 64-bit numbers without protobuf's quotes."""
-        fields = json_format.MessageToDict(self._config, True, preserving_proto_field_name=True)
-        return json.dumps(_unquoted(fields | {"name": self._folder.name}, ""))
+        fields = json_format.MessageToDict(self.message, True, preserving_proto_field_name=True)
+        return json.dumps(_unquoted(fields | {"name": self.folder.name}, ""))
 
     def _bind(self, model: Model, side: str) -> list[tuple[ValueSpec, NameMapping]]:
-        tensors, own = getattr(self._config, side), getattr(model.signature, f"{side}s")
+        tensors, own = getattr(self.message, side), getattr(model.signature, f"{side}s")
+        if self.has_sequence_inputs:
+            tensors = [*tensors, *triton_sequences.added_tensors(self.message, side)]
         if not tensors and any(spec.shape is None for spec in own):
             raise LoadError(
                 f"config.pbtxt lists no {side}, and the model's file does not describe them"
@@ -153,7 +216,7 @@ class Config:
 
     def _inner_shape(self, tensor: Any, inner: ValueSpec | None) -> tuple[int, ...] | None:
         """The shape that the model uses, if it differs from the one that clients send."""
-        batch = [-1] * (self._config.max_batch_size > 0)
+        batch = [-1] * (self.message.max_batch_size > 0)
         if tensor.HasField("reshape"):
             return (*batch, *tensor.reshape.shape)
         # A config cannot give a tensor no dimensions.
@@ -162,7 +225,7 @@ class Config:
 
     @property
     def _is_onnx(self) -> bool:
-        return "onnx" in self._config.backend + self._config.platform
+        return "onnx" in self.message.backend + self.message.platform
 
     def _spec(self, tensor: Any) -> ValueSpec:
         kind = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_")
@@ -173,23 +236,25 @@ class Config:
         ]
         labels: tuple[str, ...] = ()
         if name := getattr(tensor, "label_filename", ""):
-            file = self._folder / _inside(name, "label_filename")
+            file = self.folder / inside(name, "label_filename")
             empty = file.is_file() and file.stat().st_size == 0  # Triton takes it as no labels.
             labels = () if empty else tuple(read_labels(file))
         return ValueSpec(
             tensor.name,
             "List[str]" if kind == "STRING" else "Tensor",
             dtype_of(kind),
-            (*["batch"] * (self._config.max_batch_size > 0), *dims),
+            (*["batch"] * (self.message.max_batch_size > 0), *dims),
             getattr(tensor, "optional", False),
             labels,
         )
 
 
-def _inside(name: str, setting: str) -> str:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise LoadError(f"{setting} is '{name}'; it must lie inside the model's folder")
-    return name
+def _read(path: Path) -> Any:
+    message = model_config_pb2.ModelConfig()
+    try:
+        return text_format.Parse(path.read_text("utf-8-sig"), message) if path.exists() else message
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise LoadError(f"{path.name} is not valid: {error}") from None
 
 
 def _unquoted(value: Any, key: str) -> Any:

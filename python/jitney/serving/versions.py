@@ -36,6 +36,8 @@ class Version:
     attempts: int = 0
     #: The number of the scan at which a failed version is tried again, if it is.
     retry_at: int | None = None
+    #: It is an ensemble, which a change to another model may mend. It is tried at every scan.
+    awaits_others: bool = False
 
     def fail(self, error: Exception, scan: int) -> None:
         self.state, self.problem = State.FAILED, str(error)
@@ -44,7 +46,7 @@ class Version:
             error, OSError | MemoryError | OutOfMemory
         )
         wait = min(2 ** min(self.attempts, 16), _MAX_SCANS_BETWEEN_ATTEMPTS)
-        self.retry_at = scan + wait if may_pass else None
+        self.retry_at = scan + 1 if self.awaits_others else scan + wait if may_pass else None
 
     def is_due(self, scan: int) -> bool:
         """Whether it should be loaded now."""

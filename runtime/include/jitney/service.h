@@ -10,8 +10,10 @@
 namespace jitney {
 
 namespace serving {
+struct Blueprint;
+class Dispatcher;
 class MemoryBudget;
-}
+}  // namespace serving
 
 // Holds models by name and version, and the workers that they share. Every member is thread-safe.
 class JITNEY_API Service {
@@ -26,6 +28,10 @@ class JITNEY_API Service {
   // Requests and sequences in progress finish on the old model. If this throws Error, nothing has
   // changed. It does so for a model that answers only NaN where the one before it did not.
   Deployed deploy(const std::string& name, const Model& model, const Deployment& deployment = {});
+  // The same for what the Python package makes of an ensemble, users' Python, or a config with
+  // control inputs. Unless the blueprint has a model file, the deployment needs a whole config.
+  Deployed deploy(const std::string& name, const serving::Blueprint& blueprint,
+                  const Deployment& deployment);
   // Stops serving one version of a model or, by default, all its versions.
   void retire(const std::string& name, std::optional<int64_t> version = std::nullopt);
   // Lists a model as loading, until it is deployed or has its problem set.
@@ -63,6 +69,8 @@ class JITNEY_API Service {
   [[nodiscard]] const ServerOptions& options() const;
   // For a front end, which counts the bodies that it is still reading.
   [[nodiscard]] const std::shared_ptr<serving::MemoryBudget>& memory_budget() const;
+  // For the processes of users' Python, which log and call other models through it.
+  [[nodiscard]] serving::Dispatcher& dispatcher() const;
   // The threads that each worker gets while all workers are busy.
   [[nodiscard]] int threads_per_worker() const;
 

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -97,6 +98,15 @@ struct ServerOptions {
   // Deploys a model that Service::set_on_demand() has named, or sets its problem. An exception
   // becomes the reply to the requests that wait for it.
   std::function<void(const std::string& name)> load_on_demand = nullptr;
+  // Registers a TorchServe archive if `name` is empty, and otherwise scales that model. Takes the
+  // request's parameters, and returns the reply's status line. It needs `control` too.
+  std::function<std::string(const std::string& name,
+                            const std::map<std::string, std::string>& parameters)>
+      register_archive = nullptr;
+
+  // More ports, each with only those routes of TorchServe's. The main port has all routes.
+  std::optional<int> inference_port = std::nullopt, management_port = std::nullopt,
+                     metrics_port = std::nullopt;
 };
 
 struct Deployment {

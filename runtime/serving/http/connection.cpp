@@ -194,7 +194,8 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
 
   void check_head() {
     normalize_head(parser_->get());
-    if (is_surplus_ && !parser_->get().target().starts_with("/v2/health/")) {
+    if (is_surplus_ && !parser_->get().target().starts_with("/v2/health/") &&
+        parser_->get().target() != "/ping") {
       throw protocol::HttpError(429, kTooManyConnections);
     }
     // curl waits for this before it sends a large body.
@@ -236,7 +237,13 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
                           return poll(&watched, 1, 0) > 0;
                         },
                     .defer_flush = true,
-                    .loopback = context_.loopback};
+                    .loopback = context_.loopback,
+                    .routes = context_.routes,
+                    .for_each_header =
+                        [&message](const HeaderVisitor& visit) {
+                          for (const auto& field : message)
+                            visit(field.name_string(), field.value());
+                        }};
     // The reply is given a plain pointer, so that a worker never destroys a connection.
     keep_self_alive_ = shared_from_this();
     context_.service.handle(std::move(request), [this](Response response) {

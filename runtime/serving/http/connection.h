@@ -56,6 +56,7 @@ class ServerContext {
   bool stopping = false;
   Clock::time_point stopped_at;
   Clock::time_point give_up_at = Clock::time_point::max();  // The end of the shutdown timeout.
+  Routes routes = Routes::all;
   bool loopback = false;  // Whether the port is open on a loopback address only.
 
  private:

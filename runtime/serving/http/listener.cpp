@@ -19,11 +19,12 @@ constexpr auto kTick = 100ms;
 
 class Listener::Loop {
  public:
-  Loop(const Service& service, int port, Open open)
+  Loop(const Service& service, int port, Open open, Routes routes)
       : context_(service),
         open_(std::move(open)),
         acceptor_(context_.io, resolve(port)),
         port_(acceptor_.local_endpoint().port()) {
+    context_.routes = routes;
     context_.loopback = acceptor_.local_endpoint().address().is_loopback();
     accept();
     tick();
@@ -117,9 +118,9 @@ class Listener::Loop {
   std::jthread thread_;
 };
 
-Listener::Listener(const Service& service, int port, Open open) {
+Listener::Listener(const Service& service, int port, Open open, Routes routes) {
   try {
-    loop_ = std::make_unique<Loop>(service, port, std::move(open));
+    loop_ = std::make_unique<Loop>(service, port, std::move(open), routes);
   } catch (const boost::system::system_error& error) {
     throw std::runtime_error(error.code().message());
   }

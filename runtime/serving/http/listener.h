@@ -11,7 +11,7 @@ class Listener {
   using Open = std::function<bool(ServerContext&, boost::asio::ip::tcp::socket)>;
 
   // Starts listening. Throws std::runtime_error with the system's reason.
-  Listener(const Service& service, int port, Open open);
+  Listener(const Service& service, int port, Open open, Routes routes = Routes::all);
   ~Listener();
 
   [[nodiscard]] int port() const;

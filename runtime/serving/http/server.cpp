@@ -22,7 +22,7 @@ std::shared_ptr<Service> service_for(const std::map<std::string, Model>& models,
 
 struct Server::Parts {
   std::shared_ptr<Service> service;
-  std::unique_ptr<http::Listener> listener;
+  std::map<Routes, http::Listener> listeners;
   std::mutex stopping;
 };
 
@@ -32,22 +32,28 @@ Server::Server(const std::map<std::string, Model>& models, const ServerOptions& 
 Server::Server(std::shared_ptr<Service> service) : parts_(std::make_unique<Parts>()) {
   parts_->service = std::move(service);
   const ServerOptions& options = parts_->service->options();
-  if (options.port < 0 || options.port > UINT16_MAX) {
-    fail<Error>("the port is ", options.port, "; use 1 to 65535, or 0 for any free one");
-  }
-  try {
-    parts_->listener =
-        std::make_unique<http::Listener>(*parts_->service, options.port, http::open_connection);
-  } catch (const std::runtime_error& error) {
-    fail<Error>("cannot listen on ", options.host, " port ", options.port, ": ", error.what(),
-                "; choose another --host or --port");
-  }
+  const auto listen = [&](std::optional<int> port, Routes routes, const char* flag) {
+    if (!port) return;
+    if (*port < 0 || *port > UINT16_MAX) {
+      fail<Error>("the port is ", *port, "; use 1 to 65535, or 0 for any free one");
+    }
+    try {
+      parts_->listeners.try_emplace(routes, *parts_->service, *port, http::open_connection, routes);
+    } catch (const std::runtime_error& error) {
+      fail<Error>("cannot listen on ", options.host, " port ", *port, ": ", error.what(),
+                  "; choose another --host or ", flag);
+    }
+  };
+  listen(options.port, Routes::all, "--port");
+  listen(options.inference_port, Routes::inference, "--inference-port");
+  listen(options.management_port, Routes::management, "--management-port");
+  listen(options.metrics_port, Routes::metrics, "--metrics-port");
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): Asio throws here only when memory runs out.
 Server::~Server() { stop(); }
 
-int Server::port() const { return parts_->listener->port(); }
+int Server::port() const { return parts_->listeners.at(Routes::all).port(); }
 
 std::string Server::url() const {
   const std::string& host = service().options().host;
@@ -60,8 +66,8 @@ Service& Server::service() const { return *parts_->service; }
 void Server::stop() {
   const std::scoped_lock lock(parts_->stopping);
   service().begin_shutdown();
-  parts_->listener->close();
-  parts_->listener->wait();
+  for (auto& [routes, listener] : parts_->listeners) listener.close();
+  for (auto& [routes, listener] : parts_->listeners) listener.wait();
   service().stop();
 }
 

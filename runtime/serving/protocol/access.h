@@ -20,6 +20,8 @@ class Access {
   // Throws HttpError with 401 if the server has a key and the request lacks it.
   void check_key(const Request& request) const;
 
+  [[nodiscard]] bool has_key() const { return key_.has_value(); }
+
  private:
   [[nodiscard]] bool accepts_host(std::string_view host) const;
 

@@ -21,7 +21,8 @@ json::array shape_of(const ValueSpec& spec) {
   return shape;
 }
 
-const char* platform_of(const Servable& served) {
+std::string platform_of(const Servable& served) {
+  if (!served.endpoint) return served.runner->description.platform;
   const std::string& format = served.endpoint->model().info().format;
   return format == "onnx"          ? "onnxruntime_onnx"
          : format == "torchscript" ? "pytorch_libtorch"
@@ -100,8 +101,8 @@ Response describe_model(const serving::ModelVersions& entry, const Servable& ser
   json::array versions;
   for (const auto& [number, other] : entry.versions) versions.emplace_back(other->version);
   metadata["versions"] = std::move(versions);
-  metadata["inputs"] = describe(served.endpoint->model().signature().inputs);
-  metadata["outputs"] = describe(served.endpoint->model().signature().outputs);
+  metadata["inputs"] = describe(served.signature().inputs);
+  metadata["outputs"] = describe(served.signature().outputs);
   return {.body = json::serialize(metadata)};
 }
 
@@ -128,7 +129,7 @@ void complete_config(Servable& served, const std::optional<std::string>& given) 
 Response describe_statistics(const std::vector<const Servable*>& models) {
   json::array all;
   for (const Servable* served : models) {
-    const serving::Counts counts = served->endpoint->statistics()->read();
+    const serving::Counts counts = served->statistics()->read();
     json::object times{{"success", describe_timing(counts.success)},
                        {"fail", describe_timing(counts.failure)},
                        {"queue", describe_timing(counts.queue)},

@@ -5,6 +5,7 @@
 #include "runtime/serving/protocol/describe.h"
 #include "runtime/serving/protocol/responses.h"
 #include "runtime/serving/protocol/status.h"
+#include "runtime/serving/protocol/torchserve.h"
 
 namespace jitney::protocol {
 namespace {
@@ -22,6 +23,13 @@ bool is(const Path& path, std::initializer_list<std::string_view> parts) {
 
 bool is_health(const Path& path) {
   return is(path, {"v2", "health", "live"}) || is(path, {"v2", "health", "ready"});
+}
+
+// A firewall may open the port for inference and not the others, so each has only its own routes.
+bool is_on_port(const Path& path, Routes routes) {
+  if (routes == Routes::all) return true;
+  if (routes == Routes::metrics) return is(path, {"metrics"});
+  return TorchServeRoutes::has(path) && (path[0] == "models") == (routes == Routes::management);
 }
 
 void require_method(const Request& request, std::string_view right) {
@@ -80,6 +88,12 @@ Handler::Handler(const ServerOptions& given)
       log(given),
       budget(std::make_shared<serving::MemoryBudget>(given.max_queue_bytes)),
       scheduler(serving::plan_workers(given.workers, kSpareWorkers)),
+      dispatcher(
+          catalog, scheduler,
+          {.log = [this](std::string_view level, std::string_view message,
+                         std::string_view model) { log.write(level, message, {{"model", model}}); },
+           .load = [this](const std::string& name,
+                          auto next) { on_demand_.load_then(name, std::move(next)); }}),
       access_(given),
       decoders_({.workers = 2, .max_jobs = given.max_queue_requests}),
       controller_({.workers = 1, .max_jobs = 16}),
@@ -91,15 +105,18 @@ Handler::Handler(const ServerOptions& given)
 
 void Handler::begin_shutdown() {
   draining = true;
-  scheduler.give_up_at(
+  const auto deadline =
       serving::Clock::now() +
-      std::min<std::chrono::milliseconds>(options.shutdown_timeout, std::chrono::years(1)));
+      std::min<std::chrono::milliseconds>(options.shutdown_timeout, std::chrono::years(1));
+  scheduler.give_up_at(deadline);
+  dispatcher.give_up_at(deadline);
 }
 
 void Handler::stop() {
   begin_shutdown();
   on_demand_.drain();
   decoders_.drain();
+  dispatcher.stop();  // Before the scheduler, which its calls need for their later steps.
   scheduler.stop();
   controller_.drain();
   reclaimer.stop();
@@ -138,13 +155,24 @@ std::optional<Response> Handler::admit(const Path& path, const Request& request,
   // A browser sends no key with a preflight.
   if (!exchange.allowed_origin.empty() && request.method == "OPTIONS")
     return Response{.body = "{}"};
-  if (!is_health(path) && !path.empty()) access_.check_key(request);
+  if (!is_health(path) && !is(path, {"ping"}) && !path.empty()) access_.check_key(request);
   return std::nullopt;
 }
 
 std::optional<Response> Handler::route(Request& request, Exchange& exchange) {
   Path path = split_path(request.target);
   if (auto preflight = admit(path, request, exchange)) return preflight;
+  if (!is_on_port(path, request.routes)) {
+    throw HttpError(404, "this port does not have that route; the server's main port has them all");
+  }
+  if (TorchServeRoutes::has(path)) {
+    const auto later = [this](Exchange own, std::function<Response()> make) {
+      answer_later(std::move(own), std::move(make));
+    };
+    return TorchServeRoutes{options,    *catalog.read(),   dispatcher, budget,
+                            is_ready(), access_.has_key(), later}
+        .route(path, request, exchange);
+  }
   if (is_health(path)) {
     require_method(request, "GET");
     if (path[2] == "live") return Response{.body = R"({"live":true})"};
@@ -160,8 +188,10 @@ std::optional<Response> Handler::route(Request& request, Exchange& exchange) {
   if (is(path, {"status"})) return get(describe_status);
   if (is(path, {"v2"})) return get([](const Catalog&) { return describe_server(); });
   if (is(path, {"metrics"})) {
-    return get(
+    Response response = get(
         [&](const Catalog& all) { return describe_metrics(all, *budget, log.dropped_lines()); });
+    response.body += dispatcher.metrics.text();
+    return response;
   }
   if (is(path, {"v2", "models", "stats"})) {
     return get([](const Catalog& all) { return describe_statistics(every_version(all, nullptr)); });
@@ -226,7 +256,7 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
   }
   if (is(path, {"infer"})) {
     require_method(request, "POST");
-    InferenceRoute{options, scheduler, decoders_, budget}.accept(
+    InferenceRoute{options, scheduler, decoders_, budget, dispatcher}.accept(
         std::move(served), versioned, std::move(request), std::move(exchange));
     return std::nullopt;
   }
@@ -241,7 +271,7 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
     return describe_statistics(versioned ? std::vector{served.get()}
                                          : every_version(*models, &found->first));
   }
-  if (path[0] == "ready") return describe_readiness(name, !draining);
+  if (path[0] == "ready") return describe_readiness(name, !draining && served->is_ready());
   answer_later(std::move(exchange), [served] { return describe_plan(*served); });
   return std::nullopt;
 }

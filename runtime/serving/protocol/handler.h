@@ -6,6 +6,7 @@
 #include "runtime/serving/protocol/on_demand.h"
 #include "runtime/serving/protocol/path.h"
 #include "runtime/serving/servables/reclaimer.h"
+#include "runtime/serving/servables/runners/dispatcher.h"
 
 namespace jitney::protocol {
 
@@ -24,6 +25,7 @@ class Handler {
   serving::Snapshot<serving::Catalog> catalog;
   serving::Reclaimer reclaimer{catalog, *budget};
   serving::Scheduler scheduler;
+  serving::Dispatcher dispatcher;
   std::atomic<bool> ready = true, draining = false;
 
  private:

@@ -11,7 +11,7 @@ using serving::Counts;
 struct Row {
   std::string labels;
   Counts counts;
-  const serving::Endpoint* endpoint;
+  const serving::Servable* served;
 };
 
 std::string escaped(std::string_view label) {
@@ -31,7 +31,7 @@ class Writer {
     for (const auto& [name, entry] : catalog) {
       for (const auto& [number, served] : entry.versions) {
         rows_.push_back({"model=\"" + escaped(name) + "\",version=\"" + served->version + '"',
-                         served->endpoint->statistics()->read(), served->endpoint.get()});
+                         served->statistics()->read(), served.get()});
       }
     }
   }
@@ -100,7 +100,7 @@ Response describe_metrics(const serving::Catalog& catalog, const serving::Memory
   out.counter("count", "Rows that were answered", [](const Counts& c) { return c.rows; });
   out.counter("exec_count", "Calls of the model", [](const Counts& c) { return c.executions; });
   out.family("nv_inference_pending_request_count", "gauge", "Requests that are waiting",
-             [](const Row& row, const auto& line) { line("", "", row.endpoint->waiting()); });
+             [](const Row& row, const auto& line) { line("", "", row.served->waiting()); });
   out.counter("request_duration_us", "Time from arrival to answer",
               [](const Counts& c) { return microseconds(c.success); });
   out.counter("queue_duration_us", "Time spent waiting",
@@ -138,13 +138,9 @@ Response describe_metrics(const serving::Catalog& catalog, const serving::Memory
              });
 
   out.family("jitney_open_sequences", "gauge", "Sequences that hold a state",
-             [](const Row& row, const auto& line) {
-               line("", "", row.endpoint->sequences()->count(row.endpoint->version()));
-             });
+             [](const Row& row, const auto& line) { line("", "", row.served->open_sequences()); });
   out.family("jitney_model_weight_bytes", "gauge", "The size of the weights, as they were saved",
-             [](const Row& row, const auto& line) {
-               line("", "", row.endpoint->model().info().weight_bytes);
-             });
+             [](const Row& row, const auto& line) { line("", "", row.served->weight_bytes()); });
   using serving::ModelVersions;
   out.by_model("jitney_model_loads_total", "counter", "Versions that began to be served",
                [](const ModelVersions& entry) { return entry.loads; });

@@ -54,13 +54,21 @@ std::vector<OnDemand::Held> OnDemand::take(const std::string& model) {
   return requests;
 }
 
-void OnDemand::load_and_resume(const std::string& model) {
-  std::exception_ptr failure;
+std::exception_ptr OnDemand::load(const std::string& model) const {
   try {
     options_.load_on_demand(model);
   } catch (const std::exception&) {
-    failure = std::current_exception();
+    return std::current_exception();
   }
+  return nullptr;
+}
+
+void OnDemand::load_then(const std::string& model, std::function<void(std::exception_ptr)> next) {
+  loader_.submit([this, model, next = std::move(next)] { next(load(model)); });
+}
+
+void OnDemand::load_and_resume(const std::string& model) {
+  const std::exception_ptr failure = load(model);
   for (std::vector<Held> requests; !(requests = take(model)).empty();) {
     for (auto& [request, exchange, memory] : requests) {
       memory.reset();

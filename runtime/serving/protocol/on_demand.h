@@ -20,6 +20,9 @@ class OnDemand {
   // Takes the request and its exchange, and returns true, unless the model is loaded and no earlier
   // request is still held for it. Throws Overloaded and HttpError.
   bool hold(const std::string& model, bool is_loaded, Request& request, Exchange& exchange);
+  // For a call from another model. Loads the model, and then calls `next` with any error, on the
+  // loader's thread. Throws Overloaded.
+  void load_then(const std::string& model, std::function<void(std::exception_ptr)> next);
   // Refuses new requests, and returns when none is held.
   void drain() { loader_.drain(); }
 
@@ -30,6 +33,7 @@ class OnDemand {
     std::unique_ptr<serving::Reservation> memory;
   };
 
+  [[nodiscard]] std::exception_ptr load(const std::string& model) const;
   void load_and_resume(const std::string& model);
   // Returns nothing, and ends the model's wait, if no request is held for it.
   std::vector<Held> take(const std::string& model);

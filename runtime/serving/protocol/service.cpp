@@ -6,6 +6,7 @@
 #include "runtime/serving/protocol/describe.h"
 #include "runtime/serving/protocol/handler.h"
 #include "runtime/serving/protocol/redaction.h"
+#include "runtime/serving/servables/runners/assembly.h"
 #include "runtime/serving/servables/successor_check.h"
 
 namespace jitney {
@@ -44,8 +45,7 @@ void update_entry(serving::Snapshot<serving::Catalog>& catalog, const std::strin
   });
 }
 
-void check_servable(const std::string& name, const Model& model) {
-  if (name.empty() || !is_utf8(name)) fail<Error>("give it a name in UTF-8");
+void check_servable(const Model& model) {
   const auto check = [&](const c10::Argument& value, const std::string& subject) {
     const c10::TypePtr type = find_unflattenable(value.type());
     if (!type || value.default_value()) return;
@@ -73,24 +73,44 @@ Service::~Service() { stop(); }
 
 Deployed Service::deploy(const std::string& name, const Model& model,
                          const Deployment& deployment) {
+  serving::Blueprint blueprint;
+  blueprint.model = model;
+  return deploy(name, blueprint, deployment);
+}
+
+Deployed Service::deploy(const std::string& name, const serving::Blueprint& blueprint,
+                         const Deployment& deployment) {
   protocol::Handler& handler = parts_->handler;
   const auto served = std::make_shared<serving::Servable>();
   served->name = name;
   served->version = std::to_string(deployment.version);
   served->sha256 = deployment.sha256;
+  served->archive = blueprint.archive;
   try {
-    check_servable(name, model);
-    serving::Endpoint::Context context{deployment.version,
-                                       options().max_queue_bytes / kBatchShareDivisor};
+    if (name.empty() || !is_utf8(name)) fail<Error>("give it a name in UTF-8");
+    const auto before = predecessor(*handler.catalog.read(), name, deployment.version);
     std::optional<std::string> warning;
-    if (auto open = sequences_of(*handler.catalog.read(), name))
-      context.sequences = std::move(open);
-    if (const auto before = predecessor(*handler.catalog.read(), name, deployment.version)) {
-      if (before->version == served->version) context.statistics = before->endpoint->statistics();
-      warning = serving::check_successor(*before->endpoint, model);
+    if (blueprint.model) {
+      check_servable(*blueprint.model);
+      serving::Endpoint::Context context{deployment.version,
+                                         options().max_queue_bytes / kBatchShareDivisor};
+      if (auto open = sequences_of(*handler.catalog.read(), name))
+        context.sequences = std::move(open);
+      if (before && before->version == served->version) context.statistics = before->statistics();
+      if (before && before->endpoint) {
+        warning = serving::check_successor(*before->endpoint, *blueprint.model);
+      }
+      served->endpoint =
+          std::make_shared<serving::Endpoint>(*blueprint.model, deployment.queue, context);
+      protocol::complete_config(*served, deployment.config);
+    } else {
+      served->config = deployment.config.value_or("{}");
+      served->has_batch_axis = parse_json(served->config).at("max_batch_size") != 0;
     }
-    served->endpoint = std::make_shared<serving::Endpoint>(model, deployment.queue, context);
-    protocol::complete_config(*served, deployment.config);
+    if (!blueprint.model || blueprint.sequences) {
+      serving::attach_runner(*served, blueprint, deployment.queue, before.get(),
+                             handler.dispatcher);
+    }
     if (warning) log("warning", *warning, name);
   } catch (const std::exception& error) {
     fail<Error>("cannot serve '", name, "': ", message_of(error));
@@ -99,14 +119,14 @@ Deployed Service::deploy(const std::string& name, const Model& model,
   update_entry(handler.catalog, name, [&](serving::ModelVersions& entry) {
     ++entry.loads;
     if (!entry.versions.empty()) ++entry.reloads;
-    entry.sequences = served->endpoint->sequences();
+    if (served->endpoint) entry.sequences = served->endpoint->sequences();
     if (const auto old = std::exchange(entry.versions[deployment.version], served)) {
-      replaced.push_back(old->endpoint);
+      if (old->endpoint) replaced.push_back(old->endpoint);
     }
     entry.is_loading = false;
   });
   handler.reclaimer.retire(std::move(replaced));
-  return served->endpoint->decision();
+  return served->decision();
 }
 
 void Service::retire(const std::string& name, std::optional<int64_t> version) {
@@ -114,7 +134,7 @@ void Service::retire(const std::string& name, std::optional<int64_t> version) {
   update_entry(parts_->handler.catalog, name, [&](serving::ModelVersions& entry) {
     std::erase_if(entry.versions, [&](const auto& item) {
       if (version && item.first != version) return false;
-      retired.push_back(item.second->endpoint);
+      if (item.second->endpoint) retired.push_back(item.second->endpoint);
       return true;
     });
   });
@@ -141,7 +161,7 @@ std::optional<std::chrono::duration<double>> Service::idle_time(const std::strin
   auto shortest = serving::Clock::duration::max();
   for (const auto& [number, served] : entry->second.versions) {
     const auto idle = served->use.idle_time();
-    if (!idle || entry->second.sequences->count(number) > 0) return std::nullopt;
+    if (!idle || served->open_sequences() > 0) return std::nullopt;
     shortest = std::min(shortest, *idle);
   }
   return shortest;
@@ -181,6 +201,8 @@ void Service::begin_shutdown() { parts_->handler.begin_shutdown(); }
 const std::shared_ptr<serving::MemoryBudget>& Service::memory_budget() const {
   return parts_->handler.budget;
 }
+
+serving::Dispatcher& Service::dispatcher() const { return parts_->handler.dispatcher; }
 
 void Service::stop() { parts_->handler.stop(); }
 

@@ -26,15 +26,15 @@ json::array describe_values(const std::vector<ValueSpec>& specs) {
 }
 
 json::object describe_version(const serving::Servable& served) {
-  const Model& model = served.endpoint->model();
   return {{"version", served.version},
           {"sha256", served.sha256},
-          {"format", model.info().format},
-          {"weight_bytes", model.info().weight_bytes},
-          {"batches", served.endpoint->decision().batches},
-          {"reason", without_paths(served.endpoint->decision().reason)},
-          {"inputs", describe_values(model.signature().inputs)},
-          {"outputs", describe_values(model.signature().outputs)}};
+          {"format", served.endpoint ? served.endpoint->model().info().format
+                                     : served.runner->description.platform},
+          {"weight_bytes", served.weight_bytes()},
+          {"batches", served.decision().batches},
+          {"reason", without_paths(served.decision().reason)},
+          {"inputs", describe_values(served.signature().inputs)},
+          {"outputs", describe_values(served.signature().outputs)}};
 }
 
 }  // namespace
@@ -58,6 +58,9 @@ Response describe_status(const serving::Catalog& catalog) {
 
 Response describe_plan(const serving::Servable& served) {
   if (!served.plan.empty()) return {.body = served.plan};
+  if (!served.endpoint) {
+    return {.body = R"({"steps":[],"optimizations":["Only a model file has a plan."]})"};
+  }
   const serving::Endpoint& endpoint = *served.endpoint;
   json::array steps, notes;
   for (const PlanStep& step :

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "runtime/serving/servables/endpoint.h"
+#include "runtime/serving/servables/runners/runner.h"
 
 namespace jitney::serving {
 
@@ -26,9 +27,34 @@ class Use {
 };
 
 struct Servable {
+  [[nodiscard]] const Signature& signature() const {
+    return runner ? runner->description.signature : endpoint->model().signature();
+  }
+  [[nodiscard]] const QueueOptions& queue() const {
+    return runner ? runner->description.queue : endpoint->options();
+  }
+  [[nodiscard]] const Deployed& decision() const {
+    return runner ? runner->description.batching : endpoint->decision();
+  }
+  [[nodiscard]] const std::shared_ptr<Statistics>& statistics() const {
+    return runner ? runner->description.statistics : endpoint->statistics();
+  }
+  [[nodiscard]] bool is_ready() const { return !runner || runner->is_ready(); }
+  [[nodiscard]] size_t waiting() const { return runner ? runner->waiting() : endpoint->waiting(); }
+  [[nodiscard]] size_t open_sequences() const {
+    return runner ? runner->open_sequences() : endpoint->sequences()->count(endpoint->version());
+  }
+  [[nodiscard]] int64_t weight_bytes() const {
+    return endpoint ? endpoint->model().info().weight_bytes : 0;
+  }
+
   std::string name, version, sha256;
+  // Runs the model's file in this process. Null for an ensemble and for users' Python.
   std::shared_ptr<serving::Endpoint> endpoint;
-  std::string config;  // The JSON of the config route.
+  // If set, requests go here, and never straight to the endpoint.
+  std::shared_ptr<Runner> runner;
+  std::string archive;  // As in Blueprint.
+  std::string config;   // The JSON of the config route.
   // False if Triton's config says `max_batch_size: 0`: a request is then one row, whatever its
   // shape.
   bool has_batch_axis = true;
@@ -40,6 +66,11 @@ struct ModelVersions {
   // Whether a request can get an answer, if only after a load.
   [[nodiscard]] bool is_available() const {
     return !versions.empty() || (loads_on_demand && !problem);
+  }
+  // The served version, if it comes from a TorchServe archive, and otherwise null.
+  [[nodiscard]] const Servable* archive() const {
+    const Servable* latest = versions.empty() ? nullptr : versions.rbegin()->second.get();
+    return latest != nullptr && !latest->archive.empty() ? latest : nullptr;
   }
   // As the repository index gives it.
   [[nodiscard]] const char* state() const {

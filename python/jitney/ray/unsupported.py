@@ -1,0 +1,29 @@
+"""The models that only a single server can serve. The gateway neither forwards TorchServe's routes,
+nor pins the sequences of these models to a replica."""
+
+from pathlib import Path
+
+from jitney.errors import LoadError
+from jitney.serving.archives import is_archive
+
+
+def refusal_of(path: Path) -> str | None:
+    kind = "TorchServe archives" if is_archive(path) else _triton_kind(path)
+    return kind and f"--ray does not support {kind}; serve it without --ray"
+
+
+def _triton_kind(path: Path) -> str | None:
+    if not path.is_dir():
+        return None
+    from jitney.serving.triton_config import Config
+
+    try:
+        config = Config(path)
+        file = (config.file_names or ["model.py"])[0]
+    except LoadError:  # The replicas will report it.
+        return None
+    if file.endswith(".py") and any((version / file).exists() for version in path.iterdir()):
+        return "Python models"
+    if config.is_ensemble:
+        return "ensembles"
+    return "control inputs or implicit state" if config.has_sequence_inputs else None

@@ -1,0 +1,1 @@
+"""Runs a `model.py` that was written for the Python backend of Triton."""
