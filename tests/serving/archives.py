@@ -89,7 +89,7 @@ class Detector(nn.Module):
         return [{"boxes": box, "labels": torch.arange(3), "scores": x[0].mean((1, 2))}]
 
 
-ONE_WORKER = {"config.yaml": "minWorkers: 1"}
+ONE_WORKER = {"config.yaml": "minWorkers: 1\nmaxWorkers: 1"}
 LABELLED = {"index_to_name.json": json.dumps(LABELS), **ONE_WORKER}
 
 # Tells what it was given. The header Do makes it do something else.

@@ -94,6 +94,17 @@ def test_image_classifier_takes_a_picture_in_each_form(turned, built_in):
     assert [other.text for other in others] == [reply.text] * len(others)
 
 
+def test_pictures_in_one_batch_get_their_own_answers(built_in):
+    def send(file):
+        return predict(built_in, "classes", content=file).json()
+
+    files = [photo("coffee"), b"text", photo(), photo("astronaut")] * 4
+    alone = [send(file) for file in files[:4]] * 4
+    with ThreadPoolExecutor(len(files)) as pool:
+        for reply, expected in zip(pool.map(send, files), alone, strict=True):
+            assert reply == (expected if "error" in expected else pytest.approx(expected, 1e-5))
+
+
 def test_a_bad_picture_gets_its_reason(built_in):
     Image.new("RGB", (1, 60_000)).save(thin := io.BytesIO(), "PNG")
     cases = {

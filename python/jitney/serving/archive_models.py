@@ -23,6 +23,7 @@ from jitney.serving.layout import inside
 from jitney.serving.service import Service
 
 _BUILT_IN = ("base_handler", "image_classifier", "image_segmenter", "object_detector")
+_MERGING, _BATCH_SIZE = ("image_classifier", "image_segmenter"), 8
 _UNSUPPORTED = (
     "sequenceBatching",
     "continuousBatching",
@@ -55,6 +56,9 @@ def prepare_archive(
         is_built_in = _check_code(manifest, folder, allows_code)
         settings = _read_settings(manifest["model"], folder, overrides)
         workers = settings.get("minWorkers") or thread_budget() // service.threads_per_worker
+        # TorchServe's default is 1, which a user's handler may count on.
+        merges = is_built_in and manifest["model"]["handler"] in _MERGING
+        batch_size = settings.get("batchSize") or (_BATCH_SIZE if merges else 1)
         setup = {
             "backend": "torchserve",
             "name": name,
@@ -62,7 +66,7 @@ def prepare_archive(
             "manifest": manifest,
             "is_built_in": is_built_in,
             "runs_own_code": not is_built_in or bool(manifest["model"].get("modelFile")),
-            "batch_size": settings.get("batchSize") or 1,
+            "batch_size": batch_size,
             "max_image_pixels": service.options.max_image_pixels,
             "server_version": version("jitney"),
         }
@@ -76,7 +80,7 @@ def prepare_archive(
     queue = replace(
         defaults,
         batching=defaults.batching is not False,
-        max_batch_size=settings.get("batchSize") or 1,
+        max_batch_size=batch_size,
         max_queue_requests=settings.get("jobQueueSize") or defaults.max_queue_requests,
         run_timeout=settings.get("responseTimeout") or defaults.run_timeout,
     )

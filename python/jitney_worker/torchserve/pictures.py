@@ -11,6 +11,7 @@ from PIL import Image
 # Pillow supports many more formats, and runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _RESIZE, _CROP = 256, 224
+SHAPE = (3, _CROP, _CROP)
 _MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 _DEVIATION = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 
