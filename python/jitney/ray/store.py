@@ -12,7 +12,6 @@ import ray
 
 from jitney.common.files import atomic_path
 from jitney.errors import Error, LoadError
-from jitney.ray.unsupported import refusal_of
 from jitney.serving import layout
 from jitney.serving.fingerprints import fingerprint
 
@@ -112,8 +111,6 @@ class FileStore:
         for name, path in layout.find_models(paths):
             if name in release:
                 raise Error(f"two models would be named '{name}'; rename '{path}'")
-            if names is None and (reason := refusal_of(path)):
-                raise LoadError(f"cannot serve '{name}': {reason}")
             if names is None or name in names:
                 top = path if path in paths else path.parent
                 release[name] = {

@@ -47,8 +47,8 @@ std::string error_text(const Response& response) {
 
 Status status_of(const Response& response) {
   constexpr int kInternal = 13;
-  static const std::map<int, int> codes = {{400, 3},  {401, 16}, {403, 7}, {404, 5},
-                                           {408, 4},  {410, 10}, {413, 8}, {415, 12},
+  static const std::map<int, int> codes = {{400, 3},  {401, 16}, {403, 7},  {404, 5}, {408, 4},
+                                           {409, 6},  {499, 1},  {410, 10}, {413, 8}, {415, 12},
                                            {501, 12}, {503, 14}, {504, 4}};
   const auto found = codes.find(response.status);
   std::string text = error_text(response);
