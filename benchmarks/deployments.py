@@ -1,6 +1,7 @@
 """Triton's and TorchServe's own kinds of model in `jitney serve`, beside those servers.
 
-It needs wrk, and runs in a network namespace that has only loopback. docs/pipelines.md has the method.
+It needs wrk, and runs in a network namespace that has only loopback.
+docs/python-models.md has the method.
 """
 
 import argparse
@@ -85,7 +86,7 @@ def report(
 
 def echo(folder: Path, python: str, seconds: int) -> None:
     body, route, peers = protocol_body(torch.randn(1, 64)), "v2/models/m/infer", {}
-    for count, delay in ((1, 0), (2, 0), (1, 1000), (2, 1000)):
+    for count, delay in ((1, 0), (2, 0), (1, 1000), (2, 1000), (2, 4000), (3, 1000)):
         repository, port = folder / f"echo-{count}-{delay}", free_port()
         put_model(
             repository / "m",

@@ -39,8 +39,13 @@ def _send(*event: Any) -> None:
             line = line[os.write(_PIPE, line) :]
 
 
+def as_text(value: object) -> str:
+    """Triton takes bytes wherever it takes text, and models pass on what they read from tensors."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 def log(level: str, message: object) -> None:
-    _send("log", level, str(message)[:_MAX_MESSAGE])
+    _send("log", level, as_text(message)[:_MAX_MESSAGE])
 
 
 def _place_of(error: BaseException) -> str:
@@ -52,6 +57,7 @@ def _place_of(error: BaseException) -> str:
             (_OWN_FOLDER, "<", str(Path(logging.__file__).parents[1] / "importlib"))
         )
     ]
+    frames = frames if len(frames) <= 6 else [*frames[:3], "...", *frames[-2:]]
     return f" (at {' > '.join(frames)})" if frames else ""
 
 

@@ -109,6 +109,9 @@ MIRROR = """
             context.set_response_status(202, "Accepted", 0)
             context.set_response_content_type(0, "text/csv")
             context.set_response_header(0, "X-Note", str(data[0]["body"]))
+        if order == "stream":
+            from ts.handler_utils.utils import send_intermediate_predict_response
+            send_intermediate_predict_response(["a"], context.request_ids, "", 200, context)
         if order == "crash":
             os._exit(1)
         others = {"text": ["é"], "bytes": [b"\\0\\xff"], "none": None, "two": [1, 2], "set": [{1}]}

@@ -1,6 +1,7 @@
 """Triton's ensembles."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ from serving.python_models import (
     tensors,
 )
 from serving.repositories import index, put, put_onnx, served, settle
-from support import Times, body_of, request
+from support import ROOT, Times, body_of, request
 
 PAIRS = (
     "max_batch_size: 8\n" + tensors("input", "a", dims="[2]") + tensors("output", "z", dims="[2]")
@@ -95,6 +96,20 @@ def test_python_before_and_after_two_kinds_of_model(protocol, tmp_path):
         assert config["ensemble_scheduling"]["step"][0]["model_version"] == -1
         for route in ("/status", "/v2/models/all/plan", "/v2/models/add/plan"):
             assert request(server, route)[0] == 200
+
+
+def test_the_example_in_the_manual(tmp_path):
+    page = (ROOT / "docs/python-models.md").read_text()
+    for name, text in re.findall(r"`repository/(\S+)`[^`]*\n```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    put(tmp_path / "net/1/model.pt", layer := torch.nn.Linear(2, 3))
+    with served(tmp_path, allow_native_code=True) as (_, server):
+        reply = request(server, "/v2/models/both/infer", re.search("-d '(.*)'", page)[1])[1]
+        expected = layer(torch.tensor([0.5, 1])).tolist()
+        assert reply["outputs"][0]["data"] == pytest.approx(expected, abs=1e-6)
+        refusal = ask(server, "both", text=np.array([["x"]], object))
+        assert refusal == (400, "in step 1 (model 'parse') of 'both': send numbers")
 
 
 def test_steps_join_their_models_batches_and_a_bad_request_fails_alone(gate, gated, tmp_path):

@@ -84,7 +84,7 @@ def server(tmp_path_factory):
             def to(model):
                 return pb_utils.InferenceRequest(
                     model_name=model, inputs=[x], requested_output_names=[])
-            first = to("triple" if x.as_numpy().any() else "absent").exec()
+            first = to(b"triple" if x.as_numpy().any() else "absent").exec()
             if first.has_error():
                 return [first]
             others = await asyncio.gather(to("batched").async_exec(), to("triple").async_exec())

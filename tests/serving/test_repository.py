@@ -53,7 +53,7 @@ def test_a_triton_repository_works_as_it_is(tmp_path):
     jitney.export_onnx(Times(4), tmp_path / "exported/1/model.onnx", ONES)
     for name, config in {
         "ensemble": 'platform: "ensemble"',
-        "controlled": 'sequence_batching { control_input [ { name: "START" } ] }',
+        "decoupled": "model_transaction_policy { decoupled: true }",
         "outside": 'default_model_filename: "../../m/1/model.pt"',
         "mistyped": "max_batch: 3",
     }.items():
@@ -64,8 +64,8 @@ def test_a_triton_repository_works_as_it_is(tmp_path):
         assert [factor(server, route) for route in ("m", "m/versions/2", "exported")] == [10, 2, 4]
         assert "its versions are: 2, 10" in factor(server, "m/versions/1")
         reasons = index(server)
-        assert "platform 'ensemble'" in reasons["ensemble", None]
-        assert "sequence_batching.control_input" in reasons["controlled", None]
+        assert "an ensemble needs both" in reasons["ensemble", None]
+        assert "model_transaction_policy.decoupled" in reasons["decoupled", None]
         assert "inside the model's folder" in reasons["outside", None]
         assert "max_batch" in factor(server, "mistyped")
 

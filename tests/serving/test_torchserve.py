@@ -182,6 +182,7 @@ def test_a_handler_gets_each_kind_of_body(sent, seen, mirror):
         ("none", 503, "Invalid model predict output"),
         ("two", 503, "number of batch response mismatched"),
         ("set", 503, "Unsupported model output data type."),
+        ("stream", 501, "jitney does not support streamed replies"),
         ("crash", 500, "the model's Python process has ended: it exited with status 1"),
     ],
 )

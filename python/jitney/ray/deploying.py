@@ -25,6 +25,7 @@ from jitney.ray.replica import Replica
 from jitney.ray.routing import PinningRouter
 from jitney.ray.stage import Stage
 from jitney.ray.store import ON_THE_HEAD, FileStore
+from jitney.ray.unsupported import check_supported
 from jitney.serving import layout
 from jitney.serving.options import Options
 from jitney.verify.probes import Values
@@ -89,6 +90,7 @@ class Deployment:
             raise Error(f"cpus is {cpus} and gpus is {gpus}; neither may be negative")
         if missing := [path for path in self.paths if not path.exists()]:
             raise LoadError(f"cannot load '{missing[0]}': there is no such file or folder")
+        check_supported(self.paths)
         self._pipelines = pipelines_in(self.paths)
 
         self.files = FileStore(":".join(map(str, self.paths)))

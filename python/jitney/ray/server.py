@@ -23,6 +23,7 @@ from jitney.ray.gateway import Gateway
 from jitney.ray.loopback import start_cluster
 from jitney.ray.replica import Description
 from jitney.ray.rollout import Rollout
+from jitney.ray.unsupported import check_supported
 from jitney.serving import layout
 from jitney.serving.asgi import is_loopback
 from jitney.serving.options import Options
@@ -57,6 +58,7 @@ def serve_until_signal(
 ) -> None:
     """Serves until SIGINT or SIGTERM. ``options`` are those of :class:`Deployment`."""
     minimum, maximum = replica_range(replicas)
+    check_supported(paths)  # Now, since a cluster takes long to start.
     found = len(list(layout.find_models(paths)))
     stages = [count for _, count in pipelines_in(paths).values()]
     groups = max(1, sum(stages) + (found > len(stages)))

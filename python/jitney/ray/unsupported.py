@@ -1,10 +1,18 @@
 """The models that only a single server can serve. The gateway neither forwards TorchServe's routes,
 nor pins the sequences of these models to a replica."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from jitney.errors import LoadError
 from jitney.serving.archives import is_archive
+from jitney.serving.layout import find_models
+
+
+def check_supported(paths: Sequence[Path]) -> None:
+    for name, path in find_models(paths):
+        if reason := refusal_of(path):
+            raise LoadError(f"cannot serve '{name}': {reason}")
 
 
 def refusal_of(path: Path) -> str | None:

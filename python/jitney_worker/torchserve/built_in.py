@@ -38,9 +38,10 @@ class BuiltInHandler:
             self._model: Any = _load_eager(model["modelFile"], weights).to(self._device).eval()
         elif weights:
             detection_operators.register_unless_installed()
-            self._model = jitney.load(
-                weights, self._device, allow_native_code=setup["runs_own_code"]
-            )
+            try:
+                self._model = jitney.load(weights, self._device, allow_native_code=False)
+            except jitney.LoadError as error:
+                raise Refusal(str(error).replace(f"{folder}/", "")) from None
             first = self._model.signature.inputs[:1]
             self._takes_list = any(s.type == "List[Tensor]" or s.name.endswith(".0") for s in first)
             self._batches = bool(first) and self._check_batches(setup["batch_size"])
@@ -145,5 +146,7 @@ def _read_labels(path: Path) -> dict[str, str] | None:
         return {
             key: str(name[-1] if isinstance(name, list) else name) for key, name in labels.items()
         }
-    except (ValueError, AttributeError, IndexError):
+    except ValueError as error:
+        raise Refusal(f"{path.name} is not valid JSON: {error}") from None
+    except (AttributeError, IndexError):
         raise Refusal(f'{path.name} must be a JSON object such as {{"0": "cat"}}') from None

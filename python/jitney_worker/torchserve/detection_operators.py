@@ -18,13 +18,15 @@ def register_unless_installed() -> None:
         "roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, "
         "SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor"
     )
+    # A scripted detector names this too, in a branch for rotated boxes that it never takes.
+    library.define("box_iou_rotated(Tensor boxes1, Tensor boxes2) -> Tensor")
     library.impl("nms", nms, "CPU")
     library.impl("roi_align", roi_align, "CPU")
     _libraries.append(library)  # Its operators last as long as it does.
 
 
 def nms(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
-    """The boxes that no better box which is kept overlaps by more than the threshold, best first."""
+    """Keeps boxes from the best down, unless one that was kept overlaps them too much."""
     left = scores.argsort(descending=True, stable=True).numpy()
     x1, y1, x2, y2 = boxes.detach().numpy().T
     areas, kept = (x2 - x1) * (y2 - y1), []

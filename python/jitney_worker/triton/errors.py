@@ -2,6 +2,8 @@
 
 import enum
 
+from jitney_worker.events import as_text
+
 
 class TritonModelException(Exception):
     def message(self) -> str:
@@ -35,7 +37,7 @@ class TritonError:
     ALREADY_EXISTS, CANCELLED = _Code.ALREADY_EXISTS, _Code.CANCELLED
 
     def __init__(self, message: str, code: _Code = _Code.INTERNAL) -> None:
-        self._message, self._code = str(message), code
+        self._message, self._code = as_text(message), code
 
     def message(self) -> str:
         return self._message

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jitney_worker import channel
+from jitney_worker.events import as_text
 from jitney_worker.triton.errors import TritonError, TritonModelException, error_for, unsupported
 from jitney_worker.triton.tensors import Tensor
 
@@ -74,12 +75,23 @@ class InferenceRequest:
         preferred_memory: object = None,
         trace: object = None,
     ) -> None:
-        self._model_name, self._model_version = str(model_name), int(model_version)
-        self._inputs, self._outputs = list(inputs), [str(name) for name in requested_output_names]
+        self._model_name, self._model_version = as_text(model_name), int(model_version)
+        self._inputs, self._outputs = (
+            list(inputs),
+            [as_text(name) for name in requested_output_names],
+        )
         if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
             raise TritonModelException("each of a request's inputs must be a Tensor")
-        self._id = str(request_id)
-        self._parameters = {**(parameters or {}), "sequence_id": correlation_id, "timeout": timeout}
+        self._id = as_text(request_id)
+        if isinstance(correlation_id, bytes | str):
+            correlation_id = as_text(correlation_id)
+        else:
+            correlation_id = int(correlation_id)  # It may be a number of NumPy's.
+        self._parameters = {
+            **(parameters or {}),
+            "sequence_id": correlation_id,
+            "timeout": int(timeout),
+        }
         self.set_flags(flags)
 
     @classmethod
@@ -152,7 +164,7 @@ class InferenceRequest:
             "outputs": self._outputs,
             "id": self._id,
             "parameters": json.dumps(self._all_parameters),
-            "timeout": int(self.timeout()) or None,
+            "timeout": self.timeout() or None,
             "sequence": str(self.correlation_id()) if self.correlation_id() else None,
             "start": bool(self.flags() & SEQUENCE_START),
             "end": bool(self.flags() & SEQUENCE_END),

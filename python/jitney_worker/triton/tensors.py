@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jitney_worker import channel
+from jitney_worker.events import as_text
 from jitney_worker.triton.errors import TritonModelException
 
 # In the order of the enumeration DataType, which begins at 1.
@@ -57,7 +58,7 @@ class Tensor(channel.Outgoing):
         array = np.asarray(numpy_array)
         if not channel.can_send(array.dtype):
             raise TritonModelException(f"'{name}' is {array.dtype}, which Triton has no type for")
-        self.label, self.array = name, array
+        self.label, self.array = name if type(name) is str else as_text(name), array
 
     @staticmethod
     def from_dlpack(name: str, dlpack: Any) -> "Tensor":

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, NoReturn
 
 from jitney_worker import channel
+from jitney_worker.events import as_text
 from jitney_worker.triton import requests
 from jitney_worker.triton.config import ModelConfig as ModelConfig
 from jitney_worker.triton.errors import TritonError as TritonError
@@ -65,7 +66,7 @@ def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bo
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     version = int(model_version) if model_version else None
-    return channel.connect().ask("is_model_ready", [str(model_name), version])
+    return channel.connect().ask("is_model_ready", [as_text(model_name), version])
 
 
 def load_model(model_name: str, config: str = "", files: object = None) -> None:

@@ -169,8 +169,8 @@ std::optional<Response> Handler::route(Request& request, Exchange& exchange) {
     const auto later = [this](Exchange own, std::function<Response()> make) {
       answer_later(std::move(own), std::move(make));
     };
-    return TorchServeRoutes{options,    *catalog.read(),   dispatcher, budget,
-                            is_ready(), access_.has_key(), later}
+    return TorchServeRoutes{
+        options, *catalog.read(), dispatcher, budget, ready && !draining, access_.has_key(), later}
         .route(path, request, exchange);
   }
   if (is_health(path)) {

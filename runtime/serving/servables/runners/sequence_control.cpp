@@ -103,12 +103,7 @@ void SequenceControl::submit(Call& call) {
                      "first one sequence_start");
   }
   if (in_flight_ >= description.queue.max_requests) {
-    {
-      // The later steps must not go on as if this one had run.
-      const std::scoped_lock lock(table_->mutex);
-      table_->open.erase(*call.options.sequence);
-    }
-    fail<Overloaded>("the queue is full; begin the sequence again shortly");
+    fail<Overloaded>("the queue is full; try again shortly");
   }
   ++in_flight_;
   std::string id = *call.options.sequence;
