@@ -13,6 +13,8 @@ import numpy as np
 _SOCKET, _MEMORY = 3, 4
 _HEAD, _LENGTH = struct.Struct("=QQ"), struct.Struct("<I")
 _ALIGNMENT = 64
+# Up to this size, a second copy of an array takes less time than making a view of the memory.
+_SMALL_BYTES = 8192
 _DTYPES = {
     name: np.dtype(name)
     for name in (
@@ -56,7 +58,10 @@ class Channel:
         os.close(_MEMORY)
         self._used = 0
         self._encode = json.JSONEncoder(
-            ensure_ascii=False, separators=(",", ":"), default=self._write_array
+            ensure_ascii=False,
+            check_circular=False,
+            separators=(",", ":"),
+            default=self._write_array,
         ).encode
         # A model's own threads may ask questions too, but only while the server waits for this
         # process. The main thread holds the lock at all other times.
@@ -111,7 +116,10 @@ class Channel:
         array, offset = outgoing.array, self._used
         if dtype := _NAMES.get(array.dtype):
             size = array.nbytes
-            np.ndarray(array.shape, array.dtype, self._memory, offset)[...] = array
+            if size <= _SMALL_BYTES:
+                self._memory[offset : offset + size] = array.tobytes()
+            else:
+                np.ndarray(array.shape, array.dtype, self._memory, offset)[...] = array
         else:
             data = pack_strings(array)
             dtype, size = "text", len(data)

@@ -68,6 +68,7 @@ def test_a_process_that_fails_takes_only_its_request_with_it(order, status, mess
         assert not is_running(first)
 
 
+@pytest.mark.full
 def test_readiness_follows_the_processes(tmp_path):
     def is_ready():
         return request(server, "/v2/models/m/ready")[0] == 200
@@ -130,7 +131,9 @@ def test_stopping_ends_a_call_that_hangs(tmp_path):
         assert hung.result() == (503, "the server is shutting down; send the request elsewhere")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGTERM, marks=pytest.mark.full), signal.SIGKILL]
+)
 def test_no_process_outlives_the_server(number, tmp_path):
     put_python(tmp_path / "m", FRAGILE)
     with (

@@ -182,7 +182,9 @@ def test_a_handler_gets_each_kind_of_body(sent, seen, mirror):
         ("none", 503, "Invalid model predict output"),
         ("two", 503, "number of batch response mismatched"),
         ("set", 503, "Unsupported model output data type."),
-        ("stream", 501, "jitney does not support streamed replies"),
+        pytest.param(
+            "stream", 501, "jitney does not support streamed replies", marks=pytest.mark.full
+        ),
         ("crash", 500, "the model's Python process has ended: it exited with status 1"),
     ],
 )
@@ -238,6 +240,7 @@ def test_an_archive_answers_over_grpc(mirror):
     assert json.loads(result.as_numpy("prediction").item()) == {"body": "[1]"}
 
 
+@pytest.mark.full
 def test_basehandler_runs_its_model_on_the_engine_and_in_batches(tmp_path):
     handler = f"""{DERIVED}
         def postprocess(self, data):

@@ -1,6 +1,6 @@
 #include "runtime/serving/protocol/torchserve.h"
 
-#include <strings.h>
+#include <cctype>
 
 #include "runtime/common/json.h"
 #include "runtime/common/text.h"
@@ -12,7 +12,9 @@ namespace jitney::protocol {
 namespace {
 
 bool is_header(std::string_view name, std::string_view wanted) {
-  return name.size() == wanted.size() && strncasecmp(name.data(), wanted.data(), name.size()) == 0;
+  return std::ranges::equal(name, wanted, [](unsigned char a, unsigned char b) {
+    return std::tolower(a) == std::tolower(b);
+  });
 }
 
 // A header's bytes need not be UTF-8. HTTP reads them as Latin-1.

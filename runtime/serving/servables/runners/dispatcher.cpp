@@ -82,7 +82,7 @@ void Dispatcher::submit(const std::string& name, std::optional<int64_t> version,
       } catch (const Error&) {
         error = std::current_exception();
       }
-      model ? submit(std::move(model), std::move(call)) : call.done({.error = error});
+      model ? submit(model, std::move(call)) : call.done({.error = error});
     };
   };
   Model model;
@@ -92,11 +92,10 @@ void Dispatcher::submit(const std::string& name, std::optional<int64_t> version,
   } catch (const Error&) {
     return call.done({.error = std::current_exception()});
   }
-  submit(std::move(model), std::move(call));
+  submit(model, std::move(call));
 }
 
-void Dispatcher::submit(Model model, Call call) {
-  const std::shared_ptr<Statistics>& statistics = model->statistics();
+void Dispatcher::submit(const Model& model, Call call) {
   try {
     if (call.depth > kMaxCallDepth) {
       fail<Error>("models have called one another ", kMaxCallDepth, " deep; look for a circle");
@@ -105,13 +104,14 @@ void Dispatcher::submit(Model model, Call call) {
       fail<Overloaded>("the server is shutting down; send the request elsewhere");
     }
     for (auto& [name, value] : call.inputs) {
-      const ValueSpec* spec = find_spec(model->signature().inputs, name);
-      if (spec != nullptr && call.adapts_ranks) value = with_rank_of(std::move(value), *spec);
+      const ValueSpec* spec =
+          call.adapts_ranks ? find_spec(model->signature().inputs, name) : nullptr;
+      if (spec != nullptr) value = with_rank_of(std::move(value), *spec);
     }
     model->runner ? submit_to_runner(model, call) : submit_to_endpoint(model, call);
   } catch (const std::exception&) {
     const std::exception_ptr error = std::current_exception();
-    statistics->update([&](Counts& counts) { counts.fail(failure_of(error), {}); });
+    model->statistics()->update([&](Counts& counts) { counts.fail(failure_of(error), {}); });
     return call.done({.error = error});
   }
   if (gatherings == 0) flush();

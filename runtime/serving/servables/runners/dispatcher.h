@@ -39,7 +39,7 @@ class Dispatcher {
 
   // These never throw: any error goes to `call.done`.
   void submit(const std::string& name, std::optional<int64_t> version, Call call);
-  void submit(Model model, Call call);
+  void submit(const Model& model, Call call);
   void flush() { scheduler_.flush(); }
 
   // Keeps the runner until nothing else refers to it, and then stops it on a thread that it does

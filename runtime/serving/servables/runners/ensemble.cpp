@@ -139,7 +139,8 @@ void Ensemble::end_step(const std::shared_ptr<Run>& run, size_t index, Outcome o
     if (output != outcome.outputs.end()) run->values[port.tensor].array = std::move(output->value);
     for (const size_t consumer : plan_.tensors[port.tensor].consumers) {
       int& missing = run->missing[consumer];
-      if (missing != kSkippedStep && --missing == 0) ready.push_back(consumer);
+      if (missing == kSkippedStep) continue;
+      if (--missing == 0) ready.push_back(consumer);
     }
   }
   run->running = run->running - 1 + ready.size();

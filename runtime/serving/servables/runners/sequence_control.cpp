@@ -186,7 +186,8 @@ void SequenceControl::run(const std::shared_ptr<Step>& step) {
       call.outputs.push_back(output);
     }
   }
-  dispatcher_.submit(sequence.version->model, std::move(call));
+  const Dispatcher::Model model = sequence.version->model;  // The step may end inside submit().
+  dispatcher_.submit(model, std::move(call));
 }
 
 void SequenceControl::end(Step& step, Outcome outcome) {
