@@ -25,6 +25,7 @@ from jitney.ray.replica import Replica
 from jitney.ray.routing import PinningRouter
 from jitney.ray.stage import Stage
 from jitney.ray.store import ON_THE_HEAD, FileStore
+from jitney.ray.unsupported import check_supported
 from jitney.serving import layout
 from jitney.serving.options import Options
 from jitney.verify.probes import Values
@@ -89,6 +90,7 @@ class Deployment:
             raise Error(f"cpus is {cpus} and gpus is {gpus}; neither may be negative")
         if missing := [path for path in self.paths if not path.exists()]:
             raise LoadError(f"cannot load '{missing[0]}': there is no such file or folder")
+        check_supported(self.paths)
         self._pipelines = pipelines_in(self.paths)
 
         self.files = FileStore(":".join(map(str, self.paths)))
@@ -162,9 +164,7 @@ class Ingress:
         keep_replica_on_loopback()
         self._gateway = Gateway(replicas, options)
         if options.grpc_port is not None:
-            from jitney.serving.grpc_server import GrpcServer
-
-            self._grpc = GrpcServer(self._gateway)
+            self._grpc = self._gateway.start_grpc()
 
     async def __call__(self, request: Request) -> Response:
         sent: dict[str, Any] = {"status": 499, "headers": []}
