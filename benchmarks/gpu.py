@@ -1,8 +1,7 @@
-"""The CUDA kernels and whole models beside their peers, as Markdown tables.
+"""The CUDA kernels beside kornia, torch.compile and a float16 product, as Markdown tables.
 
-A kernel is timed twice: called from Python, and replayed from a CUDA graph, which leaves only the
-GPU's own time. Inputs take turns, so that a large one is not still in the cache. A model is timed
-from inputs on the host to results on the host, in float32 without TF32.
+Each is timed twice: called from Python, and replayed from a CUDA graph, which leaves only the
+GPU's own time. Inputs take turns, so that a large one is not still in the cache.
 """
 
 import argparse
@@ -10,21 +9,17 @@ import copy
 import itertools
 import math
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jitney
 import kornia
 import torch
-from harness import Work, measure, onnxruntime
+from harness import Work
 from torch import Tensor, nn
 from torch.nn import functional as F
-from zoo.catalog import ARCHITECTURES
-from zoo.weights import randomize
 
 ops = torch.ops.jitney
 Cases = Iterator[tuple[str, Mapping[str, Work]]]
@@ -156,7 +151,7 @@ def linear() -> Cases:
     for bits in 8, 4, 2:
         packed = jitney.quantize(layer, bits)
         layers = [torch.jit.script(copy.deepcopy(packed).cuda()) for _ in range(_CALLS)]
-        for rows in (1, 16, 32, 64, 128, 512) if bits == 4 else (1, 16):
+        for rows in (1, 4, 16, 128, 512) if bits == 4 else (1, 16):
             x = torch.randn(rows, 4096, device="cuda")
             half = x.half()
             yield (
@@ -168,49 +163,10 @@ def linear() -> Cases:
             )
 
 
-def _runtimes(name: str, folder: Path) -> Mapping[str, Callable[[], Tensor]]:
-    architecture = ARCHITECTURES[name]
-    module, inputs = architecture.build().eval().requires_grad_(False), architecture.inputs(1)
-    randomize(module, inputs)
-    expected = module(*inputs)
-    torch.jit.trace(module, inputs, check_trace=False).save(str(folder / "m.pt"))
-    torch.onnx.export(module, inputs, folder / "m.onnx", dynamo=False, opset_version=20)
-    ours, saved = (jitney.load(folder / "m.pt", "cuda", optimize=on) for on in (True, False))
-    compiled = torch.compile(module.cuda(), mode="reduce-overhead")
-    runtimes: dict[str, Callable[[], Tensor]] = {
-        "jitney": lambda: ours(*inputs).cpu(),
-        "TorchScript": lambda: saved(*inputs).cpu(),
-        "torch.compile": lambda: compiled(*(x.cuda() for x in inputs)).cpu(),
-    }
-    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        provider = "CUDAExecutionProvider", {"use_tf32": 0}
-        session = onnxruntime.InferenceSession(folder / "m.onnx", providers=[provider])
-        session.disable_fallback()
-        feed = {p.name: x.numpy() for p, x in zip(session.get_inputs(), inputs, strict=True)}
-        runtimes["ONNX Runtime"] = lambda: torch.from_numpy(session.run(None, feed)[0])
-    for call in [*runtimes.values()] * 5:
-        torch.testing.assert_close(call(), expected, rtol=0, atol=1e-3 * expected.abs().max())
-    return runtimes
-
-
-@torch.no_grad()
-def print_models() -> None:
-    torch.backends.cudnn.allow_tf32 = False
-    peers = "TorchScript", "torch.compile", "ONNX Runtime"
-    print(f"\n| Batch 1 | jitney | {' | '.join(peers)} | Ratio |\n|---|--:|--:|--:|--:|--:|")
-    for name in "resnet50", "mobilenetv2", "minilm":
-        with tempfile.TemporaryDirectory() as folder:
-            times = measure(_runtimes(name, Path(folder)), seconds=0.7)
-        ours = times.pop("jitney")
-        cells = " | ".join(f"{times.get(peer, math.nan) * 1e6:.0f}" for peer in peers)
-        ratio = min(times.values()) / ours
-        print(f"| {ARCHITECTURES[name].title} | {ours * 1e6:.0f} | {cells} | {ratio:.2f} |")
-
-
 def main() -> None:
     suites = {suite.__name__: suite for suite in (warp, lltm, linear)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=[*suites, "models"])
+    parser.add_argument("suite", nargs="?", choices=suites)
     chosen = parser.parse_args().suite
     if not (torch.cuda.is_available() and jitney.has_cuda_kernels()):
         parser.error("this needs a GPU, and a jitney built with its CUDA kernels")
@@ -218,10 +174,7 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 64
     torch.cuda.set_stream(torch.cuda.Stream())
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in µs")
-    for name in [chosen] if chosen else [*suites, "models"]:
-        if name == "models":
-            print_models()
-            continue
+    for name in [chosen] if chosen else suites:
         print(f"\n| {name} | Called | Peer | Ratio | In a graph | Peer | Ratio |")
         print("|---|--:|---|--:|--:|---|--:|")
         for work, candidates in suites[name]():

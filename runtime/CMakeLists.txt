@@ -38,13 +38,6 @@ target_link_libraries(jitney PUBLIC jitney_ops
 target_link_options(jitney PRIVATE
   -Wl,--no-undefined -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-if(JITNEY_WITH_CUDA)
-  find_package(CUDAToolkit REQUIRED)
-  target_compile_definitions(jitney PRIVATE JITNEY_WITH_CUDA)
-  target_link_libraries(jitney PRIVATE CUDA::cudart_static ${JITNEY_TORCH_DIR}/lib/libc10_cuda.so)
-  target_link_options(jitney PRIVATE -Wl,--exclude-libs,libcudart_static.a)
-endif()
-
 # conda's ONNX Runtime needs the newer libstdc++ beside it, and a program gets only the first it finds.
 cmake_path(GET JITNEY_ONNXRUNTIME_LIBRARY PARENT_PATH onnxruntime_dir)
 if(onnxruntime_dir AND EXISTS ${onnxruntime_dir}/libstdc++.so.6)

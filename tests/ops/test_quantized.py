@@ -57,7 +57,7 @@ def test_linear_matches_dequantized_matmul(bits, rows, inputs, outputs, group, a
     assert_product(packed(x), expected)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 9, 49, 140])
+@pytest.mark.parametrize("rows", [1, 3, 9, 140])
 @pytest.mark.parametrize(("bits", "activation_group"), [(3, 96), (4, 1056), (8, None)])
 def test_layers_with_many_inputs_match_dequantized_matmul(bits, activation_group, rows):
     layer = nn.Linear(2500, 37)

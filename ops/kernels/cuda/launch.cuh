@@ -7,7 +7,6 @@
 namespace jitney::cuda {
 
 constexpr int kThreadsPerBlock = 256;
-constexpr size_t kDefaultSharedBytes = 48 << 10;
 constexpr int64_t kMaxBlocks = int64_t{1} << 30;
 
 template <class Work>
@@ -20,10 +19,9 @@ __global__ void __launch_bounds__(kThreadsPerBlock)
 }
 
 template <class Work>
-__global__ void __launch_bounds__(Work::kThreads)
-    block_kernel(const __grid_constant__ Work work, int64_t first) {
-  extern __shared__ double2 shared[];
-  work(first + blockIdx.x, *reinterpret_cast<typename Work::Shared*>(shared));
+__global__ void __launch_bounds__(Work::kThreads) block_kernel(const Work work, int64_t first) {
+  __shared__ typename Work::Shared shared;
+  work(first + blockIdx.x, shared);
 }
 
 template <class Work>
@@ -33,12 +31,8 @@ const char* launch(const Work& work, int64_t count, void* stream) {
     return static_cast<unsigned>(min_of(blocks, kMaxBlocks));
   };
   if constexpr (BlockWork<Work>) {
-    constexpr size_t kBytes = sizeof(typename Work::Shared);
-    if constexpr (kBytes > kDefaultSharedBytes) {
-      cudaFuncSetAttribute(block_kernel<Work>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-    }
     for (int64_t first = 0; first < count; first += kMaxBlocks) {
-      block_kernel<<<grid(count - first), Work::kThreads, kBytes, queue>>>(work, first);
+      block_kernel<<<grid(count - first), Work::kThreads, 0, queue>>>(work, first);
     }
   } else {
     elementwise_kernel<<<grid(ceil_div(count, kThreadsPerBlock)), kThreadsPerBlock, 0, queue>>>(

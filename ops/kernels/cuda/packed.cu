@@ -3,10 +3,11 @@
 
 namespace jitney::cuda {
 
-#define JITNEY_FOR_BITS(Bits)                                                    \
-  template const char* launch(const PackedProduct<Bits, 1, 1>&, int64_t, void*); \
-  template const char* launch(const PackedProduct<Bits, 2, 2>&, int64_t, void*); \
-  template const char* launch(const PackedProduct<Bits, 4, 4>&, int64_t, void*);
+#define JITNEY_FOR_BITS(Bits)                                                 \
+  template const char* launch(const PackedProduct<Bits, 1>&, int64_t, void*); \
+  template const char* launch(const PackedProduct<Bits, 4>&, int64_t, void*); \
+  template const char* launch(const PackedProduct<Bits, 8>&, int64_t, void*); \
+  template const char* launch(const DequantizeWeights<Bits>&, int64_t, void*);
 
 JITNEY_FOR_BITS(2)
 JITNEY_FOR_BITS(3)

@@ -3,8 +3,6 @@
 // channels.
 #pragma once
 
-#include <array>
-
 #include "ops/kernels/cuda/element.h"
 #include "ops/kernels/quantized/kernel.h"
 
@@ -17,14 +15,11 @@ using quantized::kChunk;
 using Quad = uint32_t;
 constexpr int kQuads = kChunk / 4;
 
-// Two words, which one instruction loads.
+// 16 bytes, which one instruction loads.
 template <class T>
-struct alignas(8) Pair {
-  T at[2];
+struct alignas(16) Vec4 {
+  T at[4];
 };
-
-// A tensor core multiplies a tile of weights by this many rows.
-constexpr int kRowsPerStep = 8;
 
 // Quantizes activations. A thread block handles one long group of a row, or several short groups.
 struct QuantizeRows {
@@ -36,10 +31,11 @@ struct QuantizeRows {
   };
 
   int64_t k_size, group;  // `group` is a multiple of kChunk.
-  int64_t padded_rows;
-  const float* input;  // [rows, K]
-  Quad* codes;         // [chunks, padded_rows, kQuads]
-  float* scales;       // [chunks, padded_rows]
+  const float* input;     // [rows, K]
+  // The outputs: either `codes` and `scales`, or the dequantized `values`. The others are null.
+  Quad* codes;    // [rows, chunks, kQuads]
+  float* scales;  // [rows, chunks]
+  float* values;  // [rows, K]
 
   // How many values of a row a thread block handles.
   [[nodiscard]] JITNEY_HOST_DEVICE int64_t span() const {
@@ -83,10 +79,11 @@ struct QuantizeRows {
         for (int i = 0; i < 4; ++i) {
           const float code = finite ? rintf(value(k + i) * inverse) : 0;
           quad |= (static_cast<Quad>(static_cast<int>(code)) & 0xFF) << (8 * i);
+          if (values != nullptr && k + i < k_size) values[row * k_size + k + i] = code * scale;
         }
-        const int64_t at = k / kChunk * padded_rows + row;
-        codes[at * kQuads + thread % kQuads] = quad;
-        if (k % kChunk == 0) scales[at] = scale;
+        if (codes == nullptr) continue;
+        codes[row * chunks * kQuads + k / 4] = quad;
+        if (k % kChunk == 0) scales[row * chunks + k / kChunk] = scale;
       }
     });
   }
@@ -97,193 +94,144 @@ struct QuantizeRows {
   }
 };
 
-// The matrix product on integer tensor cores, which read the packed weights directly. A thread
-// block computes `Blocks` blocks of output channels for `Steps` * kRowsPerStep rows, and its warps
-// take the chunks of K in turn. The order of the float sums is the same for every `Blocks` and
-// `Steps`, so a row's result does not depend on the batch.
-//
-// A warp's lane 4 * g + t loads quads 2t and 2t + 1 of channels 2g and 2g + 1, and the same quads
-// of row g. It receives the sums of those two channels for rows 2t and 2t + 1.
-template <int Bits, int Blocks, int Steps>
+// Both arrays are aligned to 16 bytes.
+struct PackedWeights {
+  int64_t outputs, k_size, groups;
+  uint32_t chunks_per_group;
+  const Vec4<Quad>* tiles;
+  const Vec4<float>* scales;
+
+  // One chunk of the weights of four adjacent output channels, which are quarter `quarter` of a
+  // block.
+  template <int Bits>
+  struct Fragment {
+    Quad codes[4][kQuads] = {};  // Signed.
+    Vec4<float> scales;
+
+    JITNEY_HOST_DEVICE Fragment(const PackedWeights& w, int64_t block, uint32_t chunk, int quarter)
+        : scales(w.scales[(block * w.groups + chunk / w.chunks_per_group) * 4 + quarter]) {
+      const Vec4<Quad>* tile = w.tiles + (block * ceil_div(w.k_size, kChunk) + chunk) * Bits * 4;
+      Vec4<Quad> lines[Bits];
+      for (int i = 0; i < Bits; ++i) lines[i] = tile[4 * i + quarter];
+      JITNEY_GPU_UNROLL(4)
+      for (int lane = 0; lane < 4; ++lane) {
+        JITNEY_GPU_UNROLL(8)
+        for (int q = 0; q < kQuads; ++q) {
+          const Quad stored = plane<8>(lines, lane, q) | plane<4>(lines, lane, q) |
+                              plane<2>(lines, lane, q) | plane<1>(lines, lane, q);
+          // Subtracts the offset from each byte. Adding 128 - offset never carries into the next
+          // byte.
+          codes[lane][q] = (stored + (128U - (1U << (Bits - 1))) * 0x01010101U) ^ 0x80808080U;
+        }
+      }
+    }
+
+    template <int Width>
+    static JITNEY_HOST_DEVICE Quad plane(const Vec4<Quad>* lines, int lane, int q) {
+      constexpr int kBelow = Bits & ~(2 * Width - 1);  // The wider planes' lines, and their bits.
+      constexpr Quad kMask = ((1U << Width) - 1) * 0x01010101U;
+      if constexpr ((Bits & Width) == 0) {
+        return 0;
+      } else {
+        return ((lines[kBelow + q * Width / 8].at[lane] >> (q * Width % 8)) & kMask) << kBelow;
+      }
+    }
+  };
+};
+
+// The matrix product for few rows, which reads the packed weights directly. A thread block computes
+// one block of output channels for `Rows` rows.
+template <int Bits, int Rows>
 struct PackedProduct {
-  static constexpr int kWarps = 8;
-  static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kRows = Steps * kRowsPerStep;
-  static constexpr int kChannels = Blocks * kBlock;
+  static constexpr int kThreads = 256;
+  static constexpr int kSlices = kThreads / 4;
   struct Shared {
-    Pair<float> partial_sums[kWarps][kRows][kChannels / 2];
+    Vec4<float> partial_sums[Rows][kThreads + 4];  // The padding avoids bank conflicts.
   };
 
-  int64_t outputs, rows, padded_rows;  // `padded_rows` is a multiple of kRows.
-  uint32_t chunks, groups, chunks_per_group;
-  const Pair<Quad>* tiles;
-  const Pair<float>* weight_scales;
-  const Pair<Quad>* codes;  // From QuantizeRows. Those of the padding rows may hold anything.
-  const Pair<float>* scales;
+  PackedWeights weights;
+  int64_t rows;
+  const Vec4<Quad>* codes;
+  const float* scales;
   const float* bias;  // Optional.
   float* output;      // [rows, outputs]
 
   [[nodiscard]] int64_t blocks() const {
-    return ceil_div(outputs, kChannels) * (padded_rows / kRows);
+    return ceil_div(weights.outputs, kBlock) * ceil_div(rows, Rows);
   }
 
   JITNEY_HOST_DEVICE void operator()(int64_t index, Shared& shared) const {
-    const int64_t first_block = index / (padded_rows / kRows) * Blocks;
-    const int64_t first_row = index % (padded_rows / kRows) * kRows;
+    const int64_t block = index / ceil_div(rows, Rows);
+    const int64_t first = index % ceil_div(rows, Rows) * Rows;
+    const int64_t chunks = ceil_div(weights.k_size, kChunk);
     for_each_thread<kThreads>([&](int thread) {
-      Pair<float> sums[Blocks][Steps][2] = {};
-      accumulate(first_block, first_row, thread / 32, thread % 32, sums);
-      JITNEY_GPU_UNROLL(32)
-      for (int i = 0; i < Blocks * Steps * 2; ++i) {
-        const int block = i / (2 * Steps);
-        const int step = i / 2 % Steps;
-        shared.partial_sums[thread / 32][step * kRowsPerStep + thread % 4 * 2 + i % 2]
-                           [block * kBlock / 2 + thread % 32 / 4] = sums[block][step][i % 2];
+      Vec4<float> sums[Rows] = {};
+      JITNEY_GPU_UNROLL(2)
+      for (uint32_t chunk = thread / 4; chunk < chunks; chunk += kSlices) {
+        const PackedWeights::Fragment<Bits> fragment(weights, block, chunk, thread % 4);
+        JITNEY_GPU_UNROLL(8)
+        for (int r = 0; r < Rows; ++r) {
+          const int64_t at = min_of(first + r, rows - 1) * chunks + chunk;
+          const Vec4<Quad> x[] = {codes[2 * at], codes[2 * at + 1]};
+          const float scale = scales[at];
+          for (int lane = 0; lane < 4; ++lane) {
+            int32_t integer_sum = 0;
+            for (int q = 0; q < kQuads; ++q) {
+              integer_sum = dot(fragment.codes[lane][q], x[q / 4].at[q % 4], integer_sum);
+            }
+            sums[r].at[lane] += static_cast<float>(integer_sum) * fragment.scales.at[lane] * scale;
+          }
+        }
       }
+      for (int r = 0; r < Rows; ++r) shared.partial_sums[r][thread] = sums[r];
     });
     for_each_thread<kThreads>([&](int thread) {
-      for (int i = thread; i < kRows * kChannels; i += kThreads) {
-        const int64_t row = first_row + i / kChannels;
-        const int64_t channel = first_block * kBlock + i % kChannels;
-        if (row >= rows || channel >= outputs) continue;
-        float sum = 0;
-        for (const auto& part : shared.partial_sums) {
-          sum += part[i / kChannels][i % kChannels / 2].at[i % 2];
-        }
-        output[row * outputs + channel] = sum + (bias == nullptr ? 0 : bias[channel]);
-      }
+      const int r = thread / int{kBlock};
+      const int lane = thread % int{kBlock};
+      const int64_t column = block * kBlock + lane;
+      if (r >= Rows || first + r >= rows || column >= weights.outputs) return;
+      float sum = 0;
+      for (int s = 0; s < kSlices; ++s)
+        sum += shared.partial_sums[r][4 * s + lane / 4].at[lane % 4];
+      output[(first + r) * weights.outputs + column] = sum + (bias == nullptr ? 0 : bias[column]);
     });
   }
 
  private:
-  struct Weights {
-    Pair<Quad> channels[2];  // Signed.
-  };
-  struct IntegerSums {
-    int32_t at[2][2];  // By channel, then row.
-  };
-
-  JITNEY_HOST_DEVICE void accumulate(int64_t first_block, int64_t first_row, int warp, int lane,
-                                     Pair<float> (&sums)[Blocks][Steps][2]) const {
-    const Pair<Quad>* block_tiles[Blocks];
-    const Pair<float>* block_scales[Blocks];
-    for (int b = 0; b < Blocks; ++b) {
-      const int64_t block = min_of(first_block + b, ceil_div(outputs, kBlock) - 1);
-      block_tiles[b] = tiles + block * chunks * Bits * 8;
-      block_scales[b] = weight_scales + block * groups * 8 + lane / 4;
-    }
-    // Small products wait for memory, so they keep the loads of several chunks in flight.
-    constexpr int kAhead = Blocks * Steps <= 2 ? 4 : Blocks * Steps <= 8 ? 2 : 1;
-    for (uint32_t first = warp; first < chunks; first += kWarps * kAhead) {
-      struct {
-        Weights weights[Blocks];
-        Pair<float> weight_scales[Blocks], scales[Steps];
-        Pair<Quad> codes[Steps];
-      } loaded[kAhead];
-      JITNEY_GPU_UNROLL(4)
-      for (int i = 0; i < kAhead; ++i) {
-        const uint32_t chunk = min_of(first + i * kWarps, chunks - 1);
-        const int64_t at = chunk * padded_rows + first_row;
-        for (int b = 0; b < Blocks; ++b) {
-          loaded[i].weights[b] = unpack(block_tiles[b] + int64_t{chunk} * Bits * 8, lane);
-          loaded[i].weight_scales[b] = block_scales[b][chunk / chunks_per_group * 8];
-        }
-        for (int s = 0; s < Steps; ++s) {
-          loaded[i].codes[s] = codes[(at + s * kRowsPerStep) * 4 + lane];
-          loaded[i].scales[s] = scales[at / 2 + s * kRowsPerStep / 2 + lane % 4];
-        }
-      }
-      JITNEY_GPU_UNROLL(4)
-      for (int i = 0; i < kAhead; ++i) {
-        const uint32_t chunk = first + i * kWarps;
-        if (chunk >= chunks) break;
-        JITNEY_GPU_UNROLL(16)
-        for (int j = 0; j < Blocks * Steps; ++j) {
-          const int b = j / Steps;
-          const int s = j % Steps;
+  static JITNEY_HOST_DEVICE int32_t dot(Quad a, Quad b, int32_t sum) {
 #ifdef __CUDA_ARCH__
-          const IntegerSums exact = multiply(loaded[i].weights[b], loaded[i].codes[s]);
+    return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
 #else
-          const IntegerSums exact =
-              multiply(block_tiles[b] + int64_t{chunk} * Bits * 8,
-                       codes + (chunk * padded_rows + first_row + s * kRowsPerStep) * 4, lane);
+    for (int i = 0; i < 32; i += 8) {
+      sum += static_cast<int8_t>(a >> i) * static_cast<int8_t>(b >> i);
+    }
+    return sum;
 #endif
-          for (int k = 0; k < 4; ++k) {
-            float& sum = sums[b][s][k % 2].at[k / 2];
-            sum = fmaf(
-                static_cast<float>(exact.at[k / 2][k % 2]) * loaded[i].weight_scales[b].at[k / 2],
-                loaded[i].scales[s].at[k % 2], sum);
-          }
-        }
-      }
-    }
   }
+};
 
-  static JITNEY_HOST_DEVICE Weights unpack(const Pair<Quad>* tile, int lane) {
-    Weights result{};
-    add_plane<8>(tile, lane, result);
-    add_plane<4>(tile, lane, result);
-    add_plane<2>(tile, lane, result);
-    add_plane<1>(tile, lane, result);
-    for (Pair<Quad>& channel : result.channels) {
-      // Subtracts the offset from each byte. Adding 128 - offset never carries into the next byte.
-      for (Quad& quad : channel.at) {
-        quad = (quad + (128U - (1U << (Bits - 1))) * 0x01010101U) ^ 0x80808080U;
-      }
-    }
-    return result;
-  }
+// Writes the weights as a transposed float matrix. Each element of work is one Fragment.
+template <int Bits>
+struct DequantizeWeights {
+  PackedWeights weights;
+  Vec4<float>* matrix;  // [K, outputs], where both include their padding.
 
-  template <int Width>
-  static JITNEY_HOST_DEVICE void add_plane(const Pair<Quad>* tile, int lane, Weights& result) {
-    constexpr int kBelow = Bits & ~(2 * Width - 1);  // The wider planes' lines, and their bits.
-    constexpr Quad kMask = ((1U << Width) - 1) * 0x01010101U;
-    if constexpr ((Bits & Width) != 0) {
-      const int bit = lane % 4 * 2 * Width;
-      for (int q = 0; q < 2; ++q) {
-        const Pair<Quad> words = tile[(kBelow + bit / 8 + q * Width / 8) * 8 + lane / 4];
-        for (int c = 0; c < 2; ++c) {
-          result.channels[c].at[q] |= ((words.at[c] >> (bit % 8 + q * Width % 8)) & kMask)
-                                      << kBelow;
-        }
+  JITNEY_HOST_DEVICE void operator()(int64_t index) const {
+    const int64_t quarters = 4 * ceil_div(weights.outputs, kBlock);
+    const int64_t chunk = index / quarters;
+    const int64_t column = index % quarters;
+    const PackedWeights::Fragment<Bits> fragment(weights, column / 4, chunk,
+                                                 static_cast<int>(column % 4));
+    JITNEY_GPU_UNROLL(32)
+    for (int k = 0; k < kChunk; ++k) {
+      Vec4<float> values{};
+      for (int lane = 0; lane < 4; ++lane) {
+        const auto code = static_cast<int8_t>(fragment.codes[lane][k / 4] >> (k % 4 * 8));
+        values.at[lane] = static_cast<float>(code) * fragment.scales.at[lane];
       }
+      matrix[(chunk * kChunk + k) * quarters + column] = values;
     }
   }
-
-#ifdef __CUDA_ARCH__
-  static __device__ IntegerSums multiply(const Weights& w, Pair<Quad> x) {
-    IntegerSums d{};
-#if __CUDA_ARCH__ >= 800
-    asm volatile(
-        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%10,%10,%10,%10};"
-        : "=r"(d.at[0][0]), "=r"(d.at[0][1]), "=r"(d.at[1][0]), "=r"(d.at[1][1])
-        : "r"(w.channels[0].at[0]), "r"(w.channels[1].at[0]), "r"(w.channels[0].at[1]),
-          "r"(w.channels[1].at[1]), "r"(x.at[0]), "r"(x.at[1]), "r"(0));
-#else
-    for (int i = 0; i < 4; ++i) {
-      asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-                   : "+r"(d.at[i / 2][0]), "+r"(d.at[i / 2][1])
-                   : "r"(w.channels[i / 2].at[i % 2]), "r"(x.at[i % 2]));
-    }
-#endif
-    return d;
-  }
-#else
-  // What the tensor core gives one lane, from what the other lanes have loaded.
-  static IntegerSums multiply(const Pair<Quad>* tile, const Pair<Quad>* step, int lane) {
-    IntegerSums d{};
-    for (int t = 0; t < 4; ++t) {
-      const Weights w = unpack(tile, lane / 4 * 4 + t);
-      for (int k = 0; k < 4; ++k) {
-        const auto a = bits_as<std::array<int8_t, 8> >(w.channels[k / 2]);
-        const auto b = bits_as<std::array<int8_t, 8> >(step[(lane % 4 * 2 + k % 2) * 4 + t]);
-        for (int i = 0; i < 8; ++i) d.at[k / 2][k % 2] += a[i] * b[i];
-      }
-    }
-    return d;
-  }
-#endif
 };
 
 }  // namespace jitney::cuda

@@ -120,24 +120,27 @@ struct Tiles {
 
   int64_t height, width;
   int rows;  // The height of a tile.
-  int64_t per_row = ceil_div(width, kWidth);
-  int64_t per_image = ceil_div(height, rows) * per_row;
+
+  [[nodiscard]] JITNEY_HOST_DEVICE int64_t count_per_image() const {
+    return ceil_div(height, rows) * ceil_div(width, kWidth);
+  }
 
   // Calls body(location) for a thread's pixels of a tile.
   template <class Body>
   JITNEY_HOST_DEVICE void for_each_pixel(int64_t tile, int thread, const warp::Matrix* maps,
                                          const Body& body) const {
-    const int64_t n = tile / per_image;
-    const int64_t within = tile - n * per_image;
-    const int64_t tile_row = within / per_row;
-    const int64_t x = (within - tile_row * per_row) * kWidth + thread % kWidth;
+    const int64_t n = tile / count_per_image();
+    const int64_t tiles_per_row = ceil_div(width, kWidth);
+    const int64_t within = tile - n * count_per_image();
+    const int64_t top = within / tiles_per_row * rows;
+    const int64_t x = within % tiles_per_row * kWidth + thread % kWidth;
     if (x >= width) return;
     const double* m = maps[n].m;
     const auto at_top = [&](int k) { return m[k] * static_cast<double>(x) + m[k + 2]; };
     const double starts[] = {at_top(0), at_top(3), at_top(6)};
     const double y_coefficients[] = {m[1], m[4], m[7]};
-    const int64_t end = min_of((tile_row + 1) * rows, height);
-    for (int64_t y = tile_row * rows + thread / kWidth; y < end; y += kThreads / kWidth) {
+    const int64_t end = min_of(top + rows, height);
+    for (int64_t y = top + thread / kWidth; y < end; y += kThreads / kWidth) {
       const auto sum = [&](int k) {
         return y_coefficients[k] * static_cast<double>(y) + starts[k];
       };
@@ -167,74 +170,27 @@ struct WarpForward {
     for_each_thread<kThreads>([&](int thread) {
       const R fill = decode(encode<T>(static_cast<R>(p.fill)));
       tiles.for_each_pixel(tile, thread, p.maps, [&](const Location& at) {
-        if constexpr (Count == 2) {
-          if (!blend_inside(at, fill)) blend_out_of_line(at, fill);
-        } else {
-          blend_anywhere(at, fill);
+        const bool finite = at.finite();
+        const Taps<R, Count> x_taps(finite ? at.u : 0, p.source.width, p.border);
+        const Taps<R, Count> y_taps(finite ? at.v : 0, p.source.height, p.border);
+        const auto sample = [&](int64_t c) {
+          return encode<T>(finite ? blend(x_taps, y_taps, at.n, c, fill) : fill);
+        };
+        const auto target = [&](int64_t c) { return pixel_at<T>(result, at.n, c, at.y, at.x); };
+        int64_t c = 0;
+        // The compiler cannot move a load past a store, so three channels are read before any is
+        // written.
+        for (; Count < 4 && c + 3 <= p.channels; c += 3) {
+          const T values[] = {sample(c), sample(c + 1), sample(c + 2)};
+          for (int k = 0; k < 3; ++k) *target(c + k) = values[k];
         }
+        JITNEY_GPU_UNROLL(1)
+        for (; c < p.channels; ++c) *target(c) = sample(c);
       });
     });
   }
 
  private:
-  template <class Sample>
-  JITNEY_HOST_DEVICE void write_channels(const Location& at, const Sample& sample) const {
-    T* const target = pixel_at<T>(result, at.n, 0, at.y, at.x);
-    int64_t c = 0;
-    // The compiler cannot move a load past a store, so three channels are read before any is
-    // written.
-    JITNEY_GPU_UNROLL(1)
-    for (; Count < 4 && c + 3 <= p.channels; c += 3) {
-      const T values[] = {sample(c), sample(c + 1), sample(c + 2)};
-      for (int k = 0; k < 3; ++k) target[(c + k) * result.stride_c] = values[k];
-    }
-    JITNEY_GPU_UNROLL(1)
-    for (; c < p.channels; ++c) target[c * result.stride_c] = sample(c);
-  }
-
-  // The bilinear cases that need no border rule: all four taps inside the source, or all four on
-  // the constant border. Returns false for any other.
-  [[nodiscard]] JITNEY_HOST_DEVICE bool blend_inside(const Location& at, R fill) const {
-    const auto width = static_cast<double>(p.source.width);
-    const auto height = static_cast<double>(p.source.height);
-    if (!(at.u >= 0 && at.u < width - 1 && at.v >= 0 && at.v < height - 1)) {
-      const bool outside = at.u < -1 || at.u > width || at.v < -1 || at.v > height;
-      if (!outside || p.border != warp::Border::constant) return false;
-      write_channels(at, [&](int64_t) { return encode<T>(fill); });
-      return true;
-    }
-    const auto x = static_cast<int>(at.u);
-    const auto y = static_cast<int>(at.v);
-    const auto right = static_cast<R>(at.u - x);
-    const auto below = static_cast<R>(at.v - y);
-    const auto mix = [](R first, R second, R f) {
-      return f == 0 ? first : f == 1 ? second : (1 - f) * first + f * second;
-    };
-    const T* const corner = pixel_at<const T>(p.source, at.n, 0, y, x);
-    write_channels(at, [&](int64_t c) {
-      const auto row = [&](const T* left) {
-        return mix(decode(*left), decode(left[p.source.stride_x]), right);
-      };
-      const T* const top = corner + c * p.source.stride_c;
-      return encode<T>(mix(row(top), row(top + p.source.stride_y), below));
-    });
-    return true;
-  }
-
-  // Keeps the rare case's registers from limiting how many threads run at once.
-  [[gnu::noinline]] JITNEY_HOST_DEVICE void blend_out_of_line(Location at, R fill) const {
-    blend_anywhere(at, fill);
-  }
-
-  JITNEY_HOST_DEVICE void blend_anywhere(const Location& at, R fill) const {
-    const bool finite = at.finite();
-    const Taps<R, Count> x_taps(finite ? at.u : 0, p.source.width, p.border);
-    const Taps<R, Count> y_taps(finite ? at.v : 0, p.source.height, p.border);
-    write_channels(at, [&](int64_t c) {
-      return encode<T>(finite ? blend(x_taps, y_taps, at.n, c, fill) : fill);
-    });
-  }
-
   [[nodiscard]] JITNEY_HOST_DEVICE R blend(const Taps<R, Count>& x_taps,
                                            const Taps<R, Count>& y_taps, int64_t n, int64_t c,
                                            R fill) const {

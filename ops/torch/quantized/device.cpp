@@ -30,6 +30,9 @@ at::Tensor activate_in_place(at::Tensor y, ActivationFunction function) {
 
 using at::Tensor;
 
+// With more rows, unpacking the weights once is faster than reading them packed for each row.
+constexpr int64_t kMaxRowsForPackedKernel = 128;
+
 // The signed codes as floats, with shape [tiles, quads, bytes of a line].
 Tensor unpack_codes(const Tensor& tiles, int bits) {
   Tensor stored;
@@ -77,60 +80,65 @@ void with_bits(int bits, const F& body) {
   if constexpr (Bits < 8) with_bits<Bits + 1>(bits, body);
 }
 
-Tensor aligned_to_8_bytes(const Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 8 == 0 ? tensor : tensor.clone();
+Tensor aligned_to_16_bytes(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0 ? tensor : tensor.clone();
 }
 
 template <class T>
-const cuda::Pair<T>* as_pairs(const void* data) {
-  return static_cast<const cuda::Pair<T>*>(data);
-}
-
-template <class Product>
-Tensor multiply_packed(const Layer& layer, const LayerTensors& tensors, const Tensor& rows) {
-  const int64_t count = rows.size(0);
-  const int64_t padded = ceil_div(count, Product::kRows) * Product::kRows;
-  const int64_t chunks = ceil_div(layer.k_size, kChunk);
-  // Holds the activations' codes, followed by their scales.
-  const Tensor scratch = at::empty({padded * chunks * (cuda::kQuads + 1)}, rows.options());
-  const cuda::QuantizeRows quantize{
-      .k_size = layer.k_size,
-      .group = layer.activation_group.value_or(chunks * kChunk),
-      .padded_rows = padded,
-      .input = rows.const_data_ptr<float>(),
-      .codes = static_cast<cuda::Quad*>(scratch.mutable_data_ptr()),
-      .scales = scratch.mutable_data_ptr<float>() + padded * chunks * cuda::kQuads};
-  run_cuda_kernel(rows, count * quantize.blocks_per_row(), quantize);
-
-  const Tensor tiles = aligned_to_8_bytes(tensors.tiles);
-  const Tensor weight_scales = aligned_to_8_bytes(tensors.scales);
-  Tensor output = at::empty({count, layer.outputs}, rows.options());
-  const Product product{.outputs = layer.outputs,
-                        .rows = count,
-                        .padded_rows = padded,
-                        .chunks = static_cast<uint32_t>(chunks),
-                        .groups = static_cast<uint32_t>(weight_scales.size(1)),
-                        .chunks_per_group = static_cast<uint32_t>(
-                            layer.group_size ? *layer.group_size / kChunk : chunks),
-                        .tiles = as_pairs<cuda::Quad>(tiles.const_data_ptr()),
-                        .weight_scales = as_pairs<float>(weight_scales.const_data_ptr()),
-                        .codes = as_pairs<cuda::Quad>(quantize.codes),
-                        .scales = as_pairs<float>(quantize.scales),
-                        .bias = layer.bias,
-                        .output = output.mutable_data_ptr<float>()};
-  run_cuda_kernel(rows, product.blocks(), product);
-  return output;
+cuda::Vec4<T>* as_vec4(const Tensor& tensor) {
+  return static_cast<cuda::Vec4<T>*>(tensor.mutable_data_ptr());
 }
 
 Tensor linear_with_cuda_kernels(const Layer& layer, const LayerTensors& tensors,
                                 const Tensor& rows) {
-  Tensor output;
+  const int64_t count = rows.size(0);
+  const int64_t chunks = ceil_div(layer.k_size, kChunk);
+  const Tensor tiles = aligned_to_16_bytes(tensors.tiles);
+  const Tensor weight_scales = aligned_to_16_bytes(tensors.scales);
+  const cuda::PackedWeights weights{
+      layer.outputs,
+      layer.k_size,
+      weight_scales.size(1),
+      static_cast<uint32_t>(layer.group_size ? *layer.group_size / kChunk : chunks),
+      static_cast<const cuda::Vec4<cuda::Quad>*>(tiles.const_data_ptr()),
+      static_cast<const cuda::Vec4<float>*>(weight_scales.const_data_ptr())};
+  const auto quantize_rows = [&](cuda::Quad* codes, float* scales, float* values) {
+    const cuda::QuantizeRows work{layer.k_size,
+                                  layer.activation_group.value_or(chunks * kChunk),
+                                  rows.const_data_ptr<float>(),
+                                  codes,
+                                  scales,
+                                  values};
+    run_cuda_kernel(rows, count * work.blocks_per_row(), work);
+  };
+
+  if (count > kMaxRowsForPackedKernel) {
+    const Tensor x = at::empty(rows.sizes(), rows.options());
+    quantize_rows(nullptr, nullptr, x.mutable_data_ptr<float>());
+    const int64_t blocks = weight_scales.size(0);
+    const Tensor matrix = at::empty({chunks * kChunk, blocks * kBlock}, rows.options());
+    with_bits(layer.bits, [&](auto bits) {
+      run_cuda_kernel(rows, chunks * blocks * 4,
+                      cuda::DequantizeWeights<bits()>{weights, as_vec4<float>(matrix)});
+    });
+    return at::linear(x, matrix.narrow(0, 0, layer.k_size).narrow(1, 0, layer.outputs).t(),
+                      tensors.bias);
+  }
+
+  // Holds the activations' codes, followed by their scales.
+  const Tensor scratch = at::empty({count * chunks * (cuda::kQuads + 1)}, rows.options());
+  float* scales = scratch.mutable_data_ptr<float>() + count * chunks * cuda::kQuads;
+  quantize_rows(static_cast<cuda::Quad*>(scratch.mutable_data_ptr()), scales, nullptr);
+  Tensor output = at::empty({count, layer.outputs}, rows.options());
   with_bits(layer.bits, [&]<int Bits>(std::integral_constant<int, Bits>) {
-    // A larger tile reads less for each result, once there are enough tiles to fill a GPU.
-    const auto multiply = rows.size(0) <= 8    ? multiply_packed<cuda::PackedProduct<Bits, 1, 1>>
-                          : rows.size(0) <= 48 ? multiply_packed<cuda::PackedProduct<Bits, 2, 2>>
-                                               : multiply_packed<cuda::PackedProduct<Bits, 4, 4>>;
-    output = multiply(layer, tensors, rows);
+    const auto multiply = [&]<int Rows>() {
+      const cuda::PackedProduct<Bits, Rows> work{
+          weights, count,      as_vec4<cuda::Quad>(scratch),
+          scales,  layer.bias, output.mutable_data_ptr<float>()};
+      run_cuda_kernel(rows, work.blocks(), work);
+    };
+    if (count == 1) return multiply.template operator()<1>();
+    count <= 4 ? multiply.template operator()<4>() : multiply.template operator()<8>();
   });
   return output;
 }

@@ -61,7 +61,7 @@ cuda::Tiles tiles_of(const Problem& problem, const Tensor& destination) {
 template <template <class, int> class Work, class T, class... Fields>
 void for_each_tile(const Problem& problem, const Tensor& destination, const Fields&... fields) {
   const cuda::Tiles tiles = tiles_of(problem, destination);
-  const int64_t count = problem.batch * tiles.per_image;
+  const int64_t count = problem.batch * tiles.count_per_image();
   switch (problem.mode) {
     case Mode::nearest:
       return run_cuda_kernel(destination, count, Work<T, 1>{problem, tiles, fields...});
@@ -119,7 +119,7 @@ void backward_on_device(Arguments arguments, const Tensor& grad_result, const Te
       at::globalContext().alertNotDeterministic("the gradient of warp_perspective's image");
     }
     arguments.problem.maps = static_cast<const Matrix*>(maps.const_data_ptr());
-    const int64_t tiles = tiles_of(arguments.problem, grad_result).per_image;
+    const int64_t tiles = tiles_of(arguments.problem, grad_result).count_per_image();
     if (for_matrix) grad_maps = at::empty({arguments.problem.batch, tiles, 3, 3}, maps.options());
     const auto run = [&]<class T>(T) {
       for_each_tile<cuda::WarpBackward, T>(

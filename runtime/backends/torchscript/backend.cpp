@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "runtime/backends/cuda/replays.h"
 #include "runtime/backends/torchscript/analysis.h"
 #include "runtime/backends/torchscript/errors.h"
 #include "runtime/backends/torchscript/guards.h"
@@ -18,21 +17,6 @@ namespace jitney::torchscript {
 namespace {
 
 using Arguments = std::vector<c10::IValue>;
-
-// Whether running the method again is the same as launching its kernels again.
-bool only_launches_kernels(torch::jit::Graph& graph, const MethodEffects& effects) {
-  const auto is_plain = [](const torch::jit::Node* node) {
-    const c10::Symbol kind = node->kind();
-    if (kind == c10::prim::Print || kind == c10::prim::fork || kind == c10::prim::CallMethod ||
-        kind == c10::prim::Enter || kind == c10::aten::save) {
-      return false;
-    }
-    const std::string_view space = kind.ns().toUnqualString();
-    return kind.is_aten() || kind.is_prim() || space == "jitney" || space == "jitney_runtime";
-  };
-  return !effects.needs_own_inputs && !effects.may_be_random && !effects.computes_gradients &&
-         std::ranges::all_of(nodes_of(graph), is_plain);
-}
 
 class TorchScriptBackend : public Backend {
  public:
@@ -70,9 +54,7 @@ class TorchScriptBackend : public Backend {
     std::vector<std::optional<Arguments>> examples(methods.size());
     for (size_t i = 0; i < methods.size(); ++i) examples[i] = example_arguments(i);
     if (!exposed_.empty()) watch_examples(examples);
-    replays_.resize(methods.size());
     if (options.optimize) rewrite(analysis, examples, options.precision);
-    if (options.optimize && device.is_cuda() && state_.empty()) allow_replays(analysis, device);
     if (options.precision == Precision::bfloat16 && !(rewrites_ && rewrites_->uses_bfloat16())) {
       amend_info([&](ModelInfo& info) {
         info.warnings.push_back(
@@ -116,18 +98,12 @@ class TorchScriptBackend : public Backend {
   class ModuleInstance : public Instance {
    public:
     ModuleInstance(const TorchScriptBackend& backend, const torch::jit::Module& start)
-        : backend_(backend),
-          self_(copy_state(start, backend.state_)),
-          has_saved_weights_(start._ivalue() == backend.module_._ivalue()) {}
+        : backend_(backend), self_(copy_state(start, backend.state_)) {}
 
     c10::IValue call(size_t method, Arguments arguments) override {
-      const auto run = [&](Arguments given) {
-        return backend_.rewrites_ ? backend_.rewrites_->call(method, self_, std::move(given))
-                                  : backend_.originals_[method].run(self_, std::move(given));
-      };
-      cuda::Replays* replays = has_saved_weights_ ? backend_.replays_[method].get() : nullptr;
-      c10::IValue result =
-          replays != nullptr ? replays->run(std::move(arguments), run) : run(std::move(arguments));
+      c10::IValue result = backend_.rewrites_
+                               ? backend_.rewrites_->call(method, self_, std::move(arguments))
+                               : backend_.originals_[method].run(self_, std::move(arguments));
       if (!backend_.exposed_.empty()) backend_.watch(method, self_.toModule());
       return result;
     }
@@ -139,7 +115,6 @@ class TorchScriptBackend : public Backend {
    private:
     const TorchScriptBackend& backend_;
     c10::IValue self_;
-    bool has_saved_weights_;
   };
 
   [[nodiscard]] std::optional<Arguments> example_arguments(size_t method) const {
@@ -199,17 +174,6 @@ class TorchScriptBackend : public Backend {
     if (!rewrites_->check_examples(module_, examples)) rewrites_.reset();
   }
 
-  void allow_replays(const ModuleAnalysis& analysis, c10::Device device) {
-    for (size_t i = 0; i < replays_.size(); ++i) {
-      if (!only_launches_kernels(*analysis.graphs[i], analysis.effects.methods[i])) continue;
-      replays_[i] = std::make_unique<cuda::Replays>(device, [this, i] {
-        amend_info([&](ModelInfo& info) {
-          info.optimizations.push_back(schemas_[i].name() + " replayed from CUDA graphs");
-        });
-      });
-    }
-  }
-
   torch::jit::Module module_;  // Keeps the saved state: only copies run.
   std::map<std::string, StoredMethod> stored_;
   std::vector<c10::FunctionSchema> schemas_;
@@ -217,7 +181,6 @@ class TorchScriptBackend : public Backend {
   Attributes exposed_;
   Attributes state_;  // What each instance copies: the written attributes and the exposed ones.
   std::unique_ptr<Rewrites> rewrites_;
-  std::vector<std::unique_ptr<cuda::Replays>> replays_;  // For each method. May be null.
 
   mutable std::mutex watching_;  // Guards the next two.
   mutable Attributes written_;
