@@ -56,6 +56,7 @@ Value of_reals(Arguments& a) {
 }
 
 constexpr auto kFloorQuotient = [](auto x, auto y) { return floor_quotient(x, y); };
+constexpr auto kSoftplus = [](auto x) { return x > 20 ? x : std::log1p(std::exp(x)); };
 constexpr auto kSmaller = [](auto x, auto y) { return (x > y) || std::isnan(y) ? y : x; };
 
 Value divide_with_rounding(Arguments& a) {
@@ -298,7 +299,7 @@ std::span<const Lowering> tensor_operators() {
       {"softplus", like_inputs,
        [](Arguments& a) {
          require(a.number(1) == 1 && a.number(2) == 20, "its beta is not 1, or its threshold 20");
-         return of_reals<[](auto x) { return x > 20 ? x : std::log1p(std::exp(x)); }>(a);
+         return of_reals<kSoftplus>(a);
        }},
       {"to.dtype", view, [](Arguments& a) { return convert<1>(a, "to.dtype"); }},
       {"to.device", view, [](Arguments& a) { return convert<2>(a, "to.device"); }},
