@@ -10,6 +10,7 @@
 #include "python/bindings/hosted.h"
 #include "python/bindings/serving.h"
 #include "python/bindings/specs.h"
+#include "python/bindings/tokenizer.h"
 #include "python/bindings/torchscript.h"
 #include "python/bindings/values.h"
 #include "python/bindings/verify.h"
@@ -121,6 +122,13 @@ void bind_model(py::module_& m) {
              return self.with_name_mapping(signature_from(signature), mappings_from(inputs),
                                            mappings_from(outputs));
            })
+      .def("stored_tokenizer", [](const Model& self) { return py::bytes(self.stored_tokenizer()); })
+      .def("with_tokenizer",
+           [](const Model& self, const py::object& tokenizer) {
+             return self.with_tokenizer(tokenizer_of(tokenizer));
+           })
+      .def("without_tokenizer", &Model::without_tokenizer)
+      .def("takes_text", [](const Model& self) { return self.text_input() != nullptr; })
       .def(
           "stream", [](const Model& self) -> Model { return self.stream(); }, WithoutGil())
       .def("clone", &Model::clone, WithoutGil())

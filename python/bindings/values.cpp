@@ -141,6 +141,9 @@ IValue Arguments::convert_container(py::handle value, const c10::TypePtr& type,
     }
     return dict;
   }
+  if (py::isinstance<py::str>(value) && *type == *c10::ListType::ofStrings()) {
+    return convert_container(py::make_tuple(value), type, name);
+  }
   const auto tuple = type->cast<c10::TupleType>();
   const bool numbers = !tuple && type->containedType(0)->kind() != TypeKind::TensorType &&
                        is_array(value) && value.attr("ndim").cast<int>() == 1;

@@ -24,6 +24,10 @@ class Instance {
 
   // Returns a new instance with a copy of this instance's current state.
   [[nodiscard]] virtual std::unique_ptr<Instance> clone() const = 0;
+
+  // As in Model.
+  [[nodiscard]] virtual std::vector<c10::IValue> state() { return {}; }
+  virtual void set_state(const std::vector<c10::IValue>& /*values*/) {}
 };
 
 // A loaded file. It outlives its instances, and is thread-safe.
@@ -51,6 +55,8 @@ class Backend {
   [[nodiscard]] virtual const c10::FunctionSchema& schema(size_t method) const = 0;
   // The signature and the example that the file declares.
   [[nodiscard]] virtual StoredMethod declared(size_t method) const = 0;
+  // Null unless `jitney prepare` has stored a tokenizer.
+  [[nodiscard]] virtual const StoredText* stored_text() const { return nullptr; }
   // Flattens a result into values under the signature's names.
   [[nodiscard]] virtual NamedValues name_outputs(const c10::IValue& result) const = 0;
   // Returns a new instance in the saved state.

@@ -16,6 +16,8 @@ namespace {
 
 constexpr int64_t kMetadataVersion = 1;
 constexpr const char* kFileName = "jitney.json";
+constexpr int64_t kTextVersion = 1;
+constexpr int64_t kMaxStoredTokens = int64_t{1} << 24;
 
 at::ScalarType dtype_of(const json::value& name) {
   const auto& dtypes = c10::getStringToDtypeMap();
@@ -112,6 +114,33 @@ std::map<std::string, std::string> extra_files(const std::string& method,
                    {"example", std::move(entries)}};
   files[kFileName] = json::serialize(root);
   return files;
+}
+
+std::optional<StoredText> read_stored_text(const ReadExtraFile& read) {
+  const auto text = read("jitney_text.json");
+  if (!text) return std::nullopt;
+  try {
+    const json::value root = parse_json(*text);
+    if (const int64_t version = root.at("version").as_int64(); version != kTextVersion) {
+      fail<LoadError>("its text settings have format version ", version,
+                      ", and this jitney reads version ", kTextVersion, "; upgrade jitney");
+    }
+    StoredText stored;
+    stored.settings.max_tokens = root.at("max_tokens").as_int64();
+    stored.settings.truncate = root.at("truncate").as_bool();
+    stored.settings.prompt = text_of(root.at("prompt"));
+    stored.tokenizer = read("jitney_tokenizer.json").value_or("");
+    if (stored.tokenizer.empty()) throw std::invalid_argument("the tokenizer is missing");
+    if (stored.settings.max_tokens < 1 || stored.settings.max_tokens > kMaxStoredTokens) {
+      throw std::invalid_argument("max_tokens is out of range");
+    }
+    return stored;
+  } catch (const LoadError&) {
+    throw;
+  } catch (const std::exception& error) {
+    fail<LoadError>("its text settings are damaged (", without_location(message_of(error)),
+                    "); make the file again with jitney prepare");
+  }
 }
 
 std::map<std::string, StoredMethod> read_metadata(const ReadExtraFile& read) {

@@ -13,6 +13,7 @@
 #include "runtime/model/device_transfer.h"
 #include "runtime/model/name_mapping.h"
 #include "runtime/model/op_library.h"
+#include "runtime/model/text_input.h"
 
 namespace jitney {
 
@@ -22,6 +23,7 @@ struct Model::Entry {
   NamedValues example;
   std::optional<MappedSignature> mapped = std::nullopt;
   bool chosen = true;  // False if `method` is a placeholder, because the model has no default.
+  std::shared_ptr<const TextInput> text = nullptr;
 };
 
 struct Model::Loaded {
@@ -60,7 +62,8 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
     loaded->threads = threads;
     const ModelInfo& info = loaded->backend->info();
     // The other formats take their inputs on the host, and manage their own CUDA streams.
-    if (info.format == "torchscript" || info.format == "aotinductor" || info.format == "torch.export") {
+    if (info.format == "torchscript" || info.format == "aotinductor" ||
+        info.format == "torch.export") {
       loaded->device = usable_device(options.device);
     }
     const std::vector<std::string>& names = info.methods;
@@ -85,6 +88,7 @@ Model Model::load(const std::filesystem::path& path, const LoadOptions& options)
 c10::IValue Model::call(std::vector<c10::IValue> arguments, NamedValues keywords) const {
   require_chosen_method();
   arguments = bind_arguments(schema(), std::move(arguments), std::move(keywords));
+  if (entry_->text) return entry_->text->call(arguments);
   const NamedValues inputs = flatten_arguments(schema(), arguments);
   check_inputs(entry_->signature.inputs, inputs, loaded_->backend->ties_dimensions());
 
@@ -108,9 +112,13 @@ NamedValues Model::infer(NamedValues inputs) const {
 }
 
 c10::IValue Model::call_flat(NamedValues inputs) const {
+  return call(arguments_of(std::move(inputs)));
+}
+
+std::vector<c10::IValue> Model::arguments_of(NamedValues inputs) const {
   require_chosen_method();
   if (entry_->mapped) inputs = entry_->mapped->map_inputs(std::move(inputs));
-  return call(assemble_arguments(schema(), std::move(inputs)));
+  return assemble_arguments(schema(), std::move(inputs));
 }
 
 NamedValues Model::outputs_of(const c10::IValue& result) const {
@@ -158,7 +166,7 @@ const Signature& Model::signature() const {
 }
 
 const c10::FunctionSchema& Model::schema() const {
-  return loaded_->backend->schema(entry_->method);
+  return entry_->text ? TextInput::schema() : loaded_->backend->schema(entry_->method);
 }
 
 const ModelInfo& Model::info() const { return loaded_->backend->info(); }
@@ -192,9 +200,10 @@ void Model::require_chosen_method() const {
 
 Model Model::with_signature(Signature signature, NamedValues example) const {
   require_chosen_method();
-  return {loaded_,
-          std::make_shared<Entry>(Entry{entry_->method, std::move(signature), std::move(example)}),
-          state_};
+  const auto entry =
+      std::make_shared<Entry>(Entry{entry_->method, std::move(signature), std::move(example)});
+  entry->text = entry_->text;
+  return {loaded_, entry, state_};
 }
 
 Model Model::with_name_mapping(Signature signature, std::vector<NameMapping> inputs,
@@ -209,10 +218,33 @@ Model Model::with_name_mapping(Signature signature, std::vector<NameMapping> inp
     fail<Error>("each input and output needs a shape and a mapping");
   }
   MappedSignature mapped{std::move(signature), std::move(inputs), std::move(outputs)};
-  return {loaded_,
-          std::make_shared<Entry>(Entry{entry_->method, entry_->signature, {}, std::move(mapped)}),
-          state_};
+  const auto entry =
+      std::make_shared<Entry>(Entry{entry_->method, entry_->signature, {}, std::move(mapped)});
+  entry->text = entry_->text;
+  return {loaded_, entry, state_};
 }
+
+std::string_view Model::stored_tokenizer() const {
+  const StoredText* stored = loaded_->backend->stored_text();
+  if (stored == nullptr || schema().name() != "forward") return {};
+  return stored->tokenizer;
+}
+
+Model Model::with_tokenizer(std::shared_ptr<const Tokenizer> tokenizer) const {
+  if (stored_tokenizer().empty()) {
+    fail<Error>("the file stores no tokenizer; add one with jitney prepare --tokenizer");
+  }
+  const auto text = std::make_shared<const TextInput>(
+      without_tokenizer(), loaded_->backend->stored_text()->settings, std::move(tokenizer));
+  const NamedValues example{{"text", c10::List<std::string>({"An example."})}};
+  const auto entry = std::make_shared<Entry>(Entry{entry_->method, text->signature(), example});
+  entry->text = text;
+  return {loaded_, entry, state_};
+}
+
+Model Model::without_tokenizer() const { return entry_->text ? entry_->text->model() : *this; }
+
+const TextInput* Model::text_input() const { return entry_->text.get(); }
 
 Stream Model::stream() const {
   if (!loaded_->backend->separates_streams()) return Stream(*this);
@@ -234,6 +266,19 @@ void Model::reset() const {
   auto fresh = loaded_->backend->instantiate();
   const std::scoped_lock lock(state_->mutex);
   state_->instance.swap(fresh);
+}
+
+std::vector<c10::IValue> Model::state() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->instance->state();
+}
+
+void Model::set_state(std::vector<c10::IValue> values) const {
+  const std::scoped_lock lock(state_->mutex);
+  if (const size_t count = state_->instance->state().size(); values.size() != count) {
+    fail<Error>("the state has ", count, " values, and ", values.size(), " were given");
+  }
+  state_->instance->set_state(values);
 }
 
 }  // namespace jitney

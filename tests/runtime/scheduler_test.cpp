@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <set>
 
 #include "runtime/serving/scheduling/memory_budget.h"
 #include "runtime/serving/servables/snapshot.h"
@@ -25,10 +26,14 @@ struct Tally {
   std::atomic<int> accepted = 0, ran = 0, dropped = 0, threads = 0, most_threads = 0;
 };
 
+constexpr int64_t kMaxPadding = 4;
+
 class TestQueue : public JobQueue {
  public:
   explicit TestQueue(Tally& tally, Clock::duration work = {})
-      : JobQueue(64, 8), tally_(tally), work_(work) {}
+      : JobQueue(64, 8), tally_(tally), work_(work) {
+    set_max_padding(kMaxPadding);
+  }
 
   [[nodiscard]] bool fit_together(const Job& a, const Job& b) const override {
     return static_cast<const Numbered&>(a).kind == static_cast<const Numbered&>(b).kind;
@@ -38,14 +43,19 @@ class TestQueue : public JobQueue {
     const int busy = tally_.threads += threads;
     for (int most = 0; most < busy && !tally_.most_threads.compare_exchange_weak(most, busy);) {
     }
-    int64_t rows = 0;
+    int64_t rows = 0, length = 0, positions = 0;
+    std::set<const Strand*> strands;
     for (const auto& job : batch) {
+      length = std::max(length, job->length);
+      positions += job->rows * job->length;
       EXPECT_TRUE(fit_together(*batch.front(), *job));
       rows += job->rows;
       if (!job->strand) continue;
+      EXPECT_TRUE(strands.insert(job->strand.get()).second);
       const int number = static_cast<Numbered&>(*job).number;
       EXPECT_LT(std::exchange(static_cast<Counted&>(*job->strand).last, number), number);
     }
+    EXPECT_LE(rows * length - positions, kMaxPadding * (std::ssize(batch) - 1));
     EXPECT_TRUE(rows <= 8 || batch.size() == 1);
     const std::stop_token stop = watchdog.begin(batch, limit);
     for (const auto end = Clock::now() + work_; Clock::now() < end && !stop.stop_requested();) {
@@ -101,7 +111,8 @@ TEST(Scheduler, EachAcceptedJobEndsOnceWhileQueuesAreSwappedAndItStops) {
         job->is_delayable = random() % 16 == 0;
         job->priority = random() % 3;
         job->mergeable = random() % 4 != 0;
-        if (!job->mergeable) job->strand = strand;
+        if (random() % 2 == 0) job->strand = strand;
+        job->length = 1 + static_cast<int64_t>(random() % 6);
         if (random() % 8 == 0) job->deadline = Clock::now() + 100us;
         if (random() % 8 == 0) job->abandoned = [] { return true; };
         const Scheduler::Admission admission = send(scheduler, tally, std::move(job));

@@ -45,7 +45,8 @@ ModelInfo describe_module(const torch::jit::Module& module, const std::vector<Me
   info.weight_bytes = weight_bytes(module, analysis.eval_graphs.constants());
   for (size_t i = 0; i < methods.size(); ++i) {
     info.methods.push_back(methods[i].schema.name());
-    if (info.data_branch.empty()) info.data_branch = find_data_branch(*analysis.graphs[i]);
+    if (info.data_branch.empty())
+      info.data_branch = find_data_branch(*analysis.graphs[i], analysis.effects.written);
   }
   return info;
 }

@@ -37,8 +37,9 @@ bool only_launches_kernels(torch::jit::Graph& graph, const MethodEffects& effect
 class TorchScriptBackend : public Backend {
  public:
   TorchScriptBackend(const torch::jit::Module& module, c10::Device device,
-                     const LoadOptions& options, std::map<std::string, StoredMethod> stored)
-      : module_(module), stored_(std::move(stored)) {
+                     const LoadOptions& options, std::map<std::string, StoredMethod> stored,
+                     std::optional<StoredText> text)
+      : module_(module), stored_(std::move(stored)), text_(std::move(text)) {
     module_.eval();
     const auto follow = [&](torch::jit::Node* node) { follow_device(node, device); };
     edit_nodes(module_, follow);
@@ -69,8 +70,8 @@ class TorchScriptBackend : public Backend {
 
     std::vector<std::optional<Arguments>> examples(methods.size());
     for (size_t i = 0; i < methods.size(); ++i) examples[i] = example_arguments(i);
-    if (!exposed_.empty()) watch_examples(examples);
     replays_.resize(methods.size());
+    if (!exposed_.empty()) watch_examples(examples);
     if (options.optimize) rewrite(analysis, examples, options.precision);
     if (options.optimize && device.is_cuda() && state_.empty()) allow_replays(analysis, device);
     if (options.precision == Precision::bfloat16 && !(rewrites_ && rewrites_->uses_bfloat16())) {
@@ -94,6 +95,7 @@ class TorchScriptBackend : public Backend {
     return found != stored_.end() ? found->second
                                   : StoredMethod{derive_signature(schema(method)), {}};
   }
+  [[nodiscard]] const StoredText* stored_text() const override { return text_ ? &*text_ : nullptr; }
   [[nodiscard]] NamedValues name_outputs(const c10::IValue& result) const override {
     return flatten_result(result);
   }
@@ -108,19 +110,29 @@ class TorchScriptBackend : public Backend {
     return std::make_unique<ModuleInstance>(*this, module_);
   }
   [[nodiscard]] std::unique_ptr<Instance> instantiate_perturbed() const override {
-    if (rewrites_) return instantiate();  // The rewritten graph holds its weights as constants.
-    return std::make_unique<ModuleInstance>(*this, with_perturbed_parameters(module_));
+    std::optional<torch::jit::Module> perturbed;
+    with_original_weights([&] { perturbed = with_perturbed_parameters(module_); });
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the line above has set it.
+    return std::make_unique<ModuleInstance>(*this, *perturbed, /*is_perturbed=*/true);
   }
 
  private:
   class ModuleInstance : public Instance {
    public:
-    ModuleInstance(const TorchScriptBackend& backend, const torch::jit::Module& start)
+    ModuleInstance(const TorchScriptBackend& backend, const torch::jit::Module& start,
+                   bool is_perturbed = false)
         : backend_(backend),
           self_(copy_state(start, backend.state_)),
-          has_saved_weights_(start._ivalue() == backend.module_._ivalue()) {}
+          has_saved_weights_(start._ivalue() == backend.module_._ivalue()),
+          is_perturbed_(is_perturbed) {}
 
     c10::IValue call(size_t method, Arguments arguments) override {
+      if (is_perturbed_) {  // The rewritten graph holds the saved weights as constants.
+        c10::IValue result;
+        backend_.with_original_weights(
+            [&] { result = backend_.originals_[method].run(self_, std::move(arguments)); });
+        return result;
+      }
       const auto run = [&](Arguments given) {
         return backend_.rewrites_ ? backend_.rewrites_->call(method, self_, std::move(given))
                                   : backend_.originals_[method].run(self_, std::move(given));
@@ -133,14 +145,33 @@ class TorchScriptBackend : public Backend {
     }
 
     [[nodiscard]] std::unique_ptr<Instance> clone() const override {
-      return std::make_unique<ModuleInstance>(backend_, self_.toModule());
+      return std::make_unique<ModuleInstance>(backend_, self_.toModule(), is_perturbed_);
+    }
+
+    [[nodiscard]] std::vector<c10::IValue> state() override {
+      if (slots_.empty()) slots_ = slots_of(self_.toModule(), backend_.state_);
+      std::vector<c10::IValue> values;
+      values.reserve(slots_.size());
+      for (const auto& [owner, index] : slots_) values.push_back(owner->getSlot(index));
+      return values;
+    }
+
+    // Model calls state() first.
+    void set_state(const std::vector<c10::IValue>& values) override {
+      for (size_t i = 0; i < slots_.size(); ++i)
+        slots_[i].first->setSlot(slots_[i].second, values[i]);
     }
 
    private:
     const TorchScriptBackend& backend_;
     c10::IValue self_;
-    bool has_saved_weights_;
+    bool has_saved_weights_, is_perturbed_;
+    std::vector<Slot> slots_;
   };
+
+  void with_original_weights(const std::function<void()>& work) const {
+    rewrites_ ? rewrites_->with_original_weights(work) : work();
+  }
 
   [[nodiscard]] std::optional<Arguments> example_arguments(size_t method) const {
     NamedValues example = declared(method).example;
@@ -212,6 +243,7 @@ class TorchScriptBackend : public Backend {
 
   torch::jit::Module module_;  // Keeps the saved state: only copies run.
   std::map<std::string, StoredMethod> stored_;
+  std::optional<StoredText> text_;
   std::vector<c10::FunctionSchema> schemas_;
   std::vector<Callable> originals_;
   Attributes exposed_;
@@ -239,10 +271,10 @@ std::unique_ptr<Backend> load(const Archive& archive, c10::Device device,
                               const LoadOptions& options) {
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  auto stored =
-      read_metadata([&](const std::string& name) { return archive.record("extra/" + name); });
+  const auto read = [&](const std::string& name) { return archive.record("extra/" + name); };
+  auto stored = read_metadata(read);
   return std::make_unique<TorchScriptBackend>(read_module(archive, device), device, options,
-                                              std::move(stored));
+                                              std::move(stored), read_stored_text(read));
 }
 
 }  // namespace jitney::torchscript

@@ -29,7 +29,8 @@ bool reads_values(const Node& node) {
 // from sizes and constants alone, as is common in traces, stay unmarked.
 class Flow {
  public:
-  explicit Flow(at::ArrayRef<Value*> inputs) : data_(inputs.begin(), inputs.end()) {}
+  Flow(at::ArrayRef<Value*> inputs, const Attributes& state)
+      : data_(inputs.begin(), inputs.end()), state_(state) {}
 
   // Propagates the marks through a block. True if it marked more values.
   bool spread(Block& block) {
@@ -47,8 +48,14 @@ class Flow {
     });
   }
 
+  [[nodiscard]] bool reads_state(const Node& node) const {
+    return node.kind() == c10::prim::GetAttr &&
+           state_.contains(
+               {node.input()->type()->castRaw<c10::ClassType>(), node.s(c10::attr::name)});
+  }
+
   void visit(Node& node) {
-    bool data = any_data(node.inputs());
+    bool data = any_data(node.inputs()) || reads_state(node);
     if (data && found.empty() && reads_values(node)) found = node.kind().toQualString();
     for (Block* inner : node.blocks()) {
       if (data || any_data(inner->outputs()))
@@ -57,7 +64,7 @@ class Flow {
       data = data || any_data(inner->outputs());
     }
     if (node.hasAttribute(c10::attr::Subgraph) && data && found.empty()) {
-      found = find_data_branch(*node.g(c10::attr::Subgraph));
+      found = find_data_branch(*node.g(c10::attr::Subgraph), state_);
     }
     if (!data) return;
     data_.insert(node.outputs().begin(), node.outputs().end());
@@ -72,13 +79,14 @@ class Flow {
   }
 
   std::unordered_set<Value*> data_;
+  const Attributes& state_;
 };
 
 }  // namespace
 
-std::string find_data_branch(torch::jit::Graph& graph) {
+std::string find_data_branch(torch::jit::Graph& graph, const Attributes& state) {
   const auto inputs = graph.inputs();
-  Flow flow(inputs.slice(!inputs.empty() && inputs[0]->type()->is_module() ? 1 : 0));
+  Flow flow(inputs.slice(!inputs.empty() && inputs[0]->type()->is_module() ? 1 : 0), state);
   while (flow.spread(*graph.block())) {
   }
   return flow.found;

@@ -3,10 +3,13 @@
 
 #include <torch/csrc/jit/ir/ir.h>
 
+#include "runtime/backends/torchscript/state.h"
+
 namespace jitney::torchscript {
 
 // The first such operator, or an empty string. Such a number may steer a branch, a loop or an
-// index, and then a row's answer may depend on its batch in a way that no sampled check finds.
-std::string find_data_branch(torch::jit::Graph& graph);
+// index, and then a row's answer may depend on its batch in a way that no sampled check finds. The
+// `state` holds the values of earlier inputs, so it counts as an input.
+std::string find_data_branch(torch::jit::Graph& graph, const Attributes& state);
 
 }  // namespace jitney::torchscript

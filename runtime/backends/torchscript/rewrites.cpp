@@ -56,6 +56,11 @@ c10::IValue Rewrites::call(size_t method, const c10::IValue& self,
   return rewritten_[method].run(self, std::move(arguments));
 }
 
+void Rewrites::with_original_weights(const std::function<void()>& work) const {
+  const Weights::Lease lease(memory_->weights, Weights::Lease::Fill::all);
+  work();
+}
+
 std::optional<bool> Rewrites::check(size_t method, const torch::jit::Module& self,
                                     const std::vector<c10::IValue>& arguments,
                                     const char* occasion) {

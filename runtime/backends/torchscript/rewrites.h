@@ -28,6 +28,9 @@ class Rewrites {
 
   c10::IValue call(size_t method, const c10::IValue& self, std::vector<c10::IValue> arguments);
 
+  // The engine frees the weights that it has packed. They are back while `work` runs.
+  void with_original_weights(const std::function<void()>& work) const;
+
   [[nodiscard]] bool uses_bfloat16() const { return uses_bfloat16_; }
 
  private:

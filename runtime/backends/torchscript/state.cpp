@@ -104,6 +104,19 @@ std::vector<AttributeValue> attributes_of(const torch::jit::Module& module) {
   return all;
 }
 
+std::vector<Slot> slots_of(const torch::jit::Module& module, const Attributes& attributes) {
+  std::vector<Slot> slots;
+  for (const torch::jit::Module& part : module.modules()) {
+    const c10::ClassTypePtr type = part.type();
+    for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
+      if (attributes.contains({type.get(), type->getAttributeName(slot)})) {
+        slots.emplace_back(part._ivalue(), slot);
+      }
+    }
+  }
+  return slots;
+}
+
 std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
   std::vector<at::Tensor> tensors;
   map_tensors(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });

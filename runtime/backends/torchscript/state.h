@@ -21,6 +21,10 @@ struct AttributeValue {
 // The attributes of the module and of all its descendants, without the submodules themselves.
 std::vector<AttributeValue> attributes_of(const torch::jit::Module& module);
 
+// Where a module keeps an attribute: the module or descendant, and the index.
+using Slot = std::pair<c10::intrusive_ptr<c10::ivalue::Object>, size_t>;
+std::vector<Slot> slots_of(const torch::jit::Module& module, const Attributes& attributes);
+
 std::vector<at::Tensor> tensors_in(const c10::IValue& value);
 
 // An identifier that is equal for all tensors that share memory.

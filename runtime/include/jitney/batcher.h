@@ -15,7 +15,8 @@ namespace jitney {
 // when idle, it takes all the waiting requests that can share a batch. Every member is thread-safe.
 class JITNEY_API Batcher {
  public:
-  // Receives the method's result, or the error. Called once, on a worker. Must not throw.
+  // Receives the method's result, or the error. Called once, on a worker or, for text that
+  // cannot be tokenized, within submit(). Must not throw.
   using Done = std::function<void(c10::IValue result, std::exception_ptr error)>;
 
   // Warms the model up. The `workers` share the thread budget equally. Throws Error.

@@ -12,6 +12,7 @@
 #include "jitney/loading.h"
 #include "jitney/plan_step.h"
 #include "jitney/signature.h"
+#include "jitney/tokenizer.h"
 
 namespace jitney {
 
@@ -23,6 +24,7 @@ struct NameMapping {
 };
 
 class Stream;
+class TextInput;
 
 // A handle to one method of a loaded model. Copies share weights and state, and every member may be
 // called from many threads at once. Calls to a stateful model run one at a time.
@@ -80,6 +82,17 @@ class JITNEY_API Model {
   [[nodiscard]] Model with_name_mapping(Signature signature, std::vector<NameMapping> inputs,
                                         std::vector<NameMapping> outputs) const;
 
+  // The tokenizer.json that `jitney prepare` stored for this method. Empty if there is none.
+  [[nodiscard]] std::string_view stored_tokenizer() const;
+  // A handle that takes text, and encodes it with `tokenizer`, which was made from that JSON.
+  [[nodiscard]] Model with_tokenizer(std::shared_ptr<const Tokenizer> tokenizer) const;
+  // The reverse: a handle that takes token ids. For any other model, a copy of this handle.
+  [[nodiscard]] Model without_tokenizer() const;
+  // For the server, which tokenizes a request before it queues it. Null unless this takes text.
+  [[nodiscard]] const TextInput* text_input() const;
+  // The method's arguments for the inputs of call_flat(), with defaults filled in.
+  [[nodiscard]] std::vector<c10::IValue> arguments_of(NamedValues inputs) const;
+
   [[nodiscard]] bool stateful() const { return !info().state.empty(); }
   // A handle that shares the weights and has its own state, starting from the saved state.
   [[nodiscard]] Stream stream() const;
@@ -91,6 +104,10 @@ class JITNEY_API Model {
   [[nodiscard]] Model perturbed() const;
   // Restores the state that was saved in the file.
   void reset() const;
+  // The values of the current state, not copied, in an order that all streams share. Empty if the
+  // format cannot show them. set_state() takes as many values, of the same types.
+  [[nodiscard]] std::vector<c10::IValue> state() const;
+  void set_state(std::vector<c10::IValue> values) const;
 
  private:
   struct Loaded;

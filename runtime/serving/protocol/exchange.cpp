@@ -65,7 +65,10 @@ std::string server_timing(const Exchange::Phases& phases) {
 }  // namespace
 
 Exchange::Exchange(const Request& request, Reply reply, const Log& log)
-    : reply_(std::move(reply)), log_(&log), id_(request_id(request.header("X-Request-ID"))) {
+    : reply_(std::move(reply)),
+      log_(&log),
+      id_(request_id(request.header("X-Request-ID"))),
+      text_api_(text_api_of(request)) {
   if (!log.has_requests()) return;
   method_ = request.method;
   path_ = without_query(request.target).substr(0, 200);
@@ -75,6 +78,7 @@ Exchange::Exchange(const Request& request, Reply reply, const Log& log)
 
 void Exchange::set_response(Response response) {
   if (log_->wants(response.status)) write_to_log(response);
+  if (text_api_ && response.status >= 400) restate_error(*text_api_, response);
   response_ = std::move(response);
   response_.request_id = std::move(id_);
   response_.allowed_origin = std::move(allowed_origin);

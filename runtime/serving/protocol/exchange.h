@@ -3,6 +3,7 @@
 
 #include "jitney/request.h"
 #include "runtime/serving/protocol/log.h"
+#include "runtime/serving/protocol/text_api.h"
 
 namespace jitney::protocol {
 
@@ -46,6 +47,7 @@ class Exchange {
   const Log* log_;
   std::string id_, method_, path_, trace_id_;
   bool is_grpc_ = false;
+  std::optional<TextApi> text_api_;  // Its clients expect their own form of error.
   std::chrono::steady_clock::time_point arrived_ = std::chrono::steady_clock::now();
   Response response_;
 };

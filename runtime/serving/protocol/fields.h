@@ -58,9 +58,13 @@ class Fields {
     return std::string(get(key, json::kind::string).get_string());
   }
 
-  [[nodiscard]] bool flag(const char* key, bool fallback) const {
+  [[nodiscard]] std::optional<bool> optional_flag(const char* key) const {
     const json::value* value = find(key, json::kind::bool_);
-    return value == nullptr ? fallback : value->get_bool();
+    return value == nullptr ? std::nullopt : std::optional(value->get_bool());
+  }
+
+  [[nodiscard]] bool flag(const char* key, bool fallback) const {
+    return optional_flag(key).value_or(fallback);
   }
 
   [[nodiscard]] std::optional<int64_t> count(const char* key) const {

@@ -1,61 +1,22 @@
 #include "runtime/serving/protocol/inference.h"
 
-#include "runtime/serving/protocol/compression.h"
 #include "runtime/serving/protocol/grpc_messages.h"
 #include "runtime/serving/protocol/images.h"
+#include "runtime/serving/protocol/routed_call.h"
 
 namespace jitney::protocol {
 namespace {
 
-struct Inference : serving::QueuedCall {
-  Inference(std::shared_ptr<const serving::Servable> model, Exchange own,
-            const std::shared_ptr<serving::MemoryBudget>& budget)
-      : served(std::move(model)),
-        exchange(std::move(own)),
-        memory(std::make_shared<Reservation>(budget)) {
-    served->use.begin();
-  }
-  ~Inference() override { end_use(); }
+struct Inference : RoutedCall {
+  using RoutedCall::RoutedCall;
 
-  void end_use() {
-    if (std::exchange(is_in_use, false)) served->use.end();
-  }
-
-  void respond(Response response) {
-    end_use();  // Now, since the client's next request may arrive before this object is gone.
-    exchange.model = served->name;
-    exchange.version = sequence ? sequence->version : served->endpoint->version();
-    if (queued) {
-      const auto end = computed ? *computed : serving::Clock::now();
-      exchange.phases.decode = *queued - arrived;
-      exchange.phases.queue = started.value_or(end) - *queued;
-      if (started) exchange.phases.compute = end - *started;
-      if (started) exchange.batch_size = batch_rows;
-    }
-    exchange.set_response(std::move(response));
-  }
-
-  void succeed(const Model& model, c10::IValue result, bool) override {
+  Response encode(const Model& model, const c10::IValue& result) override {
     const std::string version = sequence ? std::to_string(sequence->version) : served->version;
-    Response response = encode_inference({served->name, version, format, served->has_batch_axis},
-                                         model.signature(), model.outputs_of(result), *memory);
-    compress(response, reply_encoding, *memory);
-    response.memory = memory;
-    respond(std::move(response));
+    return encode_inference({served->name, version, format, served->has_batch_axis},
+                            model.signature(), model.outputs_of(result), *memory);
   }
-  void fail(const std::exception_ptr& error) override {
-    inputs.clear();
-    memory->set(0);
-    respond(error_response(error));
-  }
-  void deliver() override { exchange.send(); }
 
-  std::shared_ptr<const serving::Servable> served;
-  Exchange exchange;
-  std::shared_ptr<Reservation> memory;  // For the body, then the inputs, and then the reply.
   ReplyFormat format;
-  Encoding reply_encoding = Encoding::identity;
-  bool is_in_use = true;
 };
 
 // A request that has not been decoded yet.
@@ -82,7 +43,8 @@ struct UndecodedRequest {
 
   [[nodiscard]] bool is_quick_to_decode() const {
     return body.size() <= kMaxInlineBody && encoding == Encoding::identity && form_type.empty() &&
-           (is_grpc || !is_image(body));
+           (is_grpc || !is_image(body)) &&
+           inference().served->endpoint->model().text_input() == nullptr;
   }
 
   [[nodiscard]] Decoded decode(const DecodeContext& context) const {
@@ -115,6 +77,8 @@ struct UndecodedRequest {
     inference().exchange.inference_id = decoded.format.id.value_or("");
     inference().format = std::move(decoded.format);
     call->inputs = std::move(decoded.inputs);
+    endpoint->tokenize(*call);
+    inference().reserve_for_texts();
     decoded.call.abandoned = std::move(abandoned);
     endpoint->submit(route.scheduler, call, std::move(decoded.call));
   }
@@ -126,13 +90,7 @@ struct UndecodedRequest {
       step();
     } catch (const std::exception& error) {
       release(body);
-      const bool overloaded = dynamic_cast<const Overloaded*>(&error) != nullptr;
-      inference().served->endpoint->statistics()->update([&](serving::Counts& counts) {
-        counts.fail(overloaded ? serving::Failure::rejected : serving::Failure::other,
-                    serving::Clock::now() - call->arrived);
-      });
-      call->fail(std::current_exception());
-      call->deliver();
+      inference().refuse(error);
     }
   }
 };
@@ -142,7 +100,8 @@ struct UndecodedRequest {
 void InferenceRoute::accept(std::shared_ptr<const serving::Servable> served, bool names_version,
                             Request request, Exchange exchange) const {
   const auto pending = std::make_shared<UndecodedRequest>();
-  pending->call = std::make_unique<Inference>(std::move(served), std::move(exchange), budget);
+  pending->call = std::make_unique<Inference>(std::move(served), std::move(exchange),
+                                              std::make_shared<Reservation>(budget));
   pending->call->names_version = names_version;
   pending->call->has_batch_axis = pending->inference().served->has_batch_axis;
   pending->body = std::move(request.body);

@@ -14,8 +14,9 @@ constexpr std::string_view kDelimiters = " \t\r\n'\"`()[]<>,;=";
 constexpr std::string_view kMethods[] = {"GET",   "HEAD",   "POST",   "PUT",
                                          "PATCH", "DELETE", "OPTIONS"};
 constexpr std::string_view kRouteWords[] = {
-    "v2",     "health",  "live",  "ready",      "models", "versions", "infer", "stats",
-    "config", "metrics", "index", "repository", "load",   "unload",   "plan",  "status"};
+    "v2",    "health", "live",    "ready", "models",     "versions", "infer",
+    "stats", "config", "metrics", "index", "repository", "load",     "unload",
+    "plan",  "status", "v1",      "v3",    "embeddings", "rerank"};
 
 bool is_one_of(char c, std::string_view characters) {
   return characters.find(c) != std::string_view::npos;

@@ -30,6 +30,7 @@ struct Job {
   std::shared_ptr<JobQueue> queue;
   std::shared_ptr<Strand> strand;
   int64_t rows = 1;
+  int64_t length = 0;  // If not zero, a batch pads each row to the length of its longest job.
   bool mergeable = false;
   uint64_t priority = UINT64_MAX;  // The smallest goes first.
   // If it has not begun by the deadline, it is dropped or, with `is_delayable`, goes to the back.

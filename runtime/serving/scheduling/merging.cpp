@@ -5,9 +5,6 @@
 
 #include <algorithm>
 
-#include "runtime/common/flat_names.h"
-#include "runtime/common/values.h"
-
 namespace jitney::serving {
 namespace {
 
@@ -57,18 +54,24 @@ std::optional<int64_t> Merger::rows_of(const NamedValues& inputs) const {
   return rows;
 }
 
-bool Merger::fit_together(const NamedValues& a, const NamedValues& b) const {
+bool Merger::fit_together(const NamedValues& a, const NamedValues& b,
+                          const Padding* padding) const {
   return std::ranges::equal(a, b, [&](const NamedValue& x, const NamedValue& y) {
     if (x.name != y.name || x.value.isTensor() != y.value.isTensor()) return false;
     if (!has_rows(x)) return same_setting(x.value, y.value);
     const at::Tensor& p = x.value.toTensor();
     const at::Tensor& q = y.value.toTensor();
-    return p.dtype() == q.dtype() && p.device() == q.device() &&
-           p.sizes().slice(1) == q.sizes().slice(1);
+    if (p.dtype() != q.dtype() || p.device() != q.device() || p.dim() != q.dim()) return false;
+    for (int64_t axis = 1; axis < p.dim(); ++axis) {
+      if (p.size(axis) == q.size(axis)) continue;
+      if (padding == nullptr || !padding->is_length(x.name, axis)) return false;
+    }
+    return true;
   });
 }
 
-NamedValues Merger::merge(std::span<const NamedValues* const> requests) const {
+NamedValues Merger::merge(std::span<const NamedValues* const> requests, const Padding* padding,
+                          int64_t length) const {
   const c10::AutoGradMode no_grad(false);
   NamedValues merged = *requests.front();
   std::vector<at::Tensor> parts(requests.size());
@@ -77,24 +80,10 @@ NamedValues Merger::merge(std::span<const NamedValues* const> requests) const {
     std::ranges::transform(requests, parts.begin(), [&](const NamedValues* inputs) {
       return (*inputs)[i].value.toTensor();
     });
-    merged[i].value = at::cat(parts);
+    const bool pads = padding != nullptr && padding->inputs.contains(merged[i].name);
+    merged[i].value = pads ? padding->concatenate(merged[i].name, parts, length) : at::cat(parts);
   }
   return merged;
-}
-
-bool splits_into(const c10::IValue& result, int64_t rows) {
-  return std::ranges::all_of(flatten_result(result), [&](const NamedValue& output) {
-    if (!output.value.isTensor()) return false;
-    const at::Tensor& tensor = output.value.toTensor();
-    return tensor.layout() == at::kStrided && tensor.dim() > 0 && tensor.size(0) == rows;
-  });
-}
-
-c10::IValue take_rows(const c10::IValue& result, int64_t first, int64_t count) {
-  // Skips autograd's view tracking, which no gradient needs and which is most of a view's cost.
-  const c10::impl::ExcludeDispatchKeyGuard plain(
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  return map_tensors(result, [&](const at::Tensor& x) { return x.slice(0, first, first + count); });
 }
 
 }  // namespace jitney::serving

@@ -117,17 +117,21 @@ std::unique_ptr<Job> Scheduler::take(JobQueue& queue, Position& at) {
 Scheduler::Jobs Scheduler::take_batch_from(JobQueue& queue) {
   Jobs batch;
   const int64_t max_rows = queue.max_rows_;
-  int64_t rows = 0;
+  int64_t rows = 0, length = 0;
+  const auto fits = [&](const Job& job) {
+    const int64_t padding =
+        job.length > length ? rows * (job.length - length) : job.rows * (length - job.length);
+    return job.mergeable && rows + job.rows <= max_rows && padding <= queue.max_padding_ &&
+           queue.fit_together(*batch.front(), job);
+  };
   for (auto at = queue.jobs_.begin(); at != queue.jobs_.end() && rows < max_rows;) {
     const Job& job = **at;
-    const bool joins = batch.empty() ? is_next_in_strand(job)
-                                     : job.mergeable && rows + job.rows <= max_rows &&
-                                           queue.fit_together(*batch.front(), job);
-    if (!joins) {
+    if (!is_next_in_strand(job) || (!batch.empty() && !fits(job))) {
       ++at;
       continue;
     }
     rows += job.rows;
+    length = std::max(length, job.length);
     if (!batch.emplace_back(take(queue, at))->mergeable) break;
   }
   return batch;
@@ -167,7 +171,10 @@ void Scheduler::work(Worker& self) {
       continue;
     }
     std::shared_ptr<JobQueue> queue = batch.front()->queue;
-    std::shared_ptr<Strand> strand = batch.front()->strand;
+    std::vector<std::shared_ptr<Strand>> strands;
+    for (const auto& job : batch) {
+      if (job->strand) strands.push_back(job->strand);
+    }
     const Clock::time_point arrived = batch.front()->arrived;
     const FairShare::Turn turn =
         shares_.start(queue->account_, batch.size() == 1 && queues_.empty(), now);
@@ -178,11 +185,11 @@ void Scheduler::work(Worker& self) {
     lock.lock();
 
     shares_.finish(turn, arrived, Clock::now());
-    if (strand) ++strand->current_turn_;
+    for (const auto& strand : strands) ++strand->current_turn_;
     // Either may hold the last reference to a model, which must not be destroyed under the lock.
-    if (strand || queue.use_count() == 1) {
+    if (!strands.empty() || queue.use_count() == 1) {
       lock.unlock();
-      strand.reset();
+      strands.clear();
       queue.reset();
       lock.lock();
     }

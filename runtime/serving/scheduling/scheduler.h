@@ -20,7 +20,8 @@ class JobQueue {
   JobQueue(size_t max_jobs, int64_t max_rows) : max_jobs_(max_jobs), max_rows_(max_rows) {}
   virtual ~JobQueue() = default;
 
-  // Whether two mergeable jobs can share a batch. Called under the scheduler's lock.
+  // Whether two mergeable jobs can share a batch. Called under the scheduler's lock, while no other
+  // job of their strands runs.
   [[nodiscard]] virtual bool fit_together(const Job& first, const Job& other) const = 0;
   virtual void run(Batch batch, int threads, Watchdog& watchdog) = 0;
   virtual void drop(Job& job, Dropped why) = 0;
@@ -30,11 +31,14 @@ class JobQueue {
 
  protected:
   void set_max_rows(int64_t rows) { max_rows_ = rows; }
+  // The most positions of padding that a job may add to a batch. Set it before the first job.
+  void set_max_padding(int64_t positions) { max_padding_ = positions; }
 
  private:
   friend class Scheduler;
   size_t max_jobs_;
   std::atomic<int64_t> max_rows_;
+  int64_t max_padding_ = 0;
   std::deque<std::unique_ptr<Job>> jobs_;
   std::atomic<size_t> waiting_ = 0;
   Account account_;

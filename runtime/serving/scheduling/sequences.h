@@ -6,6 +6,7 @@
 #include "jitney/model.h"
 #include "jitney/serving_options.h"
 #include "runtime/serving/scheduling/job.h"
+#include "runtime/serving/scheduling/state_merging.h"
 
 namespace jitney::serving {
 
@@ -24,6 +25,11 @@ struct Sequence : Strand {
   int64_t version;
   std::chrono::microseconds max_idle;
   bool has_state = false;
+  // That of the endpoint on which it began, if that merges the steps of different sequences.
+  std::shared_ptr<const StateLayout> layout;
+  // The state's form and rows after the last step. The form is empty until the first has ended.
+  std::string form;
+  int64_t rows = 0;
   std::atomic<Clock::time_point> last_used = Clock::now();
 };
 

@@ -40,6 +40,12 @@ void Batcher::submit(NamedValues inputs, CallOptions options, Done done) {
   submitted->inputs = std::move(inputs);
   submitted->done = std::move(done);
   std::unique_ptr<serving::QueuedCall> call = std::move(submitted);
+  try {
+    parts_->endpoint->tokenize(*call);
+  } catch (const InputError&) {
+    call->fail(std::current_exception());
+    return call->deliver();
+  }
   parts_->endpoint->submit(parts_->scheduler, call, std::move(options));
   parts_->scheduler.flush();
 }

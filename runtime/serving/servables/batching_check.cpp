@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
-#include "runtime/common/flat_names.h"
+#include "runtime/common/interruption.h"
 #include "runtime/common/text.h"
+#include "runtime/model/lone_answer.h"
+#include "runtime/model/padding_check.h"
+#include "runtime/model/text_input.h"
 #include "runtime/serving/scheduling/job.h"
 #include "runtime/serving/scheduling/merging.h"
 #include "runtime/serving/servables/probing.h"
-#include "runtime/verify/checker.h"
+#include "runtime/serving/servables/sequence_check.h"
 #include "runtime/verify/inputs.h"
 #include "runtime/verify/trial.h"
 
@@ -20,6 +23,7 @@ using namespace std::chrono_literals;
 constexpr int kWarmUpCalls = 3;
 // Larger batches are tried as long as the next one is likely to take less than this.
 constexpr auto kMaxTrial = 1s;
+constexpr const char* kNoExample = "it has no example to check batches with; see --input";
 
 // Returns a reason against batching that the signature or the graph shows, if there is one.
 std::optional<std::string> find_obstacle(const Model& model, const Merger& merger) {
@@ -58,34 +62,28 @@ std::optional<std::string> try_batches(const Model& model, const Prober& prober,
   verify::Trial trial;
   std::ignore = prober.try_call(example);
   trial.limit_loops();
-  const verify::Perturber perturber = verify::perturbing_inputs([&]() -> verify::Call {
-    return [&](const NamedValues& inputs) { return flatten_result(model.call_flat(inputs)); };
-  });
-  std::vector<std::pair<NamedValues, c10::IValue>> singles;
+  const verify::Perturber perturber = perturbing_weights(model);
+  std::vector<LoneAnswer> singles;
   for (NamedValues& row : single_rows(example, merger)) {
     const auto result = prober.try_call(row);
     if (result && !splits_into(*result, 1))
       return "its outputs do not all have a row for each input row";
-    if (result) singles.emplace_back(std::move(row), *result);
+    if (result) singles.push_back({{std::move(row)}, *result});
   }
   if (singles.size() < 2) return "it fails on single rows, so batches cannot be checked";
 
-  std::vector<std::vector<NamedValues>> perturbed(singles.size());
   for (int64_t rows = 2;; rows = std::min(max_rows, rows == 2 ? int64_t{5} : 4 * rows)) {
+    const auto single = [&](int64_t i) -> LoneAnswer& {
+      return singles[(i + rows) % singles.size()];
+    };
     std::vector<const NamedValues*> requests(rows);
-    for (int64_t i = 0; i < rows; ++i) requests[i] = &singles[(i + rows) % singles.size()].first;
+    for (int64_t i = 0; i < rows; ++i) requests[i] = &single(i).calls.front();
     const auto start = Clock::now();
     const auto result = prober.try_call(merger.merge(requests));
     const auto took = Clock::now() - start;
     if (!result || !splits_into(*result, rows)) return c10::str("it does not take ", rows, " rows");
     for (int64_t i = 0; i < rows; ++i) {
-      const size_t index = (i + rows) % singles.size();
-      const auto noise = [&] {
-        if (perturbed[index].empty()) perturbed[index] = perturber({&singles[index].first, 1});
-        return perturbed[index];
-      };
-      if (verify::difference(flatten_result(take_rows(*result, i, 1)),
-                             flatten_result(singles[index].second), {}, noise)) {
+      if (!single(i).matches(take_rows(*result, i, 1), perturber)) {
         return "a row's answer depends on the others in its batch";
       }
     }
@@ -93,9 +91,42 @@ std::optional<std::string> try_batches(const Model& model, const Prober& prober,
   }
 }
 
+BatchingPlan plan_for_text(const TextInput& text) {
+  const Padding* padding = text.padding();
+  if (padding == nullptr) {
+    return {{false, "a check could not show that padding leaves its answers unchanged"}};
+  }
+  return {{true, "each text's answer is the same alone and in a padded batch"}, *padding};
+}
+
+// Forcing does not apply here, since merging needs what the check finds out about the state.
+BatchingPlan plan_for_state(const Model& model, const Prober& prober,
+                            const std::optional<NamedValues>& example) {
+  const Merger merger(model);
+  std::optional<std::string> problem = find_obstacle(model, merger);
+  if (!problem && !(example && merger.rows_of(*example))) problem = kNoExample;
+  if (!problem && example) {
+    try {
+      const TimeLimit limited(prober.limit());
+      verify::Trial trial;
+      std::ignore = prober.try_call(*example);
+      trial.limit_loops();
+      BatchingPlan plan{{true, "each sequence's answers are the same alone and beside others"}};
+      plan.state =
+          std::make_shared<StateLayout>(check_sequences(model, single_rows(*example, merger)));
+      return plan;
+    } catch (const InputError&) {
+      problem = "it fails on batches of sequences";
+    } catch (const std::exception& error) {
+      problem = message_of(error);
+    }
+  }
+  return {{false, "it has state, and each sequence runs by itself, since " + problem.value_or("")}};
+}
+
 }  // namespace
 
-Deployed warm_up_and_check_batching(const Model& model, const QueueOptions& options) {
+BatchingPlan warm_up_and_check_batching(const Model& model, const QueueOptions& options) {
   if (options.max_batch_size < 1 || options.max_requests < 1 || options.max_sequences < 1) {
     fail<Error>("max_batch_size and the limits on requests and sequences must be at least 1");
   }
@@ -104,19 +135,27 @@ Deployed warm_up_and_check_batching(const Model& model, const QueueOptions& opti
   const std::optional<NamedValues> example = prober.find_example();
   for (int i = 1; i < kWarmUpCalls && example; ++i) std::ignore = prober.try_call(*example);
 
-  if (model.stateful()) return {false, "it has state, so each request or sequence runs by itself"};
   if (options.batching == Batching::never || options.max_batch_size == 1) {
-    return {false, "batching is turned off"};
+    return {{false, "batching is turned off"}};
   }
+  if (model.stateful()) return plan_for_state(model, prober, example);
+  if (model.text_input() != nullptr) return plan_for_text(*model.text_input());
   const Merger merger(model);
   const bool forced = options.batching == Batching::always;
   std::optional<std::string> problem = forced ? std::nullopt : find_obstacle(model, merger);
   if (!problem && example)
     problem = try_batches(model, prober, merger, *example, options.max_batch_size);
-  if (!problem && !example) problem = "it has no example to check batches with; see --input";
-  if (forced) return {true, "batching is forced" + (problem ? ", although " + *problem : "")};
-  if (problem) return {false, *problem};
-  return {true, "each row's answer is the same alone and in a batch"};
+  if (!problem && !example) problem = kNoExample;
+  if (problem && forced) return {{true, "batching is forced, although " + *problem}};
+  if (problem || !example) return {{false, problem.value_or("")}};
+  BatchingPlan plan{
+      {true, forced ? "batching is forced" : "each row's answer is the same alone and in a batch"}};
+  plan.padding = find_padding(model, *example);
+  if (plan.padding) {
+    plan.decision.reason += c10::str(", also when '", plan.padding->mask,
+                                     "' hides padding up to a length of ", plan.padding->longest);
+  }
+  return plan;
 }
 
 }  // namespace jitney::serving

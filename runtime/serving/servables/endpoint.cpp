@@ -7,7 +7,7 @@
 #include "runtime/common/text.h"
 #include "runtime/common/thread_share.h"
 #include "runtime/model/device_transfer.h"
-#include "runtime/serving/servables/batching_check.h"
+#include "runtime/model/text_input.h"
 
 namespace jitney::serving {
 namespace {
@@ -67,6 +67,12 @@ std::exception_ptr error_for(Dropped why, const QueueOptions& options) {
 
 }  // namespace
 
+void check_text_count(size_t count) {
+  if (count <= kMaxTexts) return;
+  fail<InputError>("the request has ", count, " texts, and the limit is ", kMaxTexts,
+                   "; send them in several requests");
+}
+
 Scheduler::Options plan_workers(std::optional<int> workers, int spares) {
   const int budget = thread_budget();
   const int count = workers.value_or(std::min(budget, std::max(2, budget / 4)));
@@ -84,7 +90,9 @@ Endpoint::Endpoint(const Model& model, const QueueOptions& options, Context cont
       options_(options),
       context_(std::move(context)),
       merger_(model),
-      decision_(warm_up_and_check_batching(model, options)) {}
+      plan_(warm_up_and_check_batching(model, options)) {
+  if (plan_.padding) set_max_padding(plan_.padding->call_cost);
+}
 
 void Endpoint::check_room() const {
   if (full()) throw Overloaded(kFull);
@@ -94,11 +102,27 @@ std::optional<Signature> Endpoint::first_call() const {
   return has_first_call_ ? std::optional(first_call_) : std::nullopt;
 }
 
+void Endpoint::tokenize(QueuedCall& call) const {
+  const TextInput* text = model_.text_input();
+  if (text == nullptr || !call.texts.empty()) return;
+  const std::vector<c10::IValue> arguments = model_.arguments_of(std::exchange(call.inputs, {}));
+  const Texts given = TextInput::texts_in(arguments);
+  check_text_count(std::max(given.texts.size(), given.pairs.size()));
+  call.texts = text->encode(given);
+}
+
 void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<QueuedCall>& call,
                       CallOptions options) {
-  const std::optional<int64_t> rows = merger_.rows_of(call->inputs);
+  tokenize(*call);
+  const std::optional<int64_t> rows =
+      call->texts.empty() ? merger_.rows_of(call->inputs) : std::ssize(call->texts);
   call->queue = shared_from_this();
-  call->mergeable = decision_.batches && rows;
+  call->mergeable = plan_.decision.batches && rows;
+  if (call->mergeable && plan_.padding) {
+    call->length = plan_.padding->length_of(call->inputs).value_or(0);
+    for (const Tokens& text : call->texts)
+      call->length = std::max<int64_t>(call->length, std::ssize(text));
+  }
   const bool counts_rows = call->has_batch_axis && merger_.has_free_rows();
   call->rows = call->mergeable || counts_rows ? rows.value_or(1) : 1;
   call->priority = options.priority.value_or(UINT64_MAX);
@@ -108,7 +132,11 @@ void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<QueuedCall>& call,
   call->is_delayable = options_.delay_on_timeout;
   call->abandoned = std::move(options.abandoned);
   const auto admit = [&](std::shared_ptr<Sequence> sequence) {
-    if (sequence) call->mergeable = false;
+    if (sequence && options.sequence_start) sequence->layout = plan_.state;
+    // After a reload, a sequence goes on with the weights that it began on.
+    if (sequence ? !plan_.state || sequence->layout != plan_.state : model_.stateful()) {
+      call->mergeable = false;
+    }
     call->strand = call->sequence = std::move(sequence);
     std::unique_ptr<Job> job = std::move(call);
     const Scheduler::Admission admission = scheduler.submit(job);
@@ -121,8 +149,18 @@ void Endpoint::submit(Scheduler& scheduler, std::unique_ptr<QueuedCall>& call,
 }
 
 bool Endpoint::fit_together(const Job& first, const Job& other) const {
-  return merger_.fit_together(static_cast<const QueuedCall&>(first).inputs,
-                              static_cast<const QueuedCall&>(other).inputs);
+  const auto& a = static_cast<const QueuedCall&>(first);
+  const auto& b = static_cast<const QueuedCall&>(other);
+  if (a.sequence && (a.sequence->form.empty() || a.sequence->form != b.sequence->form ||
+                     a.sequence->rows != a.rows || b.sequence->rows != b.rows)) {
+    return false;
+  }
+  return padding_for(a) == padding_for(b) &&
+         merger_.fit_together(a.inputs, b.inputs, padding_for(a));
+}
+
+const Padding* Endpoint::padding_for(const Job& job) const {
+  return plan_.padding && job.length > 0 ? &*plan_.padding : nullptr;
 }
 
 void Endpoint::run(Batch batch, int threads, Watchdog& watchdog) {
@@ -161,35 +199,64 @@ Endpoint::Execution Endpoint::execute(Batch batch, std::stop_token stop) {
   const StopScope scope(std::move(stop));
   QueuedCall& first = call_of(batch.front());
   Execution execution;
-  std::vector<const NamedValues*> requests;
-  requests.reserve(batch.size());
+  std::vector<const Tokens*> texts;
   for (const auto& job : batch) {
-    requests.push_back(&call_of(job).inputs);
     execution.rows += job->rows;
+    execution.length = std::max(execution.length, job->length);
+    for (const Tokens& text : call_of(job).texts) texts.push_back(&text);
   }
   for (const auto& job : batch) {
     if (!call_of(job).started) call_of(job).started = execution.start;
     call_of(job).batch_rows = execution.rows;
+    if (call_of(job).sequence) call_of(job).sequence->form.clear();
   }
-  NamedValues inputs = batch.size() > 1 ? merger_.merge(requests) : std::move(first.inputs);
-  const Signature called_with = has_first_call_ ? Signature() : signature_of(inputs);
-  size_t bytes = 0;
-  for (const NamedValue& input : inputs) bytes += tensor_bytes(input.value);
   execution.model = first.sequence ? first.sequence->stream() : model_.stream();
-  execution.merged = Clock::now();
-  execution.result = execution.model->call_flat(std::move(inputs));
+  size_t bytes = 0;
+  execution.result =
+      texts.empty() ? call_with_tensors(batch, execution, bytes) : model_.text_input()->run(texts);
   execution.computed = Clock::now();
   if (batch.size() > 1 && !splits_into(execution.result, execution.rows)) {
     throw Error("the result does not split");
   }
 
-  std::call_once(records_first_call_, [&] { first_call_ = called_with, has_first_call_ = true; });
+  for (const auto& job : batch) {
+    Sequence* sequence = call_of(job).sequence.get();
+    if (sequence == nullptr || !job->mergeable) continue;
+    sequence->form = plan_.state->form_of(sequence->model, job->rows);
+    sequence->rows = job->rows;
+  }
   if (first.mergeable) {
     const size_t row_bytes = (bytes + tensor_bytes(execution.result)) / execution.rows + 1;
     set_max_rows(static_cast<int64_t>(
         std::clamp<size_t>(context_.max_batch_bytes / row_bytes, 1, options_.max_batch_size)));
   }
   return execution;
+}
+
+c10::IValue Endpoint::call_with_tensors(Batch batch, Execution& execution, size_t& input_bytes) {
+  QueuedCall& first = call_of(batch.front());
+  std::vector<const NamedValues*> requests;
+  std::vector<const Model*> streams;
+  std::vector<int64_t> rows;
+  requests.reserve(batch.size());
+  for (const auto& job : batch) {
+    requests.push_back(&call_of(job).inputs);
+    if (!first.sequence) continue;
+    streams.push_back(&call_of(job).sequence->model);
+    rows.push_back(job->rows);
+  }
+  NamedValues inputs = batch.size() > 1
+                           ? merger_.merge(requests, padding_for(first), execution.length)
+                           : std::move(first.inputs);
+  const Signature called_with = has_first_call_ ? Signature() : signature_of(inputs);
+  for (const NamedValue& input : inputs) input_bytes += tensor_bytes(input.value);
+  execution.merged = Clock::now();
+  c10::IValue result = streams.size() > 1
+                           ? plan_.state->step(streams, rows, std::move(inputs))
+                           // NOLINTNEXTLINE(bugprone-unchecked-optional-access): execute() set it.
+                           : execution.model->call_flat(std::move(inputs));
+  std::call_once(records_first_call_, [&] { first_call_ = called_with, has_first_call_ = true; });
+  return result;
 }
 
 void Endpoint::distribute(Batch batch, const Execution& execution) {
@@ -200,10 +267,10 @@ void Endpoint::distribute(Batch batch, const Execution& execution) {
     try {
       call_of(job).inputs.clear();
       call_of(job).computed = execution.computed;
-      call_of(job).succeed(
-          // NOLINTNEXTLINE(bugprone-unchecked-optional-access): execute() has set it.
-          *execution.model,
-          is_merged ? take_rows(execution.result, at, job->rows) : execution.result, is_merged);
+      c10::IValue own = is_merged ? take_rows(execution.result, at, job->rows) : execution.result;
+      if (job->length < execution.length) own = padding_for(*job)->trimmed(own, job->length);
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): execute() has set it.
+      call_of(job).succeed(*execution.model, std::move(own), is_merged);
       answered.push_back(job.get());
     } catch (const std::exception&) {
       // The state has moved on, so a client that sent this step again would get a wrong answer.
@@ -213,7 +280,9 @@ void Endpoint::distribute(Batch batch, const Execution& execution) {
     at += job->rows;
   }
   const auto end = Clock::now();
-  if (const auto& sequence = call_of(batch.front()).sequence) sequence->last_used = end;
+  for (const auto& job : batch) {
+    if (const auto& sequence = call_of(job).sequence) sequence->last_used = end;
+  }
   statistics()->update([&](Counts& counts) {
     const auto add_to = [&](Phases& phases) {
       phases.input.add(execution.merged - execution.start);

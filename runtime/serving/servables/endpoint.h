@@ -7,6 +7,7 @@
 #include "runtime/serving/scheduling/scheduler.h"
 #include "runtime/serving/scheduling/sequences.h"
 #include "runtime/serving/scheduling/statistics.h"
+#include "runtime/serving/servables/batching_check.h"
 
 namespace jitney::serving {
 
@@ -20,6 +21,7 @@ struct QueuedCall : Job {
   virtual void deliver() = 0;
 
   NamedValues inputs;
+  std::vector<Tokens> texts;  // For a model that takes text, these replace the inputs.
   std::shared_ptr<Sequence> sequence;
   bool names_version = false;
   bool has_batch_axis = true;  // If not, the statistics count it as one row.
@@ -28,6 +30,11 @@ struct QueuedCall : Job {
   std::optional<Clock::time_point> queued, started, computed;
   int64_t batch_rows = 0;
 };
+
+// As for OpenAI's embeddings. It bounds the time that one request spends in the tokenizer.
+constexpr size_t kMaxTexts = 2048;
+// Throws InputError if there are more.
+void check_text_count(size_t count);
 
 // Throws Error unless the workers fit the thread budget.
 Scheduler::Options plan_workers(std::optional<int> workers, int spares = 0);
@@ -47,7 +54,10 @@ class Endpoint : public JobQueue, public std::enable_shared_from_this<Endpoint> 
   // Warms the model up. Throws Error.
   Endpoint(const Model& model, const QueueOptions& options, Context context);
 
-  // Takes ownership of `call`, unless it throws Overloaded or InputError.
+  // Replaces the call's inputs by tokens, if the model takes text. Throws InputError.
+  void tokenize(QueuedCall& call) const;
+  // Takes ownership of `call`, unless it throws Overloaded or InputError. Calls tokenize(), so text
+  // should not be submitted from an I/O thread.
   void submit(Scheduler& scheduler, std::unique_ptr<QueuedCall>& call, CallOptions options);
   // Throws Overloaded if the queue is full, so that a request can be refused before it is decoded.
   void check_room() const;
@@ -55,7 +65,7 @@ class Endpoint : public JobQueue, public std::enable_shared_from_this<Endpoint> 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] int64_t version() const { return context_.version; }
   [[nodiscard]] const QueueOptions& options() const { return options_; }
-  [[nodiscard]] const Deployed& decision() const { return decision_; }
+  [[nodiscard]] const Deployed& decision() const { return plan_.decision; }
   [[nodiscard]] const std::shared_ptr<Sequences>& sequences() const { return context_.sequences; }
   [[nodiscard]] const std::shared_ptr<Statistics>& statistics() const {
     return context_.statistics;
@@ -67,7 +77,7 @@ class Endpoint : public JobQueue, public std::enable_shared_from_this<Endpoint> 
   // One call of the model, on one request or on several that were merged.
   struct Execution {
     Clock::time_point start = Clock::now(), merged = start, computed = start;
-    int64_t rows = 0;
+    int64_t rows = 0, length = 0;
     std::optional<Model> model = std::nullopt;
     c10::IValue result = {};
   };
@@ -77,7 +87,9 @@ class Endpoint : public JobQueue, public std::enable_shared_from_this<Endpoint> 
   void drop(Job& job, Dropped why) override;
   void answer(Batch batch, Watchdog& watchdog);
   Execution execute(Batch batch, std::stop_token stop);
+  c10::IValue call_with_tensors(Batch batch, Execution& execution, size_t& input_bytes);
   void distribute(Batch batch, const Execution& execution);
+  [[nodiscard]] const Padding* padding_for(const Job& job) const;
   void record_drop(QueuedCall& call, Dropped why);
   void record_failure(QueuedCall& call, Failure why, const std::exception_ptr& error);
 
@@ -85,7 +97,7 @@ class Endpoint : public JobQueue, public std::enable_shared_from_this<Endpoint> 
   QueueOptions options_;
   Context context_;
   Merger merger_;
-  Deployed decision_;
+  BatchingPlan plan_;
   std::once_flag records_first_call_;
   std::atomic<bool> has_first_call_ = false;
   Signature first_call_;

@@ -9,6 +9,8 @@ namespace jitney::serving {
 
 class Prober {
  public:
+  using Seconds = std::chrono::duration<double>;
+
   Prober(const Model& model, const QueueOptions& options);
 
   // The stored example, or else generated inputs that the model takes. Throws Error if the model
@@ -22,9 +24,9 @@ class Prober {
   // `called_with`. Throws InputError without either, and Error if the call fails.
   [[nodiscard]] std::vector<PlanStep> explain(const std::optional<Signature>& called_with) const;
 
- private:
-  using Seconds = std::chrono::duration<double>;
+  [[nodiscard]] Seconds limit() const { return limit_; }
 
+ private:
   [[nodiscard]] std::optional<c10::IValue> try_call(NamedValues inputs, Seconds limit) const;
 
   const Model& model_;

@@ -17,7 +17,8 @@ std::shared_ptr<const Segment> SegmentCache::find(const ImportedMethod& method, 
 }
 
 void SegmentCache::insert(std::shared_ptr<const Segment> segment) {
-  constexpr size_t kMaxSegments = 32;
+  // Text brings a hundred lengths, each at several batch sizes. A plan of MiniLM takes 0.1 MB.
+  constexpr size_t kMaxSegments = 256;
   constexpr int64_t kMaxConstantBytes = 32 << 20;
   const std::scoped_lock lock(mutex_);
   int64_t bytes = segment->constant_bytes();

@@ -49,8 +49,10 @@ Value of_reals(Arguments& a) {
   const bool is_real = kind_of(a.dtype_of(a[0])) == NumberKind::real;
   if (!is_real && Rounds) return a.tensor(0);
   constexpr auto kApply = []<class T>(T x, T) {
-    if constexpr (std::is_integral_v<T>) return x;
-    else return static_cast<T>(Function(x));
+    if constexpr (std::is_integral_v<T>)
+      return x;
+    else
+      return static_cast<T>(Function(x));
   };
   return map_pairs<kApply>(a, a[0], a[0], is_real ? a.dtype_of(a[0]) : DType::float32);
 }
@@ -67,15 +69,16 @@ Value divide_with_rounding(Arguments& a) {
 
 Value raise_to_power(Arguments& a) {
   const DType dtype = promoted_dtype(a, {0, 1});
-  if (dtype == DType::float32 && is_tensor(a[0]) && !is_tensor(a[1]) &&
-      a.dtype_of(a[0]) == dtype &&
+  if (dtype == DType::float32 && is_tensor(a[0]) && !is_tensor(a[1]) && a.dtype_of(a[0]) == dtype &&
       (a.number(1) == 2 || a.number(1) == 3 || std::abs(a.number(1)) == 0.5)) {
     return call(a, "pow.Tensor_Scalar", {a[0], a[1]}, Version::hosted);
   }
   require(kind_of(dtype) == NumberKind::real, "its result is an integer");
   return pairwise<[]<class T>(T x, T y) {
-    if constexpr (std::is_integral_v<T>) return x;
-    else return std::pow(x, y);
+    if constexpr (std::is_integral_v<T>)
+      return x;
+    else
+      return std::pow(x, y);
   }>(a);
 }
 
@@ -112,13 +115,15 @@ Value convert(Arguments& a, std::string_view name) {
 Value flattened(Arguments& a) { return a.graph.reshape(a.tensor(0), {a.sizes_of(a[0]).product()}); }
 
 Value reduce_all(Arguments& a, std::string_view name) {
-  return call(a, name, {flattened(a), make_list({kFirstAxis}), false, a.is_none(1) ? Value() : a[1]});
+  return call(a, name,
+              {flattened(a), make_list({kFirstAxis}), false, a.is_none(1) ? Value() : a[1]});
 }
 
 Value reduce_truth(Arguments& a, std::string_view name) {
   require(a.dtype_of(a[0]) != DType::uint8);
   const Value flags = cast_to(a, a.size() > 1 ? a[0] : flattened(a), DType::boolean);
-  return call(a, name, {flags, make_list({a.size() > 1 ? a[1] : kFirstAxis}), a.size() > 1 && a.flag(2)});
+  return call(a, name,
+              {flags, make_list({a.size() > 1 ? a[1] : kFirstAxis}), a.size() > 1 && a.flag(2)});
 }
 
 Value cumulative_sum(Arguments& a) {
@@ -183,8 +188,10 @@ Value index(Arguments& a) {
       return true;
     };
     const Value wrapped = a.graph.add(op::Routine{wrap}, {given}, given->sizes, DType::int64);
-    merged = axis == first ? wrapped
-                           : call(a, "add.Tensor", {call(a, "mul.Scalar", {merged, x->sizes[axis]}), wrapped, int64_t{1}});
+    merged = axis == first
+                 ? wrapped
+                 : call(a, "add.Tensor",
+                        {call(a, "mul.Scalar", {merged, x->sizes[axis]}), wrapped, int64_t{1}});
   }
   const Dims flat{x->sizes.from(first).first(count).product()};
   x = a.graph.reshape(x, x->sizes.first(first) + flat + x->sizes.from(first + count));
@@ -229,7 +236,8 @@ Value concatenate_non_empty(Arguments& a) {
   for (const Value& part : a.list(0)) {
     const Dims& own = a.sizes_of(part);
     require(a.dtype_of(part) == a.dtype_of(parts[0]) &&
-            (own == Dims{0} || (own.size() == sizes.size() && own.with(axis, 0) == sizes.with(axis, 0))));
+            (own == Dims{0} ||
+             (own.size() == sizes.size() && own.with(axis, 0) == sizes.with(axis, 0))));
   }
   return call(a, "cat", {make_list(std::move(parts)), a[1]}, Version::hosted);
 }
@@ -276,8 +284,10 @@ Value unbind_all(Arguments& a) {
 std::span<const Lowering> tensor_operators() {
   using enum Lowering::Result;
   static const Lowering table[] = {
-      {"add.Tensor add.Scalar", like_inputs, [](Arguments& a) { return add_multiple(a, "add.Tensor"); }},
-      {"sub.Tensor sub.Scalar", like_inputs, [](Arguments& a) { return add_multiple(a, "sub.Tensor"); }},
+      {"add.Tensor add.Scalar", like_inputs,
+       [](Arguments& a) { return add_multiple(a, "add.Tensor"); }},
+      {"sub.Tensor sub.Scalar", like_inputs,
+       [](Arguments& a) { return add_multiple(a, "sub.Tensor"); }},
       {"floor_divide floor_divide.Scalar", like_inputs, pairwise<kFloorQuotient, true>},
       {"div.Tensor_mode div.Scalar_mode", like_inputs, divide_with_rounding},
       {"remainder.Tensor remainder.Scalar", like_inputs,
@@ -305,7 +315,9 @@ std::span<const Lowering> tensor_operators() {
       {"to.device", view, [](Arguments& a) { return convert<2>(a, "to.device"); }},
       {"to.dtype_layout", view, [](Arguments& a) { return convert<1>(a, "to.dtype_layout"); }},
       {"_to_copy", like_inputs,
-       [](Arguments& a) { return a.is_none(1) ? a[0] : call(a, "to.dtype", {a[0], a[1], false, false}); }},
+       [](Arguments& a) {
+         return a.is_none(1) ? a[0] : call(a, "to.dtype", {a[0], a[1], false, false});
+       }},
       {"cpu", view, [](Arguments& a) { return a[0]; }},
       {"sum", contiguous, [](Arguments& a) { return reduce_all(a, "sum.dim_IntList"); }},
       {"mean", contiguous, [](Arguments& a) { return reduce_all(a, "mean.dim"); }},
@@ -331,8 +343,10 @@ std::span<const Lowering> tensor_operators() {
       {"cat concat", contiguous, concatenate_non_empty},
       {"meshgrid meshgrid.indexing", view, meshgrid},
       {"unbind.int", view, unbind_all},
-      {"copy fill.Scalar fill.Tensor", like_inputs, [](Arguments& a) { return overwritten(a, a[1]); }},
-      {"copy.Tensor copy.int copy.float", like_inputs, [](Arguments& a) { return overwritten(a, a[1]); }},
+      {"copy fill.Scalar fill.Tensor", like_inputs,
+       [](Arguments& a) { return overwritten(a, a[1]); }},
+      {"copy.Tensor copy.int copy.float", like_inputs,
+       [](Arguments& a) { return overwritten(a, a[1]); }},
       {"zero", like_inputs, [](Arguments& a) { return overwritten(a, int64_t{0}); }},
   };
   return table;
