@@ -84,6 +84,8 @@ Handler::Handler(const ServerOptions& given)
       decoders_({.workers = 2, .max_jobs = given.max_queue_requests}),
       controller_({.workers = 1, .max_jobs = 16}),
       on_demand_(options, budget, [this](Request request, Exchange exchange) {
+        if (text_api_of(request))
+          return text_routes_.resume(std::move(request), std::move(exchange));
         answer_with(exchange, [&] {
           return route_model(split_path(request.target), request, exchange, /*has_waited=*/true);
         });
@@ -151,6 +153,7 @@ std::optional<Response> Handler::route(Request& request, Exchange& exchange) {
     if (is_ready()) return Response{.body = R"({"live":true,"ready":true})"};
     return Response{.status = 400, .body = R"({"live":true,"ready":false})"};
   }
+  if (text_api_of(request)) return text_routes_.route(request, exchange);
   const auto get = [&](const auto& describe) {
     require_method(request, "GET");
     return describe(*catalog.read());

@@ -5,6 +5,7 @@
 #include "runtime/serving/protocol/inference.h"
 #include "runtime/serving/protocol/on_demand.h"
 #include "runtime/serving/protocol/path.h"
+#include "runtime/serving/protocol/text_routes.h"
 #include "runtime/serving/servables/reclaimer.h"
 
 namespace jitney::protocol {
@@ -43,6 +44,7 @@ class Handler {
   const Access access_;
   WorkerPool decoders_, controller_;
   OnDemand on_demand_;
+  const TextRoutes text_routes_{{options, scheduler, decoders_, budget}, catalog, on_demand_};
 };
 
 }  // namespace jitney::protocol

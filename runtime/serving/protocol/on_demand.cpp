@@ -6,9 +6,7 @@
 #include "runtime/serving/protocol/responses.h"
 
 namespace jitney::protocol {
-namespace {
 
-// A request's own function for its headers is valid only while Service::handle() runs.
 decltype(Request::header) copy_of_headers(const Request& request) {
   std::map<std::string_view, std::string> copies;
   for (const char* name : kInferenceHeaders) {
@@ -20,8 +18,6 @@ decltype(Request::header) copy_of_headers(const Request& request) {
     return found->second;
   };
 }
-
-}  // namespace
 
 OnDemand::OnDemand(const ServerOptions& options, std::shared_ptr<serving::MemoryBudget> budget,
                    Resume resume)

@@ -9,6 +9,9 @@
 
 namespace jitney::protocol {
 
+// A request's own function for its headers is valid only while Service::handle() runs.
+decltype(Request::header) copy_of_headers(const Request& request);
+
 class OnDemand {
  public:
   // Routes a request again, and answers it sooner or later. Must not throw.
