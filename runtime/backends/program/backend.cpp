@@ -82,6 +82,9 @@ class ProgramBackend : public Backend {
       return std::make_unique<ProgramInstance>(*this);
     }
 
+    [[nodiscard]] std::vector<c10::IValue> state() override { return state_; }
+    void set_state(const std::vector<c10::IValue>& values) override { state_ = values; }
+
    private:
     const ProgramBackend& backend_;
     std::vector<c10::IValue> state_;  // These values are replaced, never changed in place.
