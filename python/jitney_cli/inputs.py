@@ -161,6 +161,13 @@ def _parse_literal(text: str) -> Any:
         return float(text)  # Such as nan, inf and .5
 
 
+def _is_list(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), list)
+    except ValueError:
+        return False
+
+
 class Template:
     """The inputs that all --input options but one give, and a place for that one's values."""
 
@@ -238,6 +245,8 @@ class _Reader:
         name = name or self._next_name(text)
         if (spec := self._specs.get(name)) and spec.type == "str":
             self.add(name, text)
+        elif spec and spec.type == "List[str]" and not _is_list(text):
+            self.add(name, [text])
         elif match := _GENERATED.fullmatch(text):
             self.add(name, self._generate(name, match[1], match[2]))
         else:

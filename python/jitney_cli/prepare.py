@@ -25,7 +25,9 @@ def prepare_model(
     as_json: bool,
     **steps: Any,
 ) -> None:
-    if specs and any(step is not None for step in steps.values()):
+    if specs and (steps["tokenizer"] or path.is_dir()):
+        raise click.UsageError("a model of text needs no --input; leave it out")
+    if specs and any(steps[name] is not None for name in ("resize", "crop", "mean", "std")):
         # Only the input's size is used, so it may be an image although the model takes floats.
         model = jitney.load(path, op_libraries=op_libraries, method=method, optimize=False)
         untyped = tuple(replace(spec, dtype=None) for spec in model.signature.inputs)

@@ -96,6 +96,16 @@ class Model:
         :meth:`infer`. Give a mapping for each of its inputs and outputs."""
         return Model(self._handle.with_name_mapping(signature, inputs, outputs))
 
+    @property
+    def takes_text(self) -> bool:
+        """Whether :func:`jitney.prepare` has put a tokenizer in front of the model."""
+        return self._handle.takes_text()
+
+    def without_tokenizer(self) -> "Model":
+        """Returns the same model with the inputs behind its tokenizer: ``input_ids``,
+        ``attention_mask`` and ``token_type_ids``."""
+        return Model(self._handle.without_tokenizer())
+
     def stream(self) -> "Model":
         """Returns a model that shares the weights and has its own copy of the saved state."""
         return Model(self._handle.stream())
@@ -126,7 +136,14 @@ class Model:
         return f"<jitney.Model {self.method_name}{self.signature}>"
 
 
-def require_torchscript(model: Model, path: StrPath, action: str) -> None:
+def require_torchscript(
+    model: Model, path: StrPath, action: str, *, keeps_tokenizer: bool = False
+) -> None:
+    if model.takes_text and not keeps_tokenizer:
+        raise Error(
+            f"cannot {action} '{os.fspath(path)}', since the result would lose its tokenizer; "
+            "pass the model that it was prepared from"
+        )
     if Path(path).is_dir():
         raise Error(f"cannot {action} the folder '{os.fspath(path)}'; pass the original's file")
     if model.info.format != "torchscript":

@@ -1,7 +1,6 @@
-"""Adds a signature to a TorchScript file, and optionally image preprocessing and labels."""
+"""Adds a signature to a TorchScript file, and optionally preprocessing, a tokenizer and labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,13 @@ from jitney.model.learning import learn_signature
 from jitney.model.loading import load
 from jitney.model.model import require_torchscript
 from jitney.model.preprocessing import with_preprocessing
-from jitney.model.signature import Signature
+from jitney.model.signature import Signature, with_labels
 from jitney.model.softmax import write_with_softmax
+from jitney.model.text.encoder import POOLINGS, Encoder
+from jitney.model.text.hugging_face import encoder_of_folder
+from jitney.model.text.stored import read_tokenizer
+from jitney.model.text.traces import encoder_of_trace
+from jitney.model.text.writing import write_text_model
 from jitney.verify.probes import Axis
 
 
@@ -30,6 +34,11 @@ def prepare(
     crop: int | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    tokenizer: StrPath | None = None,
+    pooling: str | None = None,
+    normalize: bool | None = None,
+    max_tokens: int | None = None,
+    truncate: bool = False,
     labels: Sequence[str] | None = None,
     softmax: bool = False,
     store_example: bool | None = None,
@@ -42,6 +51,9 @@ def prepare(
     ``[batch, 3, height, width]`` and needs no example. Without them and ``softmax`` the graph is
     unchanged, so ``target`` may be ``source``.
 
+    With ``tokenizer``, or if ``source`` is a Hugging Face model's folder, the new model takes text
+    and needs no example. A folder supplies its own tokenizer, pooling, length and labels.
+
     Args:
         example: Inputs under the signature's flat names.
         free: The free dimensions and their names. By default, all those that can change.
@@ -49,15 +61,42 @@ def prepare(
         crop: The side of the centre crop that is taken after resizing.
         mean: Subtracted from pixels scaled to 0..1: one value, or one for each channel. ``std``
             then divides them likewise.
+        tokenizer: A ``tokenizer.json``, which is stored in the file.
+        pooling: Makes one embedding of the tokens' vectors: ``mean``, ``cls``, ``max`` or ``last``.
+        normalize: Scale embeddings to a length of 1. By default yes, or as the folder says.
+        max_tokens: The longest text. By default the folder's, or what the model takes up to 512.
+        truncate: Cut longer texts, which are otherwise refused. A call can override this.
         labels: Class names, for the first output that has that many classes.
         softmax: Turn the class scores into probabilities.
         store_example: As for :func:`jitney.save`. By default the file holds only generated data.
     """
     libraries, steps = paths(op_libraries), (resize, crop, mean, std)
+    wraps = any(step is not None for step in steps)
+    if tokenizer is not None or _is_hugging_face(source):
+        if wraps or example or free:
+            raise Error("a model of text takes no example or image steps; leave them out")
+        read = [source, *libraries, *([tokenizer] if tokenizer else [])]
+        with quiet_torchscript(), atomic_path(target, read) as temporary:
+            encoder = _read_encoder(source, tokenizer, pooling, libraries, method)
+            if encoder.pooling is None and normalize is not None:
+                raise Error("only embeddings are normalized; add --pooling, or leave that out")
+            if encoder.pooling is not None and softmax:
+                raise Error("embeddings are not class scores; leave the softmax out")
+            encoder.normalize = encoder.normalize if normalize is None else normalize
+            encoder.labels = encoder.labels if labels is None else labels
+            return write_text_model(
+                encoder,
+                temporary,
+                max_tokens=max_tokens,
+                truncate=truncate,
+                softmax=softmax,
+                op_libraries=libraries,
+            )
+    if pooling or truncate or normalize is not None or max_tokens is not None:
+        raise Error("the options for text need a tokenizer; add --tokenizer tokenizer.json")
     original = load(source, op_libraries=libraries, method=method, optimize=False)
     require_torchscript(original, source, "prepare")
     files: Mapping[str, bytes] = extra_files(source)
-    wraps = any(step is not None for step in steps)
     in_place = not (wraps or softmax) and Path(target).exists() and Path(target).samefile(source)
     with (
         quiet_torchscript(),
@@ -75,7 +114,7 @@ def prepare(
             model.signature, lambda x: model.stream().infer(x), inputs, free
         )
         if labels is not None:
-            signature = _with_labels(signature, labels)
+            signature = with_labels(signature, labels)
         if softmax:
             scored, archive = archive, scratch / "softmax.pt"
             write_with_softmax(model, signature, inputs, scored, archive, libraries)
@@ -87,13 +126,25 @@ def prepare(
     return signature
 
 
-def _with_labels(signature: Signature, labels: Sequence[str]) -> Signature:
-    outputs = list(signature.outputs)
-    for index, spec in enumerate(outputs):
-        if spec.shape and len(spec.shape) <= 2 and spec.shape[-1] == len(labels):
-            outputs[index] = replace(spec, labels=tuple(labels))
-            return replace(signature, outputs=tuple(outputs))
-    raise Error(
-        f"there are {len(labels)} labels, and no output has that many classes: "
-        f"{', '.join(map(str, outputs))}"
-    )
+def _is_hugging_face(source: StrPath) -> bool:
+    return any(Path(source, name).is_file() for name in ("config.json", "modules.json"))
+
+
+def _read_encoder(
+    source: StrPath,
+    tokenizer: StrPath | None,
+    pooling: str | None,
+    libraries: Sequence[StrPath],
+    method: str | None,
+) -> Encoder:
+    if pooling not in (None, *POOLINGS):
+        raise Error(f"pooling is {pooling!r}; use one of {', '.join(POOLINGS)}")
+    if tokenizer is None or _is_hugging_face(source):
+        if tokenizer is not None:
+            raise Error(f"'{source}' has its own tokenizer; leave --tokenizer out")
+        return encoder_of_folder(Path(source), pooling)
+    original = load(source, op_libraries=libraries, method=method, optimize=False)
+    require_torchscript(original, source, "prepare")
+    encoder = encoder_of_trace(original, source, read_tokenizer(tokenizer))
+    encoder.pooling = pooling
+    return encoder

@@ -1,6 +1,9 @@
 """What a model takes and returns, as flat lists of named values."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from jitney.errors import Error
 
 
 @dataclass(frozen=True)
@@ -36,3 +39,16 @@ class Signature:
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"
+
+
+def with_labels(signature: Signature, labels: Sequence[str]) -> Signature:
+    """Gives the labels to the first output that has that many classes."""
+    outputs = list(signature.outputs)
+    for index, spec in enumerate(outputs):
+        if spec.shape and len(spec.shape) <= 2 and spec.shape[-1] == len(labels):
+            outputs[index] = replace(spec, labels=tuple(labels))
+            return replace(signature, outputs=tuple(outputs))
+    raise Error(
+        f"there are {len(labels)} labels, and no output has that many classes: "
+        f"{', '.join(map(str, outputs))}"
+    )
