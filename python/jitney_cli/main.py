@@ -265,6 +265,24 @@ def _numbers(
 @click.option("--mean", metavar="R,G,B", callback=_numbers, help="Subtract from pixels in 0..1.")
 @click.option("--std", metavar="R,G,B", callback=_numbers, help="Then divide by this.")
 @click.option(
+    "--tokenizer",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Store this tokenizer.json, so that the model takes text.",
+)
+@click.option(
+    "--pooling",
+    type=click.Choice(["mean", "cls", "max", "last"]),
+    help="Make one embedding of the tokens' vectors.",
+)
+@click.option(
+    "--normalize/--no-normalize",
+    default=None,
+    help="Scale embeddings to a length of 1. By default yes, or as the folder says.",
+)
+@click.option("--max-tokens", metavar="N", type=click.IntRange(8, 2**24), help="The longest text.")
+@click.option("--truncate", is_flag=True, help="Cut longer texts instead of refusing them.")
+@click.option(
     "--labels",
     metavar="FILE",
     type=click.Path(path_type=Path),
@@ -276,10 +294,13 @@ def _numbers(
 @_common
 @_writes
 def prepare(**options: Any) -> None:
-    """Add a signature to a TorchScript file, and optionally image preprocessing and labels.
+    """Add a signature to a TorchScript file, and optionally preprocessing and labels.
 
     With --resize, --crop, --mean or --std the new model takes images of any size, and needs no
     --input. For ImageNet: --resize 256 --crop 224 --mean .485,.456,.406 --std .229,.224,.225
+
+    With --tokenizer the new model takes text. MODEL may also be a Hugging Face model's folder,
+    which supplies its own tokenizer, pooling, length and labels.
     """
     from jitney_cli.prepare import prepare_model
 

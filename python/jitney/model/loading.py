@@ -15,6 +15,7 @@ from jitney.common.files import StrPath
 from jitney.errors import LoadError, ModelWarning
 from jitney.model.backends import open_program
 from jitney.model.model import Model
+from jitney.model.text.stored import with_stored_tokenizer
 
 
 def load(
@@ -62,7 +63,7 @@ def load(
         model = open_model()
     for warning in model.info.warnings:
         warnings.warn(f"{os.fspath(path)}: {warning}", ModelWarning, stacklevel=2)
-    return model
+    return with_stored_tokenizer(model, path)
 
 
 def _locate_onnxruntime() -> None:
