@@ -85,7 +85,7 @@ def quantize_file(
     """
     libraries = paths(op_libraries)
     original = load(source, op_libraries=libraries, method=method, optimize=False)
-    require_torchscript(original, source, "quantize")
+    require_torchscript(original, source, "quantize", keeps_tokenizer=True)
     settings = Settings(bits, **options)
     inputs = [_flat_inputs(original, sample) for sample in _as_samples(samples)]
     data = _data_of(settings)
@@ -131,7 +131,7 @@ def _write_packed(
         return _runner(load(target, method=method))
 
     with rewriter.through_sites() as module:
-        save_module(module, target)
+        save_module(module, target, extra_files(source) if original.takes_text else None)
         through_sites = _runner(load(target, method=method, optimize=False))
         models = Models(_runner(original), through_sites, finish)
         selection = select_layers(rewriter.sites, models, inputs, settings)
