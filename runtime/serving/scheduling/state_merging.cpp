@@ -1,8 +1,10 @@
 #include "runtime/serving/scheduling/state_merging.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "runtime/model/rows.h"
@@ -98,6 +100,35 @@ std::optional<std::string> content_of(const IValue& value) {
   return content.empty() ? std::nullopt : std::optional(content);
 }
 
+// A view would keep the whole batch alive. On a small state, narrow_copy() spends most of its time
+// in the dispatcher.
+at::Tensor copy_of_rows(const at::Tensor& dense, int64_t axis, int64_t first, int64_t count) {
+  if (!dense.is_cpu() || dense.numel() == 0) return dense.narrow_copy(axis, first, count);
+  at::DimVector sizes(dense.sizes());
+  sizes[axis] = count;
+  at::Tensor copy = at::detail::empty_cpu(sizes, dense.scalar_type());
+  const int64_t row = c10::multiply_integers(dense.sizes().slice(axis + 1)) * dense.element_size();
+  const int64_t runs = c10::multiply_integers(dense.sizes().slice(0, axis));
+  for (int64_t run = 0; run < runs; ++run) {
+    std::memcpy(
+        static_cast<char*>(copy.mutable_data_ptr()) + run * count * row,
+        static_cast<const char*>(dense.const_data_ptr()) + (run * dense.size(axis) + first) * row,
+        count * row);
+  }
+  return copy;
+}
+
+// An exported model keeps its numbers in tensors.
+bool is_count(const IValue& value, int64_t rows) {
+  if (!is_plain_tensor(value)) return value.isInt() && value.toInt() == rows;
+  const at::Tensor& x = value.toTensor();
+  return x.dim() == 0 && x.scalar_type() == at::kLong && x.item<int64_t>() == rows;
+}
+
+IValue count_like(const IValue& count, int64_t rows) {
+  return count.isInt() ? IValue(rows) : count.toTensor().new_full({}, rows);
+}
+
 IValue own_copy(const IValue& value) { return value.isTensor() ? value.toTensor().clone() : value; }
 
 }  // namespace
@@ -107,7 +138,7 @@ std::optional<StateLayout::Part> StateLayout::part_for(const Values& by_rows) {
     int64_t rows = 0;
     return std::ranges::all_of(by_rows, [&](const IValue& value) { return test(value, ++rows); });
   };
-  if (for_all([](const IValue& x, int64_t rows) { return x.isInt() && x.toInt() == rows; })) {
+  if (for_all(is_count)) {
     return Part{Part::Kind::row_count};
   }
   const IValue& first = by_rows.front();
@@ -144,7 +175,7 @@ std::optional<StateLayout> StateLayout::find(std::span<const std::vector<IValue>
 bool StateLayout::fits(const Values& values, int64_t rows) const {
   return std::ranges::equal(values, parts_, [&](const IValue& value, const Part& part) {
     if (part.kind == Part::Kind::shared) return content_of(value).has_value();
-    if (part.kind == Part::Kind::row_count) return value.isInt() && value.toInt() == rows;
+    if (part.kind == Part::Kind::row_count) return is_count(value, rows);
     return is_plain_tensor(value) && part.axis < value.toTensor().dim() &&
            value.toTensor().size(part.axis) == rows;
   });
@@ -174,7 +205,7 @@ IValue StateLayout::step(std::span<const Model* const> streams, std::span<const 
   size_t index = 0;
   auto merged = [&]() -> IValue {
     const size_t i = index++;
-    if (parts_[i].kind == Part::Kind::row_count) return total;
+    if (parts_[i].kind == Part::Kind::row_count) return count_like(own.front()[i], total);
     if (parts_[i].kind == Part::Kind::shared) return own_copy(own.front()[i]);
     std::vector<at::Tensor> tensors;
     tensors.reserve(own.size());
@@ -191,17 +222,20 @@ IValue StateLayout::step(std::span<const Model* const> streams, std::span<const 
     carrier.set_state(with_members(before, merged));
     result = carrier.call_flat(std::move(inputs));
     const Values after = carrier.state();
-    const Values values = members_of(after);
+    Values values = members_of(after);
     if (!splits_into(result, total) || !fits(values, total))
       throw Error("its outputs or its state do not have a row for each input row");
+    for (IValue& value : values) {
+      if (value.isTensor()) value = value.toTensor().resolve_conj().resolve_neg().contiguous();
+    }
     int64_t first = 0;
     for (const int64_t count : rows) {
       index = 0;
       auto taken = [&]() -> IValue {
         const size_t i = index++;
-        if (parts_[i].kind == Part::Kind::row_count) return count;
+        if (parts_[i].kind == Part::Kind::row_count) return count_like(values[i], count);
         if (parts_[i].kind == Part::Kind::shared) return own_copy(values[i]);
-        return values[i].toTensor().narrow_copy(parts_[i].axis, first, count);
+        return copy_of_rows(values[i].toTensor(), parts_[i].axis, first, count);
       };
       states.push_back(with_members(after, taken));
       first += count;
