@@ -273,7 +273,7 @@ std::vector<c10::IValue> Model::state() const {
   return state_->instance->state();
 }
 
-void Model::set_state(std::vector<c10::IValue> values) const {
+void Model::set_state(const std::vector<c10::IValue>& values) const {
   const std::scoped_lock lock(state_->mutex);
   if (const size_t count = state_->instance->state().size(); values.size() != count) {
     fail<Error>("the state has ", count, " values, and ", values.size(), " were given");

@@ -66,13 +66,11 @@ std::vector<Padding> candidate_masks(const Model& model, const NamedValues& exam
     for (const NamedValue& other : example) {
       if (!padding.inputs.contains(other.name)) padding.unpadded.push_back(other.name);
     }
-    candidates.push_back(padding);
-    padding.hidden = 1;  // As in torch's `key_padding_mask`.
-    candidates.push_back(padding);
+    const bool is_named = input.name.find("mask") != std::string::npos;
+    const auto place =
+        candidates.insert(is_named ? candidates.begin() : candidates.end(), 2, padding);
+    place[1].hidden = 1;  // As in torch's `key_padding_mask`.
   }
-  std::ranges::stable_partition(candidates, [](const Padding& padding) {
-    return padding.mask.find("mask") != std::string::npos;
-  });
   return candidates;
 }
 

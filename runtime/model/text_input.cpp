@@ -172,7 +172,8 @@ Tokens TextInput::adopt(std::span<const int32_t> ids, std::optional<bool> trunca
   const Tokens frame = tokenizer_->encode("a", std::nullopt);
   Tokens tokens;
   for (const int32_t id : ids) tokens.push_back({id, 0, TokenSource::text});
-  const auto match_specials = [](auto expected, auto expected_end, auto token, auto end) {
+  const auto match_specials = [](auto expected, const auto& expected_end, auto token,
+                                 const auto& end) {
     for (; expected != expected_end && expected->source == TokenSource::special; ++expected) {
       if (token == end || token->id != expected->id) {
         fail<InputError>(
@@ -242,7 +243,7 @@ c10::IValue TextInput::run(std::span<const Tokens* const> texts) const {
   if (texts.size() == 1) return run_padded(texts);
   std::vector<int64_t> order(texts.size()), lengths;
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return texts[i]->size(); });
+  std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(-std::ssize(*texts[i]), i); });
   std::vector<const Tokens*> sorted;
   for (const int64_t i : order) lengths.push_back(std::ssize(*sorted.emplace_back(texts[i])));
 

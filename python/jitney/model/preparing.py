@@ -10,6 +10,7 @@ from jitney.common.scratch import scratch_folder
 from jitney.errors import Error
 from jitney.model.formats.archives import copy_with_extra_files, extra_files
 from jitney.model.formats.examples import shareable_example, with_method, with_shareable_examples
+from jitney.model.formats.tokenizer import read_tokenizer
 from jitney.model.learning import learn_signature
 from jitney.model.loading import load
 from jitney.model.model import require_torchscript
@@ -18,7 +19,6 @@ from jitney.model.signature import Signature, with_labels
 from jitney.model.softmax import write_with_softmax
 from jitney.model.text.encoder import POOLINGS, Encoder
 from jitney.model.text.hugging_face import encoder_of_folder
-from jitney.model.text.stored import read_tokenizer
 from jitney.model.text.traces import encoder_of_trace
 from jitney.model.text.writing import write_text_model
 from jitney.verify.probes import Axis

@@ -107,7 +107,7 @@ class JITNEY_API Model {
   // The values of the current state, not copied, in an order that all streams share. Empty if the
   // format cannot show them. set_state() takes as many values, of the same types.
   [[nodiscard]] std::vector<c10::IValue> state() const;
-  void set_state(std::vector<c10::IValue> values) const;
+  void set_state(const std::vector<c10::IValue>& values) const;
 
  private:
   struct Loaded;

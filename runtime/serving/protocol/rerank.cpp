@@ -77,7 +77,7 @@ TextTask read_rerank(const json::value& body, const Model& model, TextApi api) {
     const auto* logits = output.const_data_ptr<float>();
     std::vector<int64_t> order(count);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return logits[i]; });
+    std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(-logits[i], i); });
     order.resize(top);
     std::string reply = is_cohere ? R"({"results":[)" : "[";
     for (const int64_t i : order) {

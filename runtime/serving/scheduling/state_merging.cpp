@@ -244,7 +244,7 @@ IValue StateLayout::step(std::span<const Model* const> streams, std::span<const 
     carrier.set_state(before);
     throw;
   }
-  for (size_t i = 0; i < streams.size(); ++i) streams[i]->set_state(std::move(states[i]));
+  for (size_t i = 0; i < streams.size(); ++i) streams[i]->set_state(states[i]);
   return result;
 }
 

@@ -1,1 +1,1 @@
-"""Models that take text: the stored tokenizer, and what `jitney prepare` puts round a model."""
+"""What `jitney prepare` puts round a model of token ids, so that it takes text."""

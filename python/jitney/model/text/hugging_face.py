@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from jitney.errors import Error
+from jitney.model.formats.tokenizer import INSTALL_HINT, parse_tokenizer
 from jitney.model.text.encoder import Encoder
-from jitney.model.text.stored import INSTALL_HINT, parse_tokenizer
 
 # sentence-transformers' names, as the value of `pooling_mode` or as the end of an older key.
 _POOLINGS = {

@@ -13,10 +13,10 @@ from jitney._native import native
 from jitney.common.files import StrPath
 from jitney.errors import Error, InputError
 from jitney.model.formats.archives import save_module
+from jitney.model.formats.tokenizer import TextSettings, text_files
 from jitney.model.loading import load
 from jitney.model.signature import Signature, ValueSpec, with_labels
 from jitney.model.text.encoder import INPUT_NAMES, Encoder, TextModule, sample_tokens, tensors_in
-from jitney.model.text.stored import TextSettings, text_files
 from jitney.verify.comparison import difference
 
 # A longer text takes too long to try, and the model's own limit is trusted.
