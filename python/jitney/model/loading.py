@@ -14,8 +14,8 @@ from jitney._native import native
 from jitney.common.files import StrPath
 from jitney.errors import LoadError, ModelWarning
 from jitney.model.backends import open_program
+from jitney.model.formats.tokenizer import with_stored_tokenizer
 from jitney.model.model import Model
-from jitney.model.text.stored import with_stored_tokenizer
 
 
 def load(
