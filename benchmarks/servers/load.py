@@ -16,8 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _SCRIPT = """
-wrk.method, wrk.body = "POST", io.open("body", "rb"):read("*a")
+wrk.method, wrk.body = "POST", io.open("body0", "rb"):read("*a")
 for name, value in pairs(%s) do wrk.headers[name] = value end
+local count, sent, prepared = %d, 0, {}
+local function in_turn()
+  local i = sent %% count
+  sent = sent + 1
+  prepared[i] = prepared[i] or wrk.format(nil, nil, nil, io.open("body" .. i, "rb"):read("*a"))
+  return prepared[i]
+end
+if count > 1 then request = in_turn end
 function done(run, latency)
   io.write(string.format("\\n[%%d, %%d, %%d, %%d]", run.requests - run.errors.status,
     run.errors.status, run.duration, latency:percentile(50)))
@@ -46,11 +54,13 @@ class Running:
         ) as reply:
             return bytes(reply.read())
 
-    def load(self, connections: int, seconds: int) -> Result:
+    def load(self, connections: int, seconds: int, bodies: Sequence[bytes] = ()) -> Result:
+        """Sends ``bodies`` in turn, or else always its own."""
         with tempfile.TemporaryDirectory() as folder:
             table = "{" + ", ".join(f'["{k}"] = "{v}"' for k, v in self.headers.items()) + "}"
-            Path(folder, "body").write_bytes(self.body)
-            Path(folder, "post.lua").write_text(_SCRIPT % table)
+            for index, body in enumerate(bodies or [self.body]):
+                Path(folder, f"body{index}").write_bytes(body)
+            Path(folder, "post.lua").write_text(_SCRIPT % (table, len(bodies)))
             command = f"wrk -t1 -c{connections} -d{seconds} --timeout 30 -s post.lua {self.url}"
             output = subprocess.check_output(command.split(), cwd=folder, text=True)
         good, bad, microseconds, median = json.loads(output.splitlines()[-1])
