@@ -191,3 +191,16 @@ def test_a_callback_may_close_its_batcher(gated, gate):
         return False
 
     eventually(closed)
+
+
+def test_a_model_whose_custom_operator_takes_a_buffer_loads_with_its_example(saved):
+    class Offset(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.offset = nn.Buffer(torch.ones(2))
+
+        def forward(self, x):
+            return x + torch.ops.serving_test.gate(self.offset)
+
+    with jitney.Batcher(saved(Offset(), torch.zeros(3, 2))) as batcher:
+        assert batcher.submit(row(1.0, 2.0)).result().tolist() == [[2, 3]]
