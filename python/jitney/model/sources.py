@@ -43,7 +43,7 @@ def load_as_torchscript(
     for path in files_of(source):
         model = load(path, device, op_libraries, method, optimize=False)
         if model.info.format != "torch.export" or path.is_dir():
-            require_torchscript(model, path, action)
+            require_torchscript(model, path, action, keeps_tokenizer=action == "quantize")
             return path, model
         del model
     path = stack.enter_context(scratch_folder()) / "model.pt"

@@ -133,7 +133,7 @@ def _write_packed(
         return _runner(load(target, method=method))
 
     with rewriter.through_sites() as module:
-        save_module(module, target)
+        save_module(module, target, extra_files(source) if original.takes_text else None)
         through_sites = _runner(load(target, method=method, optimize=False))
         models = Models(_runner(original), through_sites, finish)
         selection = select_layers(rewriter.sites, models, inputs, settings)
