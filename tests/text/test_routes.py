@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import cohere
@@ -13,6 +14,7 @@ import torch
 import tritonclient.grpc
 import tritonclient.http
 from jitney.serving import OnDemand
+from serving.python_models import ask, put_ensemble, tensors
 from serving.repositories import served
 from support import mlp, request
 from text.models import TEXTS, embeddings, scores, token_ids
@@ -216,3 +218,17 @@ def test_a_model_loads_on_demand_and_the_log_holds_no_text(prepared, capfd):
     log = capfd.readouterr().err
     assert "POST /v1/embeddings" in log
     assert "private" not in log
+
+
+def test_a_text_model_beside_and_inside_an_ensemble(prepared, tmp_path):
+    (tmp_path / "embed/1").mkdir(parents=True)
+    shutil.copy(prepared / "embed.pt", tmp_path / "embed/1/model.pt")
+    output = jitney.load(prepared / "embed.pt").signature.outputs[0].name
+    ports = tensors("input", "words", kind="STRING") + tensors("output", "y", dims="[-1, -1]")
+    put_ensemble(tmp_path / "chain", ports, ("embed", {"text": "words"}, {output: "y"}))
+    with served(tmp_path) as (_, server):
+        data = ask(server, "chain", words=np.array(TEXTS, object))["y"]
+        assert_close(torch.tensor(data).view(len(TEXTS), -1), embeddings(TEXTS))
+        status, reply = request(server, "/v1/embeddings", {"model": "chain", "input": "a"})
+        assert (status, "does not take text" in reply["error"]["message"]) == (400, True)
+        assert request(server, "/v1/embeddings", {"input": "a"})[1]["model"] == "embed"
