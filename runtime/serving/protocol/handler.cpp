@@ -259,8 +259,7 @@ std::optional<Response> Handler::route_model(Path path, Request& request, Exchan
   }
   if (is(path, {"infer"})) {
     require_method(request, "POST");
-    InferenceRoute{options, scheduler, decoders_, budget, dispatcher}.accept(
-        std::move(served), versioned, std::move(request), std::move(exchange));
+    inference_.accept(std::move(served), versioned, std::move(request), std::move(exchange));
     return std::nullopt;
   }
   if (!path.empty() && !is(path, {"ready"}) && !is(path, {"config"}) && !is(path, {"stats"}) &&

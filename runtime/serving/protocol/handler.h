@@ -46,7 +46,8 @@ class Handler {
   const Access access_;
   WorkerPool decoders_, controller_;
   OnDemand on_demand_;
-  const TextRoutes text_routes_{{options, scheduler, decoders_, budget}, catalog, on_demand_};
+  const InferenceRoute inference_{options, scheduler, decoders_, budget, dispatcher};
+  const TextRoutes text_routes_{inference_, catalog, on_demand_};
 };
 
 }  // namespace jitney::protocol
