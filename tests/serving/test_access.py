@@ -63,12 +63,12 @@ def test_the_environments_key_guards_http_grpc_and_asgi(models, monkeypatch):
 def test_the_cpp_service_reads_the_key_by_itself(monkeypatch):
     keyless = Options()
     monkeypatch.setenv("JITNEY_API_KEY", "hunter2")
-    service = native.Service(keyless, None, None, None)
+    service = native.Service(keyless, None, None, None, None)
     assert service.check_access("GET", "/v2", {}, False)[0] == 401
     assert service.check_access("GET", "/v2", {"x-api-key": "hunter2"}, False) is None
     monkeypatch.setenv("JITNEY_API_KEY", "")
     with pytest.raises(jitney.Error, match="the API key is empty"):
-        native.Service(keyless, None, None, None)
+        native.Service(keyless, None, None, None, None)
 
 
 @pytest.mark.parametrize("empty", ["", " \n"])
