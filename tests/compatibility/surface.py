@@ -23,6 +23,7 @@ DOCUMENTED = """
     cmake_prefix_path include_path link_flags cpu_capability() has_cuda_kernels()
     thread_budget() set_thread_budget()
     Model Model.example Model.infer() Model.method() Model.reset() Model.signature Model.stream()
+    Model.takes_text Model.without_tokenizer()
     Model.info Model.info.optimizations Model.info.precision_error Model.info.state
     Model.explain() Model.explain().engine_share Model.explain().steps
     Signature() Signature.inputs Signature.outputs
