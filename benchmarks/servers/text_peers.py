@@ -139,4 +139,4 @@ def infinity_commands(
             "HF_HUB_OFFLINE=1",
         ]
         command = [*quiet, program, "v2", "--model-id", ".", *settings.split(), *fixed.split()]
-        yield f"Infinity {settings}", command
+        yield f"Infinity {settings}", [*command]
