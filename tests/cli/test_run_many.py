@@ -114,7 +114,8 @@ def test_arrays_get_a_batch_axis_and_share_the_other_inputs():
     for index, row in enumerate(rows):
         np.save(f"data/{index:03}.npy", row)
     Path("data/005.npy").chmod(0o600)
-    assert command("run", "m.pt", "--input=data", "--input=3", "--output=out.npz").exit_code == 0
+    result = command("run", "m.pt", "--input=data", "--input=3", "--output=out.npz")
+    assert result.exit_code == 0, result.output
     np.testing.assert_allclose(np.load("out.npz")["output"], rows * 3, rtol=1e-6)
     assert stat.S_IMODE(Path("out.npz").stat().st_mode) == 0o600
 

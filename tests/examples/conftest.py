@@ -1,9 +1,11 @@
+import os
 import sys
 from importlib.metadata import distribution
 from typing import NamedTuple
 
 import jitney
 import pytest
+from filelock import FileLock
 from support import ROOT, run
 
 
@@ -15,10 +17,13 @@ class Installation(NamedTuple):
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """The demo's folder and what it printed, after a short training."""
-    out = tmp_path_factory.mktemp("demo")
-    return out, run(
-        sys.executable, ROOT / "examples/digit_reader/demo.py", "--out", out, "--epochs", 20
-    )
+    base = tmp_path_factory.getbasetemp()
+    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "demo"
+    with FileLock(out.with_suffix(".lock")):  # The test processes share one training.
+        if not (printed := out.with_suffix(".txt")).exists():
+            script = ROOT / "examples/digit_reader/demo.py"
+            printed.write_text(run(sys.executable, script, "--out", out, "--epochs", 20))
+    return out, printed.read_text()
 
 
 @pytest.fixture(scope="session", params=["pip", pytest.param("cmake", marks=pytest.mark.full)])

@@ -37,7 +37,7 @@ WRONG_FILES = {
     "web page": lambda path: path.write_text("<!DOCTYPE html>"),
     "gzip": lambda path: path.write_bytes(gzip.compress(b"model")),
     "safetensors": lambda path: path.write_bytes(b"\x80" + bytes(7) + b'{"weight":{}}'),
-    "not a TorchScript, ONNX or .pt2 file": lambda path: path.write_text("hello"),
+    "not a TorchScript, ONNX, .pt2 or .jitney file": lambda path: path.write_text("hello"),
     "not one that torch wrote": zipped,
     r"a state_dict.*jitney\.save": lambda path: torch.save(mlp().state_dict(), path),
     r"pickled Python module.*jitney\.save": lambda path: torch.save(mlp(), path),

@@ -242,8 +242,8 @@ def test_a_retired_model_is_freed(tmp_path):
         return sum(type(x).__module__ == exported.__name__ for x in gc.get_objects())
 
     torch.export.save(torch.export.export(Times(2), (torch.ones(1, 2),)), tmp_path / "m.pt2")
-    before = programs()  # Python runs this format, so it can see the model's end.
-    with served(tmp_path / "m.pt2", allow_control=True) as (_, server):
+    before = programs()  # Python runs this format as it is, so it can see the model's end.
+    with served(tmp_path / "m.pt2", allow_control=True, optimize=False) as (_, server):
         assert (factor(server), programs() > before) == (2, True)
         request(server, "/v2/repository/models/m/unload", b"")
         eventually(lambda: programs() <= before)

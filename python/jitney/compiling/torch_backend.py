@@ -67,8 +67,12 @@ def _trace(graph: fx.GraphModule, inputs: list[Any]) -> fx.GraphModule | None:
     """The graph in ATen operators, with its sizes as free as they were."""
     mode: Any = detect_fake_mode(inputs)
     fakes = [mode.from_tensor(x) if torch.is_tensor(x) else x for x in inputs]
-    with mode, enable_python_dispatcher(), torch.no_grad():
-        traced = make_fx(graph, pre_dispatch=True)(*fakes)
+    try:
+        with mode, enable_python_dispatcher(), torch.no_grad():
+            traced = make_fx(graph, pre_dispatch=True)(*fakes)
+    except Exception as error:
+        _warn_of_torch(f"it cannot be traced ({type(error).__name__}: {str(error)[:200]})")
+        return None
 
     def storages(nodes: Sequence[fx.Node]) -> list[StorageWeakRef]:
         values = (node.meta.get("val") for node in nodes)
@@ -158,9 +162,13 @@ class _CompiledGraph:
                 save_module(script_module(parameters, body), file.path)
         except Unscriptable as error:
             self._is_scriptable = False
-            warnings.warn(f"a graph stays with torch, since {error}", ModelWarning, stacklevel=2)
+            _warn_of_torch(str(error))
             return None
         return load(file.path, **self._options)
+
+
+def _warn_of_torch(reason: str) -> None:
+    warnings.warn(f"a graph stays with torch, since {reason}", ModelWarning, stacklevel=3)
 
 
 def _memory_order(value: Any) -> tuple[list[int], list[int]] | None:

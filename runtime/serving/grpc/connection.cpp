@@ -47,7 +47,7 @@ class Client : public http::Connection,
   }
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
-  ~Client() override {
+  ~Client() override {  // NOLINT(bugprone-exception-escape): nghttp2 is loaded by now.
     context_.connections.erase(this);
     nghttp2().session_del(session_);
   }

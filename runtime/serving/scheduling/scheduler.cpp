@@ -11,6 +11,7 @@ using namespace std::chrono_literals;
 constexpr auto kSweepInterval = 25ms;
 // Asking whether a client is still there takes a system call, which a short wait is not worth.
 constexpr auto kWaitBeforeCheckingClient = 5ms;
+constexpr int64_t kLeastStepsInBatch = 12;
 
 std::optional<Dropped> is_stale(const Job& job, Clock::time_point now,
                                 Clock::time_point give_up_at) {
@@ -116,7 +117,12 @@ std::unique_ptr<Job> Scheduler::take(JobQueue& queue, Position& at) {
 
 Scheduler::Jobs Scheduler::take_batch_from(JobQueue& queue) {
   Jobs batch;
-  const int64_t max_rows = queue.max_rows_;
+  int64_t max_rows = queue.max_rows_;
+  // A stream sends its next step only after its reply. If one batch took all of them, the clients,
+  // the I/O threads and this worker would take turns, and never work at the same time.
+  if (queue.jobs_.front()->strand && options_.workers > 1) {
+    max_rows = std::min(max_rows, std::max(kLeastStepsInBatch, std::ssize(queue.jobs_) / 4));
+  }
   int64_t rows = 0, length = 0;
   const auto fits = [&](const Job& job) {
     const int64_t padding =

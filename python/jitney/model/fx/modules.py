@@ -28,7 +28,7 @@ def script_module(
             owner._parameters[last] = torch.nn.Parameter(tensor.detach(), requires_grad=False)
         else:
             owner._buffers[last] = tensor.detach()
-    scope = SimpleNamespace(torch=torch, math=math, Tensor=torch.Tensor, **(classes or {}))
+    scope: Any = SimpleNamespace(torch=torch, math=math, Tensor=torch.Tensor, **(classes or {}))
     scope.ValueError, scope.getattr = ValueError, getattr
     source = "\n".join([f"def forward({', '.join(['self', *parameters])}):", *body.lines, ""])
     try:
