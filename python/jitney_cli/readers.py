@@ -1,6 +1,7 @@
 """Reads input files. The suffix decides the format."""
 
 import json
+import threading
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from jitney.model.formats import images
 from jitney.model.formats.labels import without_repeated_keys
 
 DATA_SUFFIXES = (".npy", ".npz", ".json")
+# NumPy reads a header with Python's own parser, which in 3.11 fails if two threads overlap in it.
+_NUMPY_HEADERS = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,12 @@ def read_file(path: Path) -> Any:
 
 def _read_numpy(path: Path) -> Any:
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            arrays = dict(loaded)
+        with _NUMPY_HEADERS:
+            loaded = np.load(path, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            with loaded:
+                arrays = dict(loaded)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(
             f"it is damaged or holds Python objects ({error}); save plain arrays with np.save"

@@ -1,7 +1,10 @@
 import csv
+import gc
 import json
 import os
 import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from jitney.serving.pipelining import infer_each
+from jitney_cli.readers import read_file
 from support import Identity, Times, command, mlp
 from torch import Tensor, nn
 
@@ -199,3 +203,17 @@ def test_softmax_needs_class_scores(bare):
     for dims in ("batch,1", "batch,3,4,4"):
         result = command("prepare", bare(Times(2)), "p.pt", "--softmax", f"--input=float32:{dims}")
         assert "two classes or more" in result.stderr
+
+
+def test_arrays_are_read_while_the_collector_switches_threads():
+    np.save("x.npy", np.ones(3))
+    threshold = gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.sleep(0))
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            arrays = list(pool.map(read_file, [Path("x.npy")] * 200))
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
+    assert np.sum(arrays) == 600

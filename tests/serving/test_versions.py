@@ -241,9 +241,12 @@ def test_a_retired_model_is_freed(tmp_path):
         gc.collect()
         return sum(type(x).__module__ == exported.__name__ for x in gc.get_objects())
 
+    def as_saved(*args, **options):
+        return jitney.load(*args, **options | {"optimize": False})
+
     torch.export.save(torch.export.export(Times(2), (torch.ones(1, 2),)), tmp_path / "m.pt2")
     before = programs()  # Python runs this format as it is, so it can see the model's end.
-    with served(tmp_path / "m.pt2", allow_control=True, optimize=False) as (_, server):
+    with served(tmp_path / "m.pt2", allow_control=True, load=as_saved) as (_, server):
         assert (factor(server), programs() > before) == (2, True)
         request(server, "/v2/repository/models/m/unload", b"")
         eventually(lambda: programs() <= before)
