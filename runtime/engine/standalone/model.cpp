@@ -99,7 +99,7 @@ class ProgramReader {
       return tensor_named(entry.at("tensor"));
     }
     if (depth >= kMaxListDepth) refuse_file("its lists are nested too deeply");
-    const auto list = std::make_shared<List>(List{{}, depth > 0});
+    auto list = std::make_shared<List>(List{{}, depth > 0});
     for (const json::value& item : entry.as_array()) {
       list->items.push_back(read_value(item, depth + 1));
     }

@@ -46,7 +46,7 @@ Value take_value(const int64_t*& next, const std::function<Value(DType, const Di
     next += 1 + detail;
     return make_tensor(static_cast<DType>(next[-1 - detail]), {next - detail, next});
   }
-  const auto list = std::make_shared<List>(List{{}, is_nested});
+  auto list = std::make_shared<List>(List{{}, is_nested});
   for (int64_t i = 0; i < detail; ++i) list->items.push_back(take_value(next, make_tensor, true));
   return list;
 }

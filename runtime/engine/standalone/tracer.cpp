@@ -15,7 +15,7 @@ constexpr size_t kMaxNodes = 500'000;
 Value with_own_lists(const Value& value) {
   const auto* list = std::get_if<ListPtr>(&value);
   if (list == nullptr) return value;
-  const auto copy = std::make_shared<List>(**list);
+  auto copy = std::make_shared<List>(**list);
   for (Value& item : copy->items) item = with_own_lists(item);
   return copy;
 }

@@ -20,7 +20,7 @@ Value filled(Arguments& a, const Dims& sizes, const Value& number, std::optional
   require(element->sizes.empty() &&
           std::ranges::all_of(sizes, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }));
   if (sizes.product() > 0) return a.graph.expand(a.tensor(a.graph.literal(element)), sizes);
-  const auto empty = std::make_shared<OwnedTensor>(element->dtype, sizes);
+  auto empty = std::make_shared<OwnedTensor>(element->dtype, sizes);
   describe_constant(*empty, element->dtype, sizes);
   return empty;
 }

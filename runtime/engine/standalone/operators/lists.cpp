@@ -16,15 +16,22 @@ void freeze(const Value& value, int depth, int64_t& items) {
   for (const Value& item : (*list)->items) freeze(item, depth + 1, items);
 }
 
+// Marks the lists in a value as unchangeable, before it goes into another list. So no list can come
+// to hold itself, or grow beyond a limit inside another.
+void nest(const Value& value) {
+  int64_t items = 0;
+  freeze(value, 0, items);
+}
+
 Value list_of(std::span<const Value> items) {
   require(std::ssize(items) <= kMaxItems, "a list is too long");
-  std::ranges::for_each(items, nested);
+  std::ranges::for_each(items, nest);
   return make_list({items.begin(), items.end()});
 }
 
 // The items of the first argument, which is about to take `more`.
 std::vector<Value>& changeable(Arguments& a, std::span<const Value> more = {}) {
-  std::ranges::for_each(more, nested);
+  std::ranges::for_each(more, nest);
   require(std::ssize(a.list(0)) + std::ssize(more) <= kMaxItems, "a list is too long");
   List& list = *std::get<ListPtr>(a[0]);
   require(!list.is_shared, "it changes a list that is inside another");
@@ -91,12 +98,6 @@ Value every_second(Arguments& a) {
 }
 
 }  // namespace
-
-const Value& nested(const Value& value) {
-  int64_t items = 0;
-  freeze(value, 0, items);
-  return value;
-}
 
 std::span<const Lowering> list_operators() {
   constexpr auto kKnown = Lowering::Result::structure;

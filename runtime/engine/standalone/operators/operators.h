@@ -32,10 +32,6 @@ enum class Version : uint8_t { own, hosted };
 Value call(const Arguments& a, std::string_view name, const std::vector<Value>& values,
            Version version = Version::own);
 
-// Marks the lists in a value as unchangeable, before it goes into another list. So no list can come
-// to hold itself, or grow beyond a limit inside another.
-const Value& nested(const Value& value);
-
 // One for each file in this folder.
 std::span<const Lowering> number_operators();
 std::span<const Lowering> list_operators();
