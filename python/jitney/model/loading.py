@@ -29,8 +29,8 @@ def load(
     allow_native_code: bool = True,
     precision: str = "saved",
 ) -> Model:
-    """Loads TorchScript, ONNX or a ``.pt2`` file, whatever its name, or a folder that
-    :func:`jitney.optimize` wrote. Raises :class:`LoadError`.
+    """Loads TorchScript, ONNX, a ``.pt2`` or a ``.jitney`` file, whatever its name, or a folder
+    that :func:`jitney.optimize` wrote. Raises :class:`LoadError`.
 
     Args:
         op_libraries: Shared libraries that register the model's custom operators.
