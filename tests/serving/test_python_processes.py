@@ -25,6 +25,8 @@ def execute(self, requests):
     import ctypes, re, subprocess
     order, process = read(requests[0])[0], os.getpid()
     open(self.folder + "/.began", "w").close()
+    import signal
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # AddressSanitizer would catch it.
     if order == {CRASH}: ctypes.string_at(0)
     if order == {HANG}: re.match("(a+)+b", "a" * 99)  # It keeps the GIL.
     if order == {NO_MEMORY}: np.empty(1 << 60, "u1")
