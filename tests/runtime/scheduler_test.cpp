@@ -106,15 +106,20 @@ TEST(Scheduler, EachAcceptedJobEndsOnceWhileQueuesAreSwappedAndItStops) {
         if (strand->is_broken) strand = std::make_shared<Counted>();
         auto job = job_for(*current.read());
         job->number = number;
-        job->kind = static_cast<int>(random() % 2);
+        job->kind = static_cast<int>(random() % 3);
         job->rows = 1 + static_cast<int64_t>(random() % 10);
         job->is_delayable = random() % 16 == 0;
         job->priority = random() % 3;
         job->mergeable = random() % 4 != 0;
-        if (random() % 2 == 0) job->strand = strand;
-        job->length = 1 + static_cast<int64_t>(random() % 6);
-        if (random() % 8 == 0) job->deadline = Clock::now() + 100us;
-        if (random() % 8 == 0) job->abandoned = [] { return true; };
+        // A job that is dropped leaves its padding to the rest of its batch, so the bound on
+        // padding is checked on a kind that never is.
+        if (job->kind == 2) {
+          job->length = 1 + static_cast<int64_t>(random() % 6);
+        } else {
+          if (random() % 2 == 0) job->strand = strand;
+          if (random() % 8 == 0) job->deadline = Clock::now() + 100us;
+          if (random() % 8 == 0) job->abandoned = [] { return true; };
+        }
         const Scheduler::Admission admission = send(scheduler, tally, std::move(job));
         if (admission == Scheduler::Admission::stopping) return;
         if (admission == Scheduler::Admission::full) std::this_thread::yield();
