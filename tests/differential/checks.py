@@ -29,9 +29,7 @@ def check_onnx(path, example, calls):
         yield "", "export_refused", str(error)[:300]
         return
     model = jitney.load(path + ".onnx")
-    # ONNX has no strides, and no autocast.
-    calls = [c for c in calls if c[0] not in ("caller_autocast", "channels_last", "strided")]
-    yield from compare(model, path, calls, 2 if model.stateful else 1)
+    yield from compare(model, path, _without_torchs_modes(calls), 2 if model.stateful else 1)
 
 
 def check_compile(path, example, calls):
@@ -41,8 +39,12 @@ def check_compile(path, example, calls):
         yield "", "compile_refused", str(error)[:300]
         return
     model = jitney.load(path + ".jitney")
-    calls = [c for c in calls if c[0] not in ("caller_autocast", "channels_last", "strided")]
-    yield from compare(model, path, calls, 2)
+    yield from compare(model, path, _without_torchs_modes(calls), 2)
+
+
+def _without_torchs_modes(calls):
+    """ONNX and .jitney files have no strides, and no autocast."""
+    return [c for c in calls if c[0] not in ("caller_autocast", "channels_last", "strided")]
 
 
 def check_bfloat16(path, example, calls):

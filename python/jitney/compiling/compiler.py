@@ -102,7 +102,7 @@ def compile(
         noise = perturbed_subject_of(lambda: loaded)
         tried = [
             probe
-            for probe in probes.all(_free_axes(signature), translation.thresholds)
+            for probe in probes.all(signature.free_axes(inputs), translation.thresholds)
             if all(call.get(name) == x for call in probe.calls for name, x in fixed.items())
         ]
         verdicts = [
@@ -140,7 +140,7 @@ def _signature(
     tensors = [declared.get(name) for name, value in inputs.items() if torch.is_tensor(value)]
     free = None if dynamic is True else free_axes(dynamic or {}, inputs)
     if free is None and all(spec and spec.shape is not None for spec in tensors):
-        free = {axis: name for axis, name in _free_axes(stored).items() if axis[0] in inputs}
+        free = stored.free_axes(inputs)
     learned = learn_shapes(original, probes, inputs, free)
 
     def described(spec: ValueSpec, value: Any) -> ValueSpec:
@@ -154,15 +154,6 @@ def _signature(
         tuple(described(spec, inputs[spec.name]) for spec in learned.inputs),
         tuple(described(spec, outputs[spec.name]) for spec in learned.outputs),
     )
-
-
-def _free_axes(signature: Signature) -> dict[tuple[str, int], str]:
-    return {
-        (spec.name, axis): size
-        for spec in signature.inputs
-        for axis, size in enumerate(spec.shape or ())
-        if isinstance(size, str) and spec.type == "Tensor"
-    }
 
 
 def _require_agreement(verdicts: list[Verdict], original: Original) -> None:

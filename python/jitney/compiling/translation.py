@@ -14,7 +14,7 @@ from jitney.common.nested import leaves
 from jitney.compiling.program import Body, Program, Statement, Unstorable, require_storable
 from jitney.errors import ExportError
 from jitney.model import Model
-from jitney.model.formats.interface import literal
+from jitney.model.formats.interface import literal, tuple_entry
 from jitney.torchscript import syntax
 from jitney.torchscript.methods import read_methods
 from jitney.torchscript.nodes import constant, replace_with_constant, storage_of, walk
@@ -216,8 +216,7 @@ class Translation:
             self._flatten(member, item, native.member_name(name, key, bool(fields)), answer)
             for member, item, key in zip(members, value, fields or range(len(value)), strict=True)
         ]
-        named = {"name": type(value).__name__, "fields": fields} if fields else {}
-        return {"list": items} if isinstance(value, list) else {"tuple": items, **named}
+        return {"list": items} if isinstance(value, list) else tuple_entry(value, items)
 
     def _require(self, condition: Variable, what: str) -> None:
         message = self.program.constant(f"it was compiled for calls on which {what}")

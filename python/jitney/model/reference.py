@@ -36,12 +36,7 @@ class Reference:
     @classmethod
     def of(cls, original: Model) -> "Reference":
         """Records the answers of ``original``, which must be loaded with ``optimize=False``."""
-        free = {
-            (spec.name, axis): label
-            for spec in original.signature.inputs
-            for axis, label in enumerate(spec.shape or ())
-            if isinstance(label, str) and spec.type == "Tensor" and spec.name in original.example
-        }
+        free = original.signature.free_axes(original.example)
         first, *others = Probes(original.example, original.stateful).all(free)
         call = subject_of(original)()
         answers = [(first, [call(inputs) for inputs in first.calls])]

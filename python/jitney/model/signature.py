@@ -1,6 +1,6 @@
 """What a model takes and returns, as flat lists of named values."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from jitney.errors import Error
@@ -36,6 +36,15 @@ class ValueSpec:
 class Signature:
     inputs: tuple[ValueSpec, ...]
     outputs: tuple[ValueSpec, ...]
+
+    def free_axes(self, given: Container[str]) -> dict[tuple[str, int], str]:
+        """The name of each free dimension of the ``given`` tensors, by input and axis."""
+        return {
+            (spec.name, axis): size
+            for spec in self.inputs
+            for axis, size in enumerate(spec.shape or ())
+            if isinstance(size, str) and spec.type == "Tensor" and spec.name in given
+        }
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"

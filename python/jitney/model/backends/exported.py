@@ -19,7 +19,7 @@ from jitney.common.modules import quiet_torchscript
 from jitney.common.nested import leaves
 from jitney.errors import LoadError
 from jitney.model.formats.archives import save_module
-from jitney.model.formats.interface import Interface, StateSlot
+from jitney.model.formats.interface import Interface, StateSlot, tuple_entry
 from jitney.model.fx.effects import trains, written_placeholders
 from jitney.model.fx.exported import script_program
 from jitney.model.fx.modules import MemoryFile
@@ -210,7 +210,7 @@ class ExportedProgram:
                 for key, item in _items(tree)
             ]
             if isinstance(tree, tuple):
-                return _tuple(tree, members)
+                return tuple_entry(tree, members)
             if not members or any(member != members[0] for member in members):
                 raise LoadError(f"its input '{name}' mixes kinds of value; make it a tuple")
             if isinstance(tree, list):
@@ -244,7 +244,7 @@ class ExportedProgram:
         if isinstance(tree, Mapping):
             return {"dict": list(members.items())}
         values = list(members.values())
-        return {"list": values} if isinstance(tree, list) else _tuple(tree, values)
+        return {"list": values} if isinstance(tree, list) else tuple_entry(tree, values)
 
     def _spec(self, name: str, value: Any) -> ValueSpec:
         if not isinstance(value, torch.Tensor):
@@ -294,13 +294,6 @@ def _items(tree: Any) -> Iterator[tuple[Any, Any]]:
     if not isinstance(tree, list | tuple):
         raise LoadError(f"it takes or returns a {type(tree).__name__}; use tuples, lists or dicts")
     return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
-
-
-def _tuple(tree: Any, members: list[Any]) -> dict[str, Any]:
-    named = (
-        {"name": type(tree).__name__, "fields": tree._fields} if hasattr(tree, "_fields") else {}
-    )
-    return {"tuple": members} | named
 
 
 def _concrete(value: Any) -> Any:

@@ -28,6 +28,13 @@ def literal(value: Any) -> Any:
     return value
 
 
+def tuple_entry(value: Any, members: list[Any]) -> dict[str, Any]:
+    """The metadata's JSON for a tuple like ``value``, which may be a named one."""
+    fields = getattr(value, "_fields", None)
+    named = {"name": type(value).__name__, "fields": list(fields)} if fields else {}
+    return {"tuple": members, **named}
+
+
 @dataclass
 class StateSlot:
     name: str
@@ -90,9 +97,7 @@ def _template(value: Any, indices: Iterator[int]) -> Any:
     if isinstance(value, list):
         return {"list": [_template(item, indices) for item in value]}
     if isinstance(value, tuple):
-        fields = getattr(value, "_fields", None)
-        named = {"name": type(value).__name__, "fields": list(fields)} if fields else {}
-        return {"tuple": [_template(item, indices) for item in value], **named}
+        return tuple_entry(value, [_template(item, indices) for item in value])
     if value is not None:
         raise ExportError("the model returns values that are not tensors")
     return None
