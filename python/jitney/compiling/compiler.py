@@ -28,7 +28,7 @@ from jitney.model.reference import perturbed_subject_of, subject_of
 from jitney.model.saving import Dynamic, flat_example, free_axes
 from jitney.model.signature import Signature, ValueSpec
 from jitney.model.sources import ModelSource, files_of, load_as_torchscript
-from jitney.verify.checking import Verdict, answers_to, check
+from jitney.verify.checking import Verdict, answers_to, check, refusals_among
 from jitney.verify.comparison import measure_loss
 from jitney.verify.probes import Probe, Probes, Values
 
@@ -114,16 +114,12 @@ def compile(
         error = None
         if precision == "bfloat16":
             error = _bfloat16_error(writer.write(precision, True), original, tried[0])
-    refusals: dict[str, list[str]] = {}
-    for verdict in verdicts:
-        if verdict.outcome == "refused":
-            refusals.setdefault(verdict.problem, []).append(verdict.probe.label)
     return Report(
         fspath(path),
         signature,
         tuple(fixed),
         tuple(loaded.info.state),
-        refusals,
+        refusals_among(verdicts),
         tuple(verdict.probe.label for verdict in verdicts if verdict.outcome == "wrong"),
         sum(verdict.agreed for verdict in verdicts),
         max(verdict.error for verdict in verdicts),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from jitney._native import native
-from jitney.common.nested import leaves
+from jitney.common.nested import leaves, map_leaves
 from jitney.compiling.program import Body, Program, Statement, Unstorable, require_storable
 from jitney.errors import ExportError
 from jitney.model import Model
@@ -253,17 +253,12 @@ def _decide_conditions(graph: Any) -> bool:
 
 
 def _result_of(model: Model, method: Any, example: Values) -> Any:
-    def nested(names: Any) -> Any:
-        if isinstance(names, dict):
-            return {key: nested(member) for key, member in names.items()}
-        if isinstance(names, list | tuple):
-            return type(names)(map(nested, names))
-        return None if names is None else example[names]
-
-    flat = (p for p in method.schema.arguments if native.has_flat_form(p.type))
-    return model.stream()(
-        **{p.name: nested(native.nest_names(p.type, p.name, list(example))) for p in flat}
-    )
+    names = {
+        p.name: native.nest_names(p.type, p.name, list(example))
+        for p in method.schema.arguments
+        if native.has_flat_form(p.type)
+    }
+    return model.stream()(**map_leaves(names, example.get))
 
 
 def _code_of(number: Any) -> int:

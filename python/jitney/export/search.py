@@ -20,7 +20,7 @@ from jitney.model import Model, load
 from jitney.model.learning import learn_signature
 from jitney.model.reference import subject_of
 from jitney.model.signature import Signature, ValueSpec
-from jitney.verify.checking import Verdict, check
+from jitney.verify.checking import Verdict, check, refusals_among
 from jitney.verify.probes import Axis, Probe, Probes, Values, resized
 
 Progress = Callable[[str], None]
@@ -348,10 +348,6 @@ class Search:
         untested: tuple[str, ...],
     ) -> Report:
         routes = conversion.vm.calls.dispatcher
-        refusals = defaultdict(list)
-        for verdict in verdicts:
-            if verdict.outcome == "refused":
-                refusals[verdict.problem].append(verdict.probe.label)
         return Report(
             files=tuple(map(str, files)),
             opset=self._plan.opset,
@@ -363,7 +359,7 @@ class Search:
             fixed_dimensions=self._fixed,
             fixed_inputs=tuple(conversion.interface.fixed),
             state={slot.input: slot.output for slot in conversion.interface.state},
-            refusals=dict(refusals),
+            refusals=refusals_among(verdicts),
             untested_branches=untested,
             checks=sum(verdict.agreed for verdict in verdicts),
             inconclusive=tuple(sorted(probe.label for probe in self._inconclusive)),

@@ -29,6 +29,15 @@ class Verdict:
         return self.probe.calls[: self.agreed + 1]
 
 
+def refusals_among(verdicts: Iterable[Verdict]) -> dict[str, list[str]]:
+    """The labels of the probes that were refused, under each reason."""
+    refusals: dict[str, list[str]] = {}
+    for verdict in verdicts:
+        if verdict.outcome == "refused":
+            refusals.setdefault(verdict.problem, []).append(verdict.probe.label)
+    return refusals
+
+
 def answers_to(model: Subject, calls: Sequence[Values]) -> list[Any]:
     """The model's results for ``calls``, which stop at the first call that it rejects."""
     return native.answers_to(model, calls)
