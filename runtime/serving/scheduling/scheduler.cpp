@@ -67,20 +67,28 @@ bool Scheduler::has_work(Clock::time_point now) const {
 void Scheduler::flush() {
   const auto now = Clock::now();
   std::unique_lock lock(mutex_);
-  if (idle_.empty() || !has_work(now)) return;
+  Worker* worker = call_for_work(now);
+  lock.unlock();  // Otherwise the worker would wake only to wait for the lock.
+  if (worker != nullptr) worker->wake.notify_one();
+}
+
+// One worker is called at a time, and it calls the next if it leaves work. Otherwise every request
+// that arrives while it wakes would call one more, and the work would rotate through cold threads.
+Scheduler::Worker* Scheduler::call_for_work(Clock::time_point now) {
+  return waking_ == 0 && !idle_.empty() && has_work(now) ? &call_idle_worker() : nullptr;
+}
+
+// The one that became idle last, whose caches and OpenMP threads are still warm.
+Scheduler::Worker& Scheduler::call_idle_worker() {
   Worker& worker = *idle_.back();
   idle_.pop_back();
   worker.called = true;
-  lock.unlock();  // Otherwise the worker would wake only to wait for the lock.
-  worker.wake.notify_one();
+  ++waking_;
+  return worker;
 }
 
-// Wakes the worker that became idle last, whose caches and OpenMP threads are still warm.
-void Scheduler::wake_one() {
-  if (idle_.empty()) return;
-  idle_.back()->called = true;
-  idle_.back()->wake.notify_one();
-  idle_.pop_back();
+void Scheduler::wake_all() {
+  while (!idle_.empty()) call_idle_worker().wake.notify_one();
 }
 
 void Scheduler::give_up_at(Clock::time_point deadline) {
@@ -93,7 +101,7 @@ void Scheduler::stop() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
-    while (!idle_.empty()) wake_one();
+    wake_all();
   }
   for (const auto& worker : workers_) worker->thread = {};
   {
@@ -174,6 +182,7 @@ void Scheduler::work(Worker& self) {
       self.called = false;
       idle_.push_back(&self);
       self.wake.wait(lock, [&] { return self.called; });
+      --waking_;
       continue;
     }
     std::shared_ptr<JobQueue> queue = batch.front()->queue;
@@ -184,9 +193,10 @@ void Scheduler::work(Worker& self) {
     const Clock::time_point arrived = batch.front()->arrived;
     const FairShare::Turn turn =
         shares_.start(queue->account_, batch.size() == 1 && queues_.empty(), now);
-    if (has_work(now)) wake_one();
+    Worker* next = call_for_work(now);
 
     lock.unlock();
+    if (next != nullptr) next->wake.notify_one();
     run_batch(self, *queue, std::move(batch), turn.borrows);
     lock.lock();
 
@@ -200,7 +210,7 @@ void Scheduler::work(Worker& self) {
       lock.lock();
     }
   }
-  while (!idle_.empty()) wake_one();
+  wake_all();
 }
 
 void Scheduler::remove_stale_jobs(JobQueue& queue, Clock::time_point now, DroppedJobs& stale) {
@@ -234,7 +244,8 @@ void Scheduler::sweep() {
     const bool gives_up = now >= give_up_at_.load();
     for (JobQueue* queue : std::vector(queues_)) remove_stale_jobs(*queue, now, stale);
     // FairShare's answers change with time, and a stopping worker ends once the queues are empty.
-    if (has_work(now) || !stale.empty()) wake_one();
+    if (Worker* worker = call_for_work(now)) worker->wake.notify_one();
+    if (stopping_ && queues_.empty()) wake_all();
     lock.unlock();
     for (const auto& worker : workers_) worker->watchdog.check(now, gives_up);
     for (const auto& [job, why] : stale) job->queue->drop(*job, why);

@@ -92,13 +92,17 @@ class Scheduler {
   std::unique_ptr<Job> take(JobQueue& queue, Position& at);
   static bool is_next_in_strand(const Job& job);
   [[nodiscard]] bool has_work(Clock::time_point now) const;
-  void wake_one();
+  // The caller notifies the worker that these return.
+  Worker* call_for_work(Clock::time_point now);
+  Worker& call_idle_worker();
+  void wake_all();
 
   Options options_;
   std::mutex mutex_, stop_mutex_;
   FairShare shares_;
   std::vector<JobQueue*> queues_;  // Those that have jobs, which keep them alive.
   std::vector<Worker*> idle_;
+  int waking_ = 0;  // Workers that have been called, and do not have the lock yet.
   bool stopping_ = false, stopped_ = false;
   std::atomic<Clock::time_point> give_up_at_ = Clock::time_point::max();
   std::condition_variable sweeper_wake_;
