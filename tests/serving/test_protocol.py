@@ -379,7 +379,27 @@ def test_floats_survive_json_exactly(service, values, dtype):
     np.testing.assert_array_equal(np.array(json.loads(reply.body)["outputs"][0]["data"], dtype), x)
 
 
-NUMBERS = '0 -0 12 -1.5 1e3 1E-60 1e39 1e999 05 -05 .5 5. 5.e1 +1 - 1e inf nan 0x1 true "[1,"'
+def test_decimals_round_as_in_python_even_between_two_floats(service):
+    rng = np.random.default_rng(0)
+    floats = np.float32(rng.standard_normal(3000) * 10.0 ** rng.integers(-4, 19, 3000))
+    ties = (np.float64(floats) + np.nextafter(floats, np.float32(np.inf))) / 2
+    near_ties = ties + np.spacing(ties) * rng.integers(-8, 9, 3000)
+    texts = ["0", "-0", "-0.0", "16777217", "9" * 19, "9" * 20, "0." + "0" * 18 + "1", "1" * 30]
+    for x in (*np.float64(floats), *ties, *near_ties):
+        whole = len(f"{abs(x):.0f}")
+        texts += [repr(float(x)), *(f"{x:.{max(n - whole, 0)}f}" for n in (8, 17, 18, 19, 20))]
+    head = {"name": "x", "datatype": "FP32", "shape": [len(texts)], "data": "DATA"}
+    body = json.dumps({"inputs": [head]}).replace('"DATA"', f"[{','.join(texts)}]")
+    reply = service.handle("POST", "/v2/models/echo/infer", {}, body.encode()).result()
+    echoed = json.loads(reply.body, parse_int=float)["outputs"][0]["data"]
+    expected = np.float32([float(text) for text in texts])
+    np.testing.assert_array_equal(np.float32(echoed).view("u4"), expected.view("u4"))
+
+
+NUMBERS = (
+    "0 -0 12 -1.5 1e3 1E-60 1e39 1e999 05 -05 .5 5. 5.e1 +1 - 1e "
+    '1.5e 00.5 1.2.3 1234567:8 inf nan 0x1 true "[1,"'
+)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

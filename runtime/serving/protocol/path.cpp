@@ -7,6 +7,7 @@ namespace jitney::protocol {
 namespace {
 
 std::string percent_decoded(std::string_view text) {
+  if (text.find('%') == std::string_view::npos) return std::string(text);
   std::string decoded;
   for (size_t i = 0; i < text.size(); ++i) {
     unsigned char byte = 0;

@@ -8,6 +8,7 @@
 #include "runtime/serving/protocol/datatypes.h"
 #include "runtime/serving/protocol/fields.h"
 #include "runtime/serving/protocol/memory.h"
+#include "runtime/serving/protocol/plain_float.h"
 
 namespace jitney::protocol {
 namespace {
@@ -47,13 +48,29 @@ bool parse_whole(std::string_view digits, T& value) {
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_space(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
 
+// Inlined, unlike std::find_if_not, whose call takes longer than the one or two steps here.
+const char* skip(bool (*test)(char), const char* at, const char* end) {
+  while (at != end && test(*at)) ++at;
+  return at;
+}
+
 // Whether the number that begins here has none of the forms that from_chars takes and JSON does
 // not: inf, .5, 5. and 05.
 bool begins_as_in_json(const char* at, const char* end) {
   const char* first = at + (at < end && *at == '-' ? 1 : 0);
-  const char* after = std::find_if_not(first, end, is_digit);
+  const char* after = skip(is_digit, first, end);
   return after > first && (*first != '0' || after == first + 1) && end - after > 1 &&
          (*after != '.' || is_digit(after[1]));
+}
+
+// Returns the number's end, or null unless a finite float holds it.
+const char* read_float(const char* at, const char* end, float& value) {
+  if (const char* after = read_plain_float(at, end, value)) return after;
+  if (!begins_as_in_json(at, end)) return nullptr;
+  double real = 0;
+  const auto [after, error] = std::from_chars(at, end, real);
+  value = static_cast<float>(real);
+  return error != std::errc() || std::isinf(value) ? nullptr : after;
 }
 
 }  // namespace
@@ -159,13 +176,12 @@ void TensorReader::add_number(std::string_view digits) {
 
 size_t TensorReader::add_floats(std::string_view text) {
   if (dtype_ != at::kFloat || !fits_in_body_) return 0;
-  const char* at = std::find_if_not(text.begin(), text.end(), is_space);
-  while (given_ < count_ && begins_as_in_json(at, text.end())) {
-    double real = 0;
-    const auto [end, error] = std::from_chars(at, text.end(), real);
-    const auto element = static_cast<float>(real);
-    if (error != std::errc() || std::isinf(element) || end == text.end() || *end != ',') break;
-    const char* next = std::find_if_not(end + 1, text.end(), is_space);
+  const char* at = skip(is_space, text.begin(), text.end());
+  while (given_ < count_) {
+    float element = 0;
+    const char* end = read_float(at, text.end(), element);
+    if (end == nullptr || end == text.end() || *end != ',') break;
+    const char* next = skip(is_space, end + 1, text.end());
     if (next == text.end() || *next == ']') break;
     static_cast<float*>(data_)[next_position()] = element;
     at = next;
