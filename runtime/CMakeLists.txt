@@ -21,9 +21,15 @@ add_library(jitney SHARED)
 target_include_directories(jitney PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 jitney_add_unity_source(jitney torchscript GLOB backends/torchscript/*.cpp EXCLUDE /importer/)
 jitney_add_unity_source(jitney importer GLOB backends/torchscript/importer/*.cpp)
-jitney_add_unity_source(jitney serving GLOB serving/*.cpp EXCLUDE "/(http|grpc|runners)/")
+# A request passes through hundreds of small functions, which -O2 leaves out of line in a large unit.
+# Once std::string is inlined, GCC 12 warns wrongly of overlapping copies (its bug 105329).
+set(gnu_inlining "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=100;-Wno-restrict>")
+set(request_path_options "$<$<CONFIG:Release>:-O3;${gnu_inlining}>")
+jitney_add_unity_source(jitney serving GLOB serving/*.cpp EXCLUDE "/(http|grpc|runners)/"
+  OPTIONS ${request_path_options})
 jitney_add_unity_source(jitney runners GLOB serving/servables/runners/*.cpp)
-jitney_add_unity_source(jitney transports GLOB serving/http/*.cpp serving/grpc/*.cpp)
+jitney_add_unity_source(jitney transports GLOB serving/http/*.cpp serving/grpc/*.cpp
+  OPTIONS ${request_path_options})
 jitney_add_unity_source(jitney model GLOB common/*.cpp verify/*.cpp model/*.cpp)
 jitney_add_unity_source(jitney backends GLOB backends/*.cpp EXCLUDE /torchscript/
   OPTIONS -DJITNEY_ONNXRUNTIME_LIBRARY="${JITNEY_ONNXRUNTIME_LIBRARY}")

@@ -91,16 +91,22 @@ std::string stream_reply_head(const std::string& id, Response& response) {
 struct Call::Pending : http::Receiver {
   ~Pending() override { protocol::release(response.body); }
 
-  void on_reply(Response given) override {
+  // Callable from any thread.
+  void answer(http::ServerContext& context, Response given) {
+    arrived = std::move(given);
+    context.post_reply(this);
+  }
+
+  void on_reply() override {
     const std::shared_ptr<Call> owner = std::move(call);
-    owner->on_reply(*this, std::move(given));
+    owner->on_reply(*this, std::exchange(arrived, {}));
   }
 
   std::shared_ptr<Call> call;  // Set while a reply is due, which keeps this object alive.
   bool is_compressed = false, is_answered = false;
   std::string id;
-  std::string head;  // The output is this, and then the response's body.
-  Response response;
+  std::string head;            // The output is this, and then the response's body.
+  Response arrived, response;  // As another thread left it, and as it is sent.
   size_t taken = 0;
 };
 
@@ -232,10 +238,10 @@ void Call::decompress(Pending& pending, std::string message) {
       }
       protocol::release(message);
       memory->set(response.body.size());
-      context.post_reply(&pending, std::move(response));
+      pending.answer(context, std::move(response));
     });
   } catch (const Error&) {
-    context_.post_reply(&pending, error_response(std::current_exception()));
+    pending.answer(context_, error_response(std::current_exception()));
   }
 }
 
@@ -245,7 +251,7 @@ void Call::submit(Pending& pending, std::string message) {
     if (kind_ == Kind::infer || kind_ == Kind::stream) {
       submit_inference(pending, std::move(message));
     } else if (kind_ == Kind::live) {
-      context_.post_reply(&pending, {.body = "\x08\x01"});
+      pending.answer(context_, {.body = "\x08\x01"});
     } else if (kind_ == Kind::management) {
       if (message.size() > kUncountedBytes) throw HttpError(413, "the message is over 16 KiB");
       send(pending, shared_.handlers.management,
@@ -254,7 +260,7 @@ void Call::submit(Pending& pending, std::string message) {
       send(pending, shared_.handlers.gateway, {"GET", "/v2/health/ready", "", nullptr});
     }
   } catch (const Error&) {
-    context_.post_reply(&pending, error_response(std::current_exception()));
+    pending.answer(context_, error_response(std::current_exception()));
   }
 }
 
@@ -282,7 +288,7 @@ void Call::send(Pending& pending, const Forward& forward, Request request) {
   };
   request.abandoned = [flag = cancelled_] { return flag->load(); };
   Reply reply = [&context = context_, &pending](Response response) {
-    context.post_reply(&pending, std::move(response));
+    pending.answer(context, std::move(response));
   };
   if (!forward) {
     request.header = [&](std::string_view name) { return find(headers_, name); };

@@ -41,9 +41,6 @@ class Client : public http::Connection,
     nghttp2().submit_settings(session_, 0, settings.data(), settings.size());
     nghttp2().session_set_local_window_size(session_, 0, 0, kConnectionWindow);
     context_.connections.insert(this);
-    error_code ignored;
-    socket_.set_option(tcp::no_delay(true), ignored);  // NOLINT(bugprone-unused-return-value)
-    socket_.non_blocking(true, ignored);               // NOLINT(bugprone-unused-return-value)
   }
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;

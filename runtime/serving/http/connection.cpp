@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <boost/asio/post.hpp>
 #include <boost/asio/write.hpp>
@@ -44,6 +45,12 @@ bool is_near_descriptor_limit(int descriptor) {
          descriptor + std::min(kReservedDescriptors, limit.rlim_cur / 2) >= limit.rlim_cur;
 }
 
+struct UnsentReply {
+  std::string head, body;  // A small body is part of the head, so that one call sends both.
+  std::shared_ptr<const void> memory;
+  bool keeps_alive = false, backs_off = false;
+};
+
 // Reads a request, waits for its reply, writes it, and begins again. Whichever of these is
 // pending keeps the connection alive.
 class Client : public Connection, public Receiver, public std::enable_shared_from_this<Client> {
@@ -55,24 +62,22 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
         is_surplus_(is_surplus) {
     if (is_surplus) context_.surplus.push_back(this);
     context_.connections.insert(this);
-    error_code ignored;
-    socket_.set_option(tcp::no_delay(true), ignored);  // NOLINT(bugprone-unused-return-value)
-    socket_.non_blocking(true, ignored);               // NOLINT(bugprone-unused-return-value)
   }
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
   ~Client() override {
     context_.connections.erase(this);
     if (is_surplus_) std::erase(context_.surplus, this);
-    protocol::release(body_);
+    protocol::release(reply_.body);
     if (parser_) protocol::release(parser_->get().body());
   }
 
   void start() { begin(); }
 
-  void on_reply(Response response) override {
+  void on_reply() override {
     const auto self = std::move(keep_self_alive_);
-    write(std::move(response), parser_->keep_alive());
+    --context_.replies_due;
+    write();
   }
 
   void on_tick(Clock::time_point now) override {
@@ -246,8 +251,13 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
                         }};
     // The reply is given a plain pointer, so that a worker never destroys a connection.
     keep_self_alive_ = shared_from_this();
+    is_alone_ = context_.replies_due++ == 0;
     context_.service.handle(std::move(request), [this](Response response) {
-      context_.post_reply(this, std::move(response));
+      compose(std::move(response), parser_->keep_alive());
+      // A lone client then need not wait for the I/O thread to wake. Under load, a socket is
+      // quicker on the core that has read it.
+      if (is_alone_) send_head();
+      context_.post_reply(this);
     });
     context_.flush_soon();
   }
@@ -257,36 +267,57 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
   void refuse(Response response) {
     protocol::release(parser_->get().body());
     arriving_.set(0);
-    write(std::move(response), false);
+    compose(std::move(response), false);
+    write();
   }
 
-  void write(Response response, bool keep_alive) {
-    keep_alive = keep_alive && !is_surplus_ && !context_.service.is_draining();
+  // The thread that made the reply may call this and send_head(): while a reply is due, nothing
+  // else uses the socket or `reply_`.
+  void compose(Response response, bool keep_alive) {
+    reply_.keeps_alive = keep_alive && !is_surplus_ && !context_.service.is_draining();
+    reply_.backs_off = response.status == 503;
+    std::string& head = reply_.head;
+    head.clear();
+    append_head(response, reply_.keeps_alive, head);
+    if (parser_->get().method() == beast::http::verb::head) response.body.clear();
+    if (response.body.size() <= kReadBytes) {
+      head += response.body;
+    } else {
+      reply_.body = std::move(response.body);
+    }
+    reply_.memory = std::move(response.memory);
+  }
+
+  // Most replies fit the socket's buffer at once.
+  void send_head() {
+    std::string& head = reply_.head;
+    if (head.empty()) return;
+    const ssize_t sent =
+        send(socket_.native_handle(), head.data(), head.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent > 0) head.erase(0, sent);
+  }
+
+  void write() {
     phase_ = Phase::writing;
-    head_.clear();
-    append_head(response, context_.date, keep_alive, head_);
-    if (parser_->get().method() != beast::http::verb::head) body_ = std::move(response.body);
-    if (body_.size() <= kReadBytes) head_ += std::exchange(body_, {});
-    // Most replies fit the socket's buffer at once.
-    error_code error;
-    head_.erase(0, socket_.write_some(asio::buffer(head_), error));
-    const bool backs_off = response.status == 503;
-    if (head_.empty() && body_.empty()) return written(keep_alive, backs_off);
+    send_head();
+    if (reply_.head.empty() && reply_.body.empty()) return written();
     deadline_ = std::min(after(context_.options.io_timeout), closing_deadline());
-    reply_memory_ = std::move(response.memory);
-    const std::array parts{asio::buffer(head_), asio::buffer(body_)};
-    asio::async_write(
-        socket_, parts,
-        [self = shared_from_this(), keep_alive, backs_off](const error_code& failed, size_t) {
-          protocol::release(self->body_);
-          self->reply_memory_.reset();
-          if (!failed) self->written(keep_alive, backs_off);
-        });
+    const std::array parts{asio::buffer(reply_.head), asio::buffer(reply_.body)};
+    asio::async_write(socket_, parts,
+                      [self = shared_from_this()](const error_code& failed, size_t) {
+                        protocol::release(self->reply_.body);
+                        if (!failed) self->written();
+                      });
   }
 
-  void written(bool keep_alive, bool backs_off) {
-    if (keep_alive) {
-      if (!backs_off) return begin();
+  void written() {
+    reply_.memory.reset();
+    if (reply_.keeps_alive && !reply_.backs_off) {
+      // The batch's other replies go first. A read then often finds the next request, where one now
+      // would be a wasted system call.
+      return asio::post(context_.io, [self = shared_from_this()] { self->begin(); });
+    }
+    if (reply_.keeps_alive) {
       phase_ = Phase::backing_off;
       deadline_ = Clock::now() + kBackOff;
       keep_self_alive_ = shared_from_this();
@@ -314,13 +345,13 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
   beast::flat_buffer buffer_;
   std::optional<beast::http::request_parser<beast::http::string_body>> parser_;
   serving::Reservation arriving_;
-  std::shared_ptr<const void> reply_memory_;
-  std::string head_, body_;
+  UnsentReply reply_;
   // Set while no socket operation is pending to own the connection.
   std::shared_ptr<Client> keep_self_alive_;
   Clock::time_point began_, deadline_;
   Phase phase_ = Phase::reading;
   bool is_surplus_, has_checked_head_ = false;
+  bool is_alone_ = false;  // Whether no other reply was due when this request arrived.
 };
 
 }  // namespace
@@ -337,17 +368,15 @@ bool ServerContext::is_full(tcp::socket& socket) const {
          is_near_descriptor_limit(socket.native_handle());
 }
 
-void ServerContext::update_date() { date = http_date(std::time(nullptr)); }
-
-void ServerContext::post_reply(Receiver* receiver, Response response) {
+void ServerContext::post_reply(Receiver* receiver) {
   const std::scoped_lock lock(mutex_);  // Also keeps the context from ending under the post.
-  replies_.emplace_back(receiver, std::move(response));
-  if (replies_.size() > 1) return;
+  answered_.push_back(receiver);
+  if (answered_.size() > 1) return;
   asio::post(io, [this] {
     std::unique_lock taking(mutex_);
-    auto ready = std::exchange(replies_, {});
+    const auto ready = std::exchange(answered_, {});
     taking.unlock();
-    for (auto& [client, reply] : ready) client->on_reply(std::move(reply));
+    for (Receiver* each : ready) each->on_reply();
   });
 }
 

@@ -16,10 +16,11 @@ inline Clock::time_point after(std::chrono::milliseconds wait) {
   return Clock::now() + std::min<std::chrono::milliseconds>(wait, std::chrono::years(1));
 }
 
+// Waits for a reply, which another thread stores in it before calling ServerContext::post_reply.
 class Receiver {
  public:
   virtual ~Receiver() = default;
-  virtual void on_reply(Response response) = 0;
+  virtual void on_reply() = 0;
 };
 
 class Connection {
@@ -42,17 +43,16 @@ class ServerContext {
   // Whether this new connection is over the limit.
   [[nodiscard]] bool is_full(boost::asio::ip::tcp::socket& socket) const;
   // Callable from any thread. Replies that arrive together wake the I/O thread only once.
-  void post_reply(Receiver* receiver, Response response);
+  void post_reply(Receiver* receiver);
   // Wakes the workers after all the requests that are readable now have been read.
   void flush_soon();
-  void update_date();
 
   const Service& service;
   const ServerOptions& options;
   std::unordered_set<Connection*> connections;
   // The connections over the limit, oldest first. Each may ask for the server's health, once.
   std::vector<Connection*> surplus;
-  std::string date;  // For the Date header.
+  int replies_due = 0;  // To HTTP/1.1 requests.
   bool stopping = false;
   Clock::time_point stopped_at;
   Clock::time_point give_up_at = Clock::time_point::max();  // The end of the shutdown timeout.
@@ -61,7 +61,7 @@ class ServerContext {
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<Receiver*, Response>> replies_;
+  std::vector<Receiver*> answered_;
   bool flush_posted_ = false;
 
  public:

@@ -75,6 +75,13 @@ class Listener::Loop {
     }
   }
 
+  bool open(tcp::socket socket) {
+    error_code ignored;
+    socket.set_option(tcp::no_delay(true), ignored);  // NOLINT(bugprone-unused-return-value)
+    socket.non_blocking(true, ignored);               // NOLINT(bugprone-unused-return-value)
+    return open_(context_, std::move(socket));
+  }
+
   void accept() {
     accepting_ = true;
     acceptor_.async_accept([this](const error_code& error, tcp::socket socket) {
@@ -82,7 +89,7 @@ class Listener::Loop {
       // If the process is out of file descriptors, an immediate retry would spin. The next tick
       // retries.
       if (error || context_.stopping) return;
-      if (open_(context_, std::move(socket))) accept_backlog();
+      if (open(std::move(socket))) accept_backlog();
       accept();
     });
   }
@@ -94,7 +101,7 @@ class Listener::Loop {
     acceptor_.non_blocking(true, none_left);  // NOLINT(bugprone-unused-return-value)
     for (int i = 0; i < 1024; ++i) {
       tcp::socket next = acceptor_.accept(none_left);
-      if (none_left || !open_(context_, std::move(next))) return;
+      if (none_left || !open(std::move(next))) return;
     }
   }
 
@@ -104,7 +111,6 @@ class Listener::Loop {
     timer_.async_wait([this](const error_code&) { tick(); });
     if (!context_.stopping && !accepting_) accept();
     const auto now = Clock::now();
-    context_.update_date();
     for (Connection* connection : connections()) connection->on_tick(now);
   }
 

@@ -7,7 +7,7 @@ namespace jitney::http {
 
 class Listener {
  public:
-  // Starts a connection of some protocol. Returns false if it is over the limit.
+  // Starts some protocol on a non-blocking socket. Returns false if it is over the limit.
   using Open = std::function<bool(ServerContext&, boost::asio::ip::tcp::socket)>;
 
   // Starts listening. Throws std::runtime_error with the system's reason.

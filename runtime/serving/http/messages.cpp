@@ -6,6 +6,22 @@
 #include "runtime/serving/protocol/responses.h"
 
 namespace jitney::http {
+namespace {
+
+std::string_view current_date() {
+  thread_local std::time_t formatted = 0;
+  thread_local std::string date;
+  if (const std::time_t now = std::time(nullptr); std::exchange(formatted, now) != now) {
+    std::tm parts{};
+    std::ostringstream text;
+    text.imbue(std::locale::classic());
+    text << std::put_time(gmtime_r(&now, &parts), "%a, %d %b %Y %H:%M:%S GMT");
+    date = text.str();
+  }
+  return date;
+}
+
+}  // namespace
 
 void normalize_head(boost::beast::http::request<boost::beast::http::string_body>& request) {
   using boost::beast::iequals;
@@ -32,26 +48,17 @@ void normalize_head(boost::beast::http::request<boost::beast::http::string_body>
                                                    : "/" + target.substr(path));
 }
 
-void append_head(const Response& response, std::string_view date, bool keep_alive,
-                 std::string& out) {
+void append_head(const Response& response, bool keep_alive, std::string& out) {
   namespace beast_http = boost::beast::http;
   const auto reason = beast_http::obsolete_reason(beast_http::int_to_status(response.status));
   out.append("HTTP/1.1 ").append(std::to_string(response.status)).append(" ");
   out.append(reason.data(), reason.size());
   out.append("\r\nContent-Length: ").append(std::to_string(response.body.size()));
-  out.append("\r\nDate: ").append(date);
+  out.append("\r\nDate: ").append(current_date());
   response.for_each_header([&](std::string_view name, std::string_view value) {
     out.append("\r\n").append(name).append(": ").append(value);
   });
   out.append(keep_alive ? "\r\nConnection: keep-alive\r\n\r\n" : "\r\nConnection: close\r\n\r\n");
-}
-
-std::string http_date(std::time_t time) {
-  std::tm parts{};
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
-  text << std::put_time(gmtime_r(&time, &parts), "%a, %d %b %Y %H:%M:%S GMT");
-  return text.str();
 }
 
 }  // namespace jitney::http

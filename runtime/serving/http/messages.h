@@ -12,10 +12,6 @@ namespace jitney::http {
 // ambiguous, since a proxy might then disagree on where the next request begins.
 void normalize_head(boost::beast::http::request<boost::beast::http::string_body>& request);
 
-void append_head(const Response& response, std::string_view date, bool keep_alive,
-                 std::string& out);
-
-// "Sun, 06 Nov 1994 08:49:37 GMT"
-std::string http_date(std::time_t time);
+void append_head(const Response& response, bool keep_alive, std::string& out);
 
 }  // namespace jitney::http
