@@ -50,9 +50,11 @@ def protocol_body(row: torch.Tensor) -> bytes:
     return json.dumps({"inputs": [tensor]}).encode()
 
 
-def serve(path: Path, body: bytes, *flags: object, **more: Any) -> AbstractContextManager[Running]:
+def serve(
+    path: Path, body: bytes, *flags: object, python: str = sys.executable, **more: Any
+) -> AbstractContextManager[Running]:
     port = free_port()
-    command = sys.executable, "-m", "jitney_cli", "serve", path, "--port", port, *flags
+    command = python, "-m", "jitney_cli", "serve", path, "--port", port, *flags
     return started(command, f"http://127.0.0.1:{port}/v2/models/m/infer", body, **more)
 
 
@@ -136,6 +138,25 @@ def compare(size: str, folder: Path, peers: dict[str, str], seconds: int) -> Non
                     f"| Large, {4 * QUEUE} connections | "
                     f"{' | '.join(f'{x:.0%} of peak' for x in shares)} |"
                 )
+
+
+def beside_earlier(size: str, folder: Path, python: str) -> None:
+    """Many short turns, since a few percent is less than a shared machine drifts in a minute."""
+    path = folder / "m.pt"
+    body = protocol_body(save_mlp(path, SIZES[size]))
+    with serve(path, body) as ours, serve(path, body, python=python) as earlier:
+        for connections in (64, 1):
+            rounds = [
+                [s.load(connections, 1).rate for s in (ours, earlier)[::order]][::order]
+                for order in (1, -1) * 11
+            ][1:]
+            low, ratio, high = statistics.quantiles(a / b for a, b in rounds)
+            now, before = map(statistics.median, zip(*rounds, strict=True))
+            print(
+                f"| {size}, {connections} connections | {now:,.0f} a second | {before:,.0f}, "
+                f"the earlier build | {ratio:.2f} (quartiles {low:.2f} to {high:.2f}) |",
+                flush=True,
+            )
 
 
 def over_grpc(folder: Path, seconds: int) -> None:
@@ -247,6 +268,9 @@ def main() -> None:
         "rows", nargs="*", default=[*SIZES, "gRPC", "Fair"], help="Small, Large, gRPC, Fair, ResNet"
     )
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=PYTHON")
+    parser.add_argument(
+        "--earlier", metavar="PYTHON", help="one with an earlier jitney, in place of the peers"
+    )
     parser.add_argument("--seconds", type=int, default=3)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", message=r"`torch\.jit\.")
@@ -259,7 +283,9 @@ def main() -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         for name in options.rows:
-            if name in SIZES:
+            if name in SIZES and options.earlier:
+                beside_earlier(name, Path(folder), options.earlier)
+            elif name in SIZES:
                 compare(
                     name,
                     Path(folder),
