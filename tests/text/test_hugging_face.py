@@ -151,6 +151,17 @@ def test_a_classifier_keeps_its_labels(tmp_path):
     assert_matches(jitney.load(tmp_path / "model.pt")(SHORT_TEXTS), expected)
 
 
+def test_a_classifier_of_tokens_gives_zeros_past_the_end_of_a_text(tmp_path):
+    folder = tiny_folder(tmp_path / "folder", "BertForTokenClassification", num_labels=5)
+    jitney.prepare(folder, tmp_path / "model.pt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(SHORT_TEXTS, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = transformers.AutoModelForTokenClassification.from_pretrained(folder)(**batch)[0]
+    expected = logits * batch["attention_mask"][..., None]
+    assert_matches(jitney.load(tmp_path / "model.pt")(SHORT_TEXTS), expected)
+
+
 def test_an_incomplete_folder_is_refused(tmp_path):
     whole, folder = tiny_folder(tmp_path / "whole"), tmp_path / "folder"
     weights = {k: v for k, v in load_file(whole / "model.safetensors").items() if "query" not in k}

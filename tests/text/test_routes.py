@@ -120,6 +120,8 @@ def test_cohere_rerank(server):
     assert [r.document.text for r in reply.results] == [
         TEXTS[i] for i in ranked("bus", TEXTS)[0][:2]
     ]
+    _, third = request(server, "/v3/rerank", asked | {"documents": TEXTS}, KEY)
+    assert [result["index"] for result in third["results"]] == list(ranked("bus", TEXTS)[0])
     long = ["a b c d " * 20, "e f"]
     reply = new.rerank(**asked, documents=long, max_tokens_per_doc=3)
     assert ranking(reply) == ranked("bus", ["a b c", "e f"])
