@@ -79,3 +79,17 @@ def test_an_operator_gives_torchs_answer(expression, is_traced, tmp_path):
     model = jitney_engine.load(tmp_path / "m.jitney")
     for inputs in (small, large):
         assert_same(as_tensors(model(*map(torch.Tensor.numpy, inputs))), formula.original(*inputs))
+
+
+class Dispersion(torch.nn.Module):
+    def forward(self, x):
+        return x.std(1), x.var(1), x.std(), x.norm(2, 1)
+
+
+def test_deviations_whose_squares_leave_the_range_of_floats(tmp_path):
+    x = torch.randn(9, 16, generator=torch.Generator().manual_seed(0))
+    jitney.compile(Dispersion(), tmp_path / "m.jitney", x)
+    x *= torch.tensor([1e-30, 1e-20, 1e-10, 1, 1e13, 1e14, 1e19, 1e30, 5e37])[:, None]
+    x[3, 0] = 2e19
+    actual = as_tensors(jitney_engine.load(tmp_path / "m.jitney")(x.numpy()))
+    torch.testing.assert_close(tuple(actual), Dispersion()(x), rtol=1e-5, atol=1e-44)

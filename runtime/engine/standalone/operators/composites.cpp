@@ -30,16 +30,29 @@ Value axes_at(const Arguments& a, size_t i) {
   return a[i];
 }
 
-// Takes `unbiased` alone, or axes, `unbiased` or a correction, and `keepdim`.
-Value variance(Arguments& a) {
+// For each slice, a power of two that keeps the squares of its deviations within a float's range.
+Value scale_for_squares(Arguments& a, const Value& x, const Value& axes) {
+  const Value peak = call(a, "amax", {call(a, "abs", {x}), axes, true});
+  const Value up = call(a, "where.Scalar", {call(a, "lt.Scalar", {peak, 0x1p-32}), 0x1p76, 1.0});
+  return call(a, "where.ScalarSelf", {call(a, "gt.Scalar", {peak, 0x1p44}), 0x1p-76, up});
+}
+
+// The variance, or its root. Takes `unbiased` alone, or axes, `unbiased` or a correction, and
+// `keepdim`. torch computes in float64, so a result may be finite although its squares are not.
+template <bool IsRoot>
+Value dispersion(Arguments& a) {
   const bool has_axes = a.size() > 2;
   const Value axes = axes_at(a, has_axes ? 1 : 2);
   const size_t at = has_axes ? 2 : 1;
-  const Value mean = call(a, "mean.dim", {a[0], axes, true, Value()});
-  const Value squares = call(a, "square", {minus(a, a[0], mean)});
-  const int64_t count = a.sizes_of(a[0]).product() / a.sizes_of(mean).product();
+  const Value scale = scale_for_squares(a, a.floats(0), axes);
+  const Value x = times(a, a[0], scale);
+  const Value mean = call(a, "mean.dim", {x, axes, true, Value()});
+  const Value sum = summed(a, call(a, "square", {minus(a, x, mean)}), axes, has_axes && a.flag(3));
+  const int64_t count = a.sizes_of(x).product() / a.sizes_of(mean).product();
   const double freedom = static_cast<double>(count) - (a.is_none(at) ? 1 : a.number(at));
-  return over(a, summed(a, squares, axes, has_axes && a.flag(3)), std::max(freedom, 0.0));
+  const Value variance = over(a, sum, std::max(freedom, 0.0));
+  const Value unit = a.graph.reshape(a.tensor(scale), a.sizes_of(sum));
+  return over(a, IsRoot ? call(a, "sqrt", {variance}) : over(a, variance, unit), unit);
 }
 
 Value is_infinite(Arguments& a, const Value& x) {
@@ -229,9 +242,8 @@ Value einsum(Arguments& a) {
 std::span<const Lowering> composite_operators() {
   using enum Lowering::Result;
   static const Lowering table[] = {
-      {"var var.dim var.correction", contiguous, variance},
-      {"std std.dim std.correction", contiguous,
-       [](Arguments& a) { return call(a, "sqrt", {variance(a)}); }},
+      {"var var.dim var.correction", contiguous, dispersion<false>},
+      {"std std.dim std.correction", contiguous, dispersion<true>},
       {"norm.Scalar", contiguous,
        [](Arguments& a) {
          return call(a, "norm.ScalarOpt_dim", {a[0], a[1], axes_at(a, 2), false});
