@@ -251,12 +251,12 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
                         }};
     // The reply is given a plain pointer, so that a worker never destroys a connection.
     keep_self_alive_ = shared_from_this();
-    is_alone_ = context_.replies_due++ == 0;
-    context_.service.handle(std::move(request), [this](Response response) {
+    const bool is_alone = context_.replies_due++ == 0;
+    context_.service.handle(std::move(request), [this, is_alone](Response response) {
       compose(std::move(response), parser_->keep_alive());
       // A lone client then need not wait for the I/O thread to wake. Under load, a socket is
       // quicker on the core that has read it.
-      if (is_alone_) send_head();
+      if (is_alone) send_head();
       context_.post_reply(this);
     });
     context_.flush_soon();
@@ -351,7 +351,6 @@ class Client : public Connection, public Receiver, public std::enable_shared_fro
   Clock::time_point began_, deadline_;
   Phase phase_ = Phase::reading;
   bool is_surplus_, has_checked_head_ = false;
-  bool is_alone_ = false;  // Whether no other reply was due when this request arrived.
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Reads the numbers that fill most JSON requests, in a third of the time of std::from_chars.
+// Reads the numbers that fill most JSON requests, faster than std::from_chars, which must find
+// the nearest double.
 #pragma once
 
 #include <array>
