@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from jitney._native import native
 from jitney.errors import ExportError, InputError, LoadError, TimedOut
 from jitney.export.conversion import Conversion, Plan, convert
@@ -127,13 +125,7 @@ class Search:
 
     @property
     def _free(self) -> dict[Axis, str]:
-        return {
-            (spec.name, axis): dim
-            for spec in self._plan.signature.inputs
-            if torch.is_tensor(self._example[spec.name])
-            for axis, dim in enumerate(spec.shape or ())
-            if isinstance(dim, str)
-        }
+        return self._plan.signature.free_axes(self._example)
 
     def _convert(self) -> Conversion:
         """Converts the model. If that fails, drops the sample runs with other sizes or scalars,
